@@ -1,0 +1,42 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PORT ?= 8000
+PYTHON ?= python3
+# `cpu` or `vllm`. An environment keeps the lock that it was last built from.
+LOCK ?= $(if $(wildcard .venv/installed-vllm),vllm,cpu)
+
+EXTRAS_cpu := dev
+EXTRAS_vllm := dev,vllm
+INSTALLED := .venv/installed-$(LOCK)
+
+.PHONY: serve test install lint test-vllm lock
+
+serve: $(INSTALLED)
+	@exec .venv/bin/baton serve '$(MODEL)' --port '$(PORT)' $(ARGS)
+
+test: $(INSTALLED)
+	.venv/bin/pytest $(ARGS)
+
+install: $(INSTALLED)
+
+lint: $(INSTALLED)
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# The engines' contract, and the graph, on vLLM. Needs a GPU.
+test-vllm:
+	$(MAKE) install LOCK=vllm
+	.venv/bin/pytest --vllm -m vllm $(ARGS)
+
+$(INSTALLED): pyproject.toml requirements/$(LOCK).txt
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("Baton needs Python 3.11 to 3.13. Name one with PYTHON=.")'
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --constraint requirements/$(LOCK).txt --editable '.[$(EXTRAS_$(LOCK))]'
+	rm -f .venv/installed-*
+	touch $@
+
+# Needs uv. vLLM pins a torch of its own, hence two locks.
+COMPILE := uv pip compile --quiet pyproject.toml --extra dev --python-version 3.11 --no-annotate --custom-compile-command 'make lock'
+lock:
+	echo 'torch==2.13.0' | $(COMPILE) --universal --constraint /dev/stdin --output-file requirements/cpu.txt
+	$(COMPILE) --extra vllm --python-platform x86_64-manylinux_2_35 --output-file requirements/vllm.txt

@@ -1,0 +1,1 @@
+"""The stages behind Ingress. They know no HTTP and no wire type."""

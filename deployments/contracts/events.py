@@ -1,0 +1,76 @@
+"""What Postprocess sends to Ingress: the neutral stream that every API is written from.
+
+A part starts, grows and ends; then the reply finishes. Events depend only on the request and its
+tokens, so feeding the same tokens to a fresh `Choice` gives the same events.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from deployments.contracts.steps import Accepted, FinishReason
+
+PartKind = Literal["text"]
+
+
+class Candidate(Struct, array_like=True):
+    token_id: int
+    data: bytes
+    """May hold only part of a character."""
+    logprob: float | None
+    """None for a prompt's first token, which nothing predicts."""
+
+
+class TokenLogprob(Struct, array_like=True):
+    token: Candidate
+    top: list[Candidate]
+    offset: int
+    """Where the token's text begins, in characters of the decoded prompt or reply."""
+
+
+class Usage(Struct, array_like=True):
+    prompt_tokens: int = 0
+    """Cached tokens included."""
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Echo(Struct, array_like=True, tag=0):
+    """The prompt, decoded."""
+
+    text: str
+    logprobs: list[TokenLogprob] | None
+
+
+class PartStart(Struct, array_like=True, tag=1):
+    kind: PartKind
+
+
+class PartDelta(Struct, array_like=True, tag=2):
+    text: str
+
+
+class PartEnd(Struct, array_like=True, tag=3):
+    pass
+
+
+class Finish(Struct, array_like=True, tag=4):
+    reason: FinishReason
+    stop: str | int | None
+    """The request's own stop string or stop token id, if one ended the reply."""
+    usage: Usage
+
+
+Event = Echo | PartStart | PartDelta | PartEnd | Finish
+
+
+class Batch(Struct, array_like=True, tag=1):
+    """Events of one choice, with the tokens behind them."""
+
+    choice: int
+    token_ids: list[int]
+    events: list[Event]
+    logprobs: list[TokenLogprob] | None = None
+
+
+PostprocessItem = Accepted | Batch

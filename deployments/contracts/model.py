@@ -1,0 +1,31 @@
+"""What every stage is told about a model."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+EngineName = Literal["vllm", "transformers", "replay"]
+
+
+class Location(Struct, frozen=True):
+    """A folder, or a hub repository at one commit."""
+
+    path: str
+    commit: str | None = None
+
+
+class ModelSpec(Struct, frozen=True, kw_only=True):
+    """A model's settings with every default decided, so that stages started at different times agree."""
+
+    name: str
+    source: Location
+    tokenizer: Location
+    family: str
+    max_model_len: int
+    engine: EngineName
+    engine_args: dict[str, Any] = field(default_factory=dict)
+    chat_template: str | None = None
+    """Jinja text that replaces the model's own template."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    trust_markers: bool = False
+    """Whether user turns and tool results may spell the family's markers that are not special tokens."""

@@ -1,0 +1,100 @@
+"""The neutral request: every API is read into it, and Preprocess turns it into a `Prompt`."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+Role = Literal["system", "user", "assistant", "tool"]
+
+
+class ToolCall(Struct):
+    id: str
+    name: str
+    arguments: str
+    """As the client sent them: a JSON object, or broken text if the call was cut off."""
+
+
+class Message(Struct):
+    role: Role
+    content: str
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_call_id: str | None = None
+
+
+class Tool(Struct):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class Conversation(Struct, kw_only=True):
+    """Input that goes through the chat template."""
+
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    ending: Literal["new_turn", "open_turn", "closed"] = "new_turn"
+    """How the prompt ends: with the assistant's header, inside the last message, or after it."""
+    reasoning_effort: str | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+class Sampling(Struct, kw_only=True):
+    """How tokens are drawn."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+class Decoding(Struct, kw_only=True):
+    """What the engine obeys beside `Sampling`. The model's files supply no defaults for these."""
+
+    min_tokens: int = 0
+    stop_token_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    allowed_token_ids: list[int] | None = None
+    logprobs: int | None = None
+    """How many alternatives to report beside each token. None reports no log-probabilities."""
+    priority: int = 0
+    cache_salt: str | None = None
+
+
+class Output(Struct, kw_only=True):
+    """How Postprocess turns tokens into text."""
+
+    stop: list[str] = field(default_factory=list)
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    echo: bool = False
+    """Begin with the prompt, and score it too if log-probabilities are wanted."""
+
+
+class Truncation(Struct):
+    tokens: int | None
+    """How many prompt tokens to keep. None keeps as many as leave room for the reply."""
+    side: Literal["left", "right"] = "left"
+
+
+Input = Conversation | str | list[int]
+
+
+class Request(Struct, kw_only=True):
+    model: str
+    inputs: list[Input]
+    """Each is answered `n` times. Input `i` gets the choices from `i * n` on."""
+    n: int = 1
+    max_tokens: int | None = None
+    seed: int | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """The fields of `Sampling` that the client set."""
+    decoding: Decoding = field(default_factory=Decoding)
+    output: Output = field(default_factory=Output)
+    add_special_tokens: bool = False
+    truncation: Truncation | None = None

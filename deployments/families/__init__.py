@@ -1,0 +1,17 @@
+"""Model families. Every module here that defines `FAMILY` is one."""
+
+import importlib
+import pkgutil
+
+from deployments.families.base import Family
+
+_modules = (importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
+FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _modules if "FAMILY" in vars(module)}
+
+
+def recognise(template: str, model_type: str | None) -> Family:
+    """The family of a model, from its chat template or else from its `model_type`."""
+    matches = [family for family in FAMILIES.values() if family.clues and all(c in template for c in family.clues)]
+    if matches:
+        return max(matches, key=lambda family: len(family.clues))
+    return next((family for family in FAMILIES.values() if model_type in family.model_types), FAMILIES["plain"])

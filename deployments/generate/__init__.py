@@ -1,0 +1,1 @@
+"""Generate: token ids in, token ids out."""

@@ -1,0 +1,63 @@
+"""The `engine_args` of each engine. This module imports no engine, so settings can be checked anywhere."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+
+_SUFFIXES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
+
+
+class SharedArgs(BaseModel):
+    """The arguments that bind every stage and every engine."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    revision: str | None = None
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    max_model_len: PositiveInt | None = None
+    hf_overrides: dict[str, Any] = {}
+    generation_config: Literal["auto", "vllm"] = "auto"
+    override_generation_config: dict[str, Any] = {}
+
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _read_suffix(cls, value: Any) -> Any:
+        """As on vLLM's command line, `32k` is 32,000 and `32K` is 32,768."""
+        if isinstance(value, str) and value[-1:] in _SUFFIXES:
+            return float(value[:-1]) * _SUFFIXES[value[-1]]
+        return value
+
+
+class ReplayArgs(SharedArgs):
+    step_ms: float = Field(0, ge=0)
+    script: str | None = None
+
+
+class TransformersArgs(SharedArgs):
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "float32"
+    max_num_seqs: PositiveInt = 16
+    max_num_batched_tokens: PositiveInt = 128
+    max_cached_tokens: NonNegativeInt = 8192
+    num_threads: PositiveInt | None = None
+
+
+class VllmArgs(SharedArgs):
+    """The arguments that decide where a replica runs. vLLM itself checks the others."""
+
+    model_config = ConfigDict(extra="allow")
+
+    tensor_parallel_size: PositiveInt = 1
+    pipeline_parallel_size: PositiveInt = 1
+    prefill_context_parallel_size: PositiveInt = 1
+    data_parallel_size: PositiveInt = 1
+    data_parallel_backend: Literal["mp"] = "mp"
+    distributed_executor_backend: str | None = None
+
+    @property
+    def gpus(self) -> int:
+        per_copy = self.tensor_parallel_size * self.pipeline_parallel_size * self.prefill_context_parallel_size
+        return per_copy * self.data_parallel_size
+
+
+ARGUMENTS: dict[str, type[SharedArgs]] = {"vllm": VllmArgs, "transformers": TransformersArgs, "replay": ReplayArgs}

@@ -1,0 +1,48 @@
+"""The contract that every engine meets. `tests/engines/test_contract.py` checks it."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from deployments.contracts.prompt import Sequence
+from deployments.contracts.request import Decoding, Sampling
+from deployments.contracts.steps import FinishReason, Step
+
+DEAD = "The model's engine has died. Its replica is being replaced."
+
+
+@dataclass(frozen=True)
+class Job:
+    """One sequence to generate. It has room for at least one more token."""
+
+    sequence: Sequence
+    sampling: Sampling
+    decoding: Decoding
+    stop_token_ids: frozenset[int]
+    """The whole stop set. An engine adds nothing to it, and ignores what `decoding` says about stopping."""
+    score_prompt: bool = False
+
+    def finish_reason(self, token_id: int, count: int) -> FinishReason | None:
+        """Whether the reply ends with this token, its `count`th."""
+        if token_id in self.stop_token_ids:
+            return "stop"
+        return "length" if count >= self.sequence.max_tokens else None
+
+
+class Engine(Protocol):
+    """Used from one event loop, which it never blocks. It raises only `BatonError`s."""
+
+    def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
+        """Entering accepts or refuses the job, before prefill. Leaving frees its slot.
+
+        The steps hold only new tokens, and the last one has a `finish`.
+        """
+
+    def running(self) -> int:
+        """How many jobs hold a slot or wait for one."""
+
+    def check_health(self) -> None:
+        """Raise `Unavailable` if the engine has died."""
+
+    def close(self) -> None: ...

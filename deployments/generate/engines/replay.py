@@ -1,0 +1,83 @@
+"""An engine without weights, for reproducing a parser fault or load-testing the graph."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from deployments.contracts.errors import Unavailable
+from deployments.contracts.steps import Score, Step
+from deployments.generate.engines.arguments import ReplayArgs
+from deployments.generate.engines.base import DEAD, Job
+from deployments.generate.engines.replay_script import Script
+from deployments.generate.stop_tokens import end_token_ids
+from deployments.model.loading import Model
+
+_WORDS = " the tide comes in and goes out again while small boats wait for water near an old stone wall"
+
+
+class ReplayEngine:
+    def __init__(self, model: Model) -> None:
+        args = ReplayArgs.model_validate(model.spec.engine_args)
+        self._step_s = args.step_ms / 1000
+        self._script = Script(args.script, model.tokenizer) if args.script else None
+        self._words = model.tokenizer.encode(_WORDS)
+        self._end = end_token_ids(model)[:1]
+        self._tick: asyncio.Event | None = None
+        self._running = 0
+        self._closed = False
+
+    @asynccontextmanager
+    async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
+        self.check_health()
+        self._running += 1
+        try:
+            yield self._play(job)
+        finally:
+            self._running -= 1
+
+    def running(self) -> int:
+        return self._running
+
+    def check_health(self) -> None:
+        if self._closed:
+            raise Unavailable(DEAD)
+
+    def close(self) -> None:
+        self._closed = True
+
+    async def _play(self, job: Job) -> AsyncIterator[Step]:
+        sequence = job.sequence
+        line = self._script.find(sequence.prompt_ids) if self._script else None
+        scripted = [] if line is None else line + self._end
+        count = len(sequence.generated_ids)
+        prompt_scores = [_certain(token, job) for token in sequence.prompt_ids[1:]] if job.score_prompt else None
+        while True:
+            await self._next_tick().wait()
+            self.check_health()
+            position = len(sequence.prompt_ids) + count
+            token = scripted[count] if count < len(scripted) else self._words[position % len(self._words)]
+            if count < job.decoding.min_tokens and token in job.stop_token_ids:
+                token = next((word for word in self._words if word not in job.stop_token_ids), token)
+            count += 1
+            finish = job.finish_reason(token, count)
+            scores = None if job.decoding.logprobs is None else [_certain(token, job)]
+            yield Step(sequence.choice, [token], finish, 0, scores, prompt_scores)
+            if finish:
+                return
+            prompt_scores = None
+
+    def _next_tick(self) -> asyncio.Event:
+        """All running jobs wait for the same tick. No timer runs while the engine is idle."""
+        if self._tick is None:
+            self._tick = asyncio.Event()
+            asyncio.get_running_loop().call_later(self._step_s, self._fire, self._tick)
+        return self._tick
+
+    def _fire(self, tick: asyncio.Event) -> None:
+        self._tick = None
+        tick.set()
+
+
+def _certain(token_id: int, job: Job) -> Score:
+    """A replayed token has no alternative, so its probability is 1."""
+    return Score(0.0, [(token_id, 0.0)] if job.decoding.logprobs else [])

@@ -1,0 +1,44 @@
+"""The replay engine's script: JSON Lines, each with `when` and either `output` or `token_ids`."""
+
+from pathlib import Path
+
+import msgspec
+
+from deployments.contracts.errors import SettingsError
+from deployments.json_text import read_json
+from deployments.model.tokenizer import Tokenizer
+
+
+class _Line(msgspec.Struct):
+    when: str
+    output: str | None = None
+    token_ids: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.output is None) == (self.token_ids is None):
+            raise ValueError("it needs either `output` or `token_ids`")
+        if any(token_id < 0 for token_id in self.token_ids or ()):
+            raise ValueError("a token id cannot be negative")
+
+
+class Script:
+    def __init__(self, path: str, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._lines: list[tuple[str, list[int]]] = []
+        try:
+            rows = Path(path).read_bytes().splitlines()
+        except OSError as error:
+            raise SettingsError(f"The replay script {path} cannot be read: {error.strerror}.") from None
+        for number, row in enumerate(rows, start=1):
+            if row.strip():
+                try:
+                    line = msgspec.convert(read_json(row), _Line)
+                except ValueError as error:
+                    raise SettingsError(f"Line {number} of the replay script {path} is wrong: {error}") from None
+                self._lines.append((line.when, line.token_ids or tokenizer.encode(line.output or "")))
+
+    def find(self, prompt_ids: list[int]) -> list[int] | None:
+        """The output whose `when` begins latest in the prompt. Of two such, the longer `when` wins."""
+        prompt = self._tokenizer.decode(prompt_ids)
+        matches = [(prompt.rfind(when), len(when), token_ids) for when, token_ids in self._lines if when in prompt]
+        return max(matches, key=lambda match: match[:2])[2] if matches else None

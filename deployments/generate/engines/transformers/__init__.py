@@ -1,0 +1,1 @@
+"""The embedded engine: continuous batching over a Transformers model, on the CPU."""

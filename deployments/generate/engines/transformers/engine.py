@@ -1,0 +1,122 @@
+"""The engine's thread, and its border with the event loop."""
+
+import asyncio
+import logging
+import os
+import queue
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+
+from deployments.contracts.errors import BatonError, Unavailable
+from deployments.contracts.steps import Step
+from deployments.generate.engines.arguments import TransformersArgs
+from deployments.generate.engines.base import DEAD, Job
+from deployments.generate.engines.transformers.runners import choose_runner
+from deployments.generate.engines.transformers.scheduler import Scheduler, Slot
+from deployments.model.files import weights
+from deployments.model.loading import Model
+
+logger = logging.getLogger("ray.serve")
+
+
+def _load(model: Model, args: TransformersArgs) -> PreTrainedModel:
+    folder = weights(model.spec.source)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if args.hf_overrides:
+        config = type(config).from_dict(model.config.root)
+    network: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
+        folder, config=config, dtype=args.dtype, trust_remote_code=False
+    )
+    return network
+
+
+def _default_threads() -> int:
+    """Ray limits a replica to one thread. A CPU model wants the node's cores, within its container's quota."""
+    import ray
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if ray.is_initialized():
+        node = next(n for n in ray.nodes() if n["NodeID"] == ray.get_runtime_context().get_node_id())
+        cores = min(cores, int(node["Resources"].get("CPU", cores)))
+    return max(1, min(cores, 16))
+
+
+class TransformersEngine:
+    def __init__(self, model: Model) -> None:
+        args = TransformersArgs.model_validate(model.spec.engine_args)
+        self._threads = args.num_threads or _default_threads()
+        runner = choose_runner(_load(model, args), args.max_cached_tokens)
+        self._scheduler = Scheduler(runner, args.max_num_seqs, args.max_num_batched_tokens)
+        self._loop = asyncio.get_running_loop()
+        self._arrivals: queue.SimpleQueue[Slot | None] = queue.SimpleQueue()
+        self._outputs: dict[Slot, asyncio.Queue[Step | BatonError]] = {}
+        self._dead = False
+        self._thread = threading.Thread(target=self._work, name="transformers-engine", daemon=True)
+        self._thread.start()
+
+    @asynccontextmanager
+    async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
+        self.check_health()
+        slot = Slot(job)
+        outputs = self._outputs[slot] = asyncio.Queue()
+        self._arrivals.put(slot)
+        try:
+            yield _steps(outputs)
+        finally:
+            slot.abandoned = True
+            del self._outputs[slot]
+
+    def running(self) -> int:
+        return self._arrivals.qsize() + len(self._scheduler)
+
+    def check_health(self) -> None:
+        if self._dead:
+            raise Unavailable(DEAD)
+
+    def close(self) -> None:
+        self._arrivals.put(None)
+        self._thread.join()
+
+    def _work(self) -> None:
+        torch.set_num_threads(self._threads)
+        try:
+            with torch.inference_mode():
+                while self._take_arrivals():
+                    if results := self._scheduler.step():
+                        self._loop.call_soon_threadsafe(self._deliver, results)
+        except Exception:
+            logger.exception("The Transformers engine failed.")
+        finally:
+            self._dead = True
+            with suppress(RuntimeError):  # The loop may have closed first.
+                self._loop.call_soon_threadsafe(self._fail_all)
+
+    def _take_arrivals(self) -> bool:
+        """Wait if there is nothing to do. False once the engine is closed."""
+        while not self._scheduler or not self._arrivals.empty():
+            if (slot := self._arrivals.get()) is None:
+                return False
+            self._scheduler.add(slot)
+        return True
+
+    def _deliver(self, results: list[tuple[Slot, Step | BatonError]]) -> None:
+        for slot, result in results:
+            if outputs := self._outputs.get(slot):
+                outputs.put_nowait(result)
+
+    def _fail_all(self) -> None:
+        self._deliver([(slot, Unavailable(DEAD)) for slot in self._outputs])
+
+
+async def _steps(outputs: asyncio.Queue[Step | BatonError]) -> AsyncIterator[Step]:
+    while True:
+        result = await outputs.get()
+        if isinstance(result, BatonError):
+            raise result
+        yield result
+        if result.finish:
+            return

@@ -1,0 +1,144 @@
+"""The production engine: vLLM's `AsyncLLM`, with token ids in and out."""
+
+import dataclasses
+import difflib
+import logging
+import uuid
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+import msgspec
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.exceptions import GracefulHTTPError, VLLMClientError, VLLMValidationError
+from vllm.logprobs import Logprob
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.engine.output_processor import RequestOutputCollector
+
+from deployments.contracts.errors import BatonError, InvalidRequest, SettingsError, Unavailable
+from deployments.contracts.model import ModelSpec
+from deployments.contracts.steps import LOWEST_LOGPROB, Score, Step
+from deployments.generate.engines.arguments import VllmArgs
+from deployments.generate.engines.base import DEAD, Job
+from deployments.model.loading import Model
+
+logger = logging.getLogger("ray.serve")
+
+
+def _engine_args(spec: ModelSpec) -> AsyncEngineArgs:
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    for key in spec.engine_args.keys() - known:
+        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+        raise SettingsError(f"engine_args.{key} is not an argument of vLLM. The nearest is {nearest}.")
+    # With equal priorities this policy is first come, first served, as vLLM's default is.
+    defaults: dict[str, Any] = {"scheduling_policy": "priority", "served_model_name": spec.name}
+    if VllmArgs.model_validate(spec.engine_args).gpus > 1:
+        # Left unset inside a Ray actor, vLLM would ask Ray for GPUs that the replica already holds.
+        defaults["distributed_executor_backend"] = "mp"
+    agreed = {
+        "model": spec.source.path,
+        "revision": spec.source.commit,
+        "tokenizer": spec.tokenizer.path,
+        "tokenizer_revision": spec.tokenizer.commit,
+        "max_model_len": spec.max_model_len,
+    }
+    return AsyncEngineArgs(**defaults | spec.engine_args | agreed)
+
+
+def _sampling_params(job: Job) -> SamplingParams:
+    sequence, decoding = job.sequence, job.decoding
+    done = len(sequence.generated_ids)
+    return SamplingParams(
+        **msgspec.structs.asdict(job.sampling),
+        seed=sequence.seed,
+        max_tokens=sequence.max_tokens - done,
+        min_tokens=max(0, min(decoding.min_tokens, sequence.max_tokens) - done),
+        stop_token_ids=sorted(job.stop_token_ids),
+        ignore_eos=True,  # Or vLLM would add ids of its own to the stop set.
+        logit_bias=decoding.logit_bias or None,
+        allowed_token_ids=decoding.allowed_token_ids,
+        logprobs=decoding.logprobs,
+        prompt_logprobs=decoding.logprobs if job.score_prompt else None,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+        skip_clone=True,
+    )
+
+
+def _scores(token_ids: list[int], rows: list[Mapping[int, Logprob]], job: Job) -> list[Score]:
+    """Each row holds the likeliest tokens, and the actual one even if it is not among them."""
+    scores = []
+    for token_id, row in zip(token_ids, rows, strict=True):
+        logprobs = {other: max(LOWEST_LOGPROB, entry.logprob) for other, entry in row.items()}
+        top = sorted(logprobs.items(), key=lambda pair: -pair[1])
+        scores.append(Score(logprobs[token_id], top[: job.decoding.logprobs]))
+    return scores
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    """Other stages may lack vLLM, so none of its errors leaves the replica."""
+    try:
+        yield
+    except VLLMClientError as error:
+        raise InvalidRequest(str(error), error.parameter if isinstance(error, VLLMValidationError) else None) from None
+    except GracefulHTTPError as error:
+        raise Unavailable(str(error)) from None
+    except EngineDeadError:
+        raise Unavailable(DEAD) from None
+    except Exception:
+        logger.exception("vLLM failed a request.")
+        raise BatonError("The engine failed while generating the reply.") from None
+
+
+class VllmEngine:
+    def __init__(self, model: Model) -> None:
+        self._llm = AsyncLLM.from_engine_args(_engine_args(model.spec))
+
+    @asynccontextmanager
+    async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
+        self.check_health()
+        sequence = job.sequence
+        # vLLM takes a resumed sequence as a longer prompt, so its presence and frequency penalties start afresh.
+        prompt = {"type": "token", "prompt_token_ids": sequence.prompt_ids + sequence.generated_ids}
+        if job.decoding.cache_salt:
+            prompt["cache_salt"] = job.decoding.cache_salt
+        request_id = uuid.uuid4().hex
+        try:
+            # `generate` would do the same, but gives no sign between validation and the first token.
+            with _own_errors():
+                params = _sampling_params(job)
+                outputs = await self._llm.add_request(request_id, prompt, params, priority=job.decoding.priority)
+            yield self._steps(job, outputs)
+        finally:
+            if not self._llm.errored:
+                await self._llm.abort(request_id)  # Nothing is sent to the engine if the request has finished.
+
+    def running(self) -> int:
+        return int(self._llm.output_processor.get_num_unfinished_requests())
+
+    def check_health(self) -> None:
+        if self._llm.errored:
+            raise Unavailable(DEAD)
+
+    def close(self) -> None:
+        self._llm.shutdown()
+
+    async def _steps(self, job: Job, outputs: RequestOutputCollector) -> AsyncIterator[Step]:
+        finished = False
+        while not finished:
+            with _own_errors():
+                result = outputs.get_nowait() or await outputs.get()
+            output, finished = result.outputs[0], result.finished
+            if output.finish_reason not in (None, "stop", "length"):
+                raise BatonError(f"The engine ended the reply early, with the reason {output.finish_reason!r}.")
+            step = Step(
+                job.sequence.choice, list(output.token_ids), output.finish_reason, result.num_cached_tokens or 0
+            )
+            if job.decoding.logprobs is not None:
+                step.scores = _scores(step.token_ids, output.logprobs or [], job)
+            if result.prompt_logprobs:
+                step.prompt_scores = _scores(job.sequence.prompt_ids[1:], result.prompt_logprobs[1:], job)
+            yield step

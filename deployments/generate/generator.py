@@ -1,0 +1,52 @@
+"""Running a prompt's sequences on an engine."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack
+
+from msgspec.structs import replace
+
+from deployments.contracts.prompt import Prompt, Sequence
+from deployments.contracts.steps import Accepted, GenerateItem, Step
+from deployments.generate.engines.base import Engine, Job
+from deployments.generate.stop_tokens import end_token_ids, stop_token_ids
+from deployments.model.loading import Model
+
+
+class Generator:
+    def __init__(self, model: Model, engine: Engine) -> None:
+        self._engine = engine
+        self._end_ids = end_token_ids(model)
+
+    async def generate(self, prompt: Prompt, send: Callable[[GenerateItem], None]) -> None:
+        """Send `Accepted` once the engine has taken every sequence, and then their steps."""
+        async with AsyncExitStack() as running:
+            streams = [
+                await running.enter_async_context(self._engine.run(self._job(prompt, s))) for s in prompt.sequences
+            ]
+            send(Accepted())
+            pumps = [_pump(sequence, steps, send) for sequence, steps in zip(prompt.sequences, streams, strict=True)]
+            if len(pumps) == 1:
+                await pumps[0]
+                return
+            tasks = [asyncio.create_task(pump) for pump in pumps]
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    def _job(self, prompt: Prompt, sequence: Sequence) -> Job:
+        return Job(
+            sequence=sequence if sequence.max_tokens else replace(sequence, max_tokens=1),
+            sampling=prompt.sampling,
+            decoding=prompt.decoding,
+            stop_token_ids=stop_token_ids(self._end_ids, prompt.decoding),
+            score_prompt=prompt.output.echo and prompt.decoding.logprobs is not None and not sequence.generated_ids,
+        )
+
+
+async def _pump(sequence: Sequence, steps: AsyncIterator[Step], send: Callable[[Step], None]) -> None:
+    async for step in steps:
+        # A limit of 0 asks only for the prompt's scores. Engines cannot do that without drawing a token.
+        send(step if sequence.max_tokens else replace(step, token_ids=[], scores=step.scores and [], finish="length"))

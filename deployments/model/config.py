@@ -1,0 +1,66 @@
+"""What `config.json` and `generation_config.json` say, after the operator's overrides."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from deployments.contracts.errors import SettingsError
+from deployments.contracts.request import Sampling
+from deployments.model.files import read_object
+
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+# With these kinds of scaling, a config's length is already the scaled one.
+_SCALED_ALREADY = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+
+
+def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Overrides replace values, but reach into nested configs such as `text_config`."""
+    merged = {**base, **overrides}
+    for key in base.keys() & overrides.keys():
+        if key.endswith("_config") and isinstance(base[key], dict) and isinstance(overrides[key], dict):
+            merged[key] = _merged(base[key], overrides[key])
+    return merged
+
+
+class ModelConfig:
+    def __init__(self, folder: Path, engine_args: Mapping[str, Any]) -> None:
+        self.root = _merged(read_object(folder / "config.json"), engine_args.get("hf_overrides", {}))
+        self.text: dict[str, Any] = {**self.root, **(self.root.get("text_config") or {})}
+        self._overrides: dict[str, Any] = engine_args.get("override_generation_config", {})
+        self._use_defaults = engine_args.get("generation_config") != "vllm"
+        self.generation = read_object(folder / "generation_config.json") | self._overrides
+
+    def eos_token_ids(self) -> set[int]:
+        values = [config.get("eos_token_id") for config in (self.root, self.text, self.generation)]
+        ids = [token for value in values for token in (value if isinstance(value, list) else [value])]
+        return {token for token in ids if isinstance(token, int) and token >= 0}
+
+    def context_length(self) -> int | None:
+        """The length that the model was built for, derived as vLLM derives it."""
+        lengths = [self.text[key] for key in _LENGTH_KEYS if self.text.get(key)]
+        length = self.text.get("model_max_length") or min(lengths, default=None)
+        if length is None:
+            return None
+        rope = self.text.get("rope_scaling") or self.text.get("rope_parameters") or {}
+        kind = rope.get("rope_type", rope.get("type"))
+        if kind == "longrope":
+            return int(self.text.get("original_max_position_embeddings", length))
+        if kind in _SCALED_ALREADY or "gemma3" in self.root.get("model_type", ""):
+            return int(length)
+        return int(length * (rope.get("factor") or 1))
+
+    def sampling(self) -> Sampling:
+        defaults = {key: value for key, value in self._defaults().items() if value is not None}
+        try:
+            return msgspec.convert(defaults, Sampling)
+        except msgspec.ValidationError as error:
+            raise SettingsError(f"The generation config holds a wrong value: {error}") from None
+
+    def max_tokens(self) -> int | None:
+        """The token limit of a request that sets none."""
+        return self._defaults().get("max_new_tokens")
+
+    def _defaults(self) -> dict[str, Any]:
+        return self.generation if self._use_defaults else self._overrides

@@ -1,0 +1,72 @@
+"""Finding a model's files, in a folder or on the hub."""
+
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from deployments.contracts.errors import SettingsError
+from deployments.contracts.model import Location
+from deployments.json_text import read_json
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+    "tiktoken.model",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+
+
+def locate(source: str, revision: str | None) -> Location:
+    """Pin a folder to its absolute path, or a hub id to the commit that `revision` names now."""
+    if (path := Path(source).expanduser()).is_dir():
+        return Location(str(path.absolute()))
+    if source.startswith(("/", ".", "~")):
+        raise SettingsError(f"The model folder {source!r} does not exist.")
+    return Location(source, _download(source, revision, _SMALL_FILES).name)
+
+
+@cache
+def small_files(location: Location) -> Path:
+    """A folder that holds the configs, tokenizer and template."""
+    return Path(location.path) if location.commit is None else _download(location.path, location.commit, _SMALL_FILES)
+
+
+def weights(location: Location) -> Path:
+    """A folder that holds the weights too."""
+    if location.commit is None:
+        return Path(location.path)
+    return _download(location.path, location.commit, [*_SMALL_FILES, "*.safetensors", "*.safetensors.index.json"])
+
+
+def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
+    # Slow to import, and not needed for a folder.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    try:
+        with disable_progress_bars() if patterns is _SMALL_FILES else nullcontext():
+            folder = snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise SettingsError(f"{repository!r} is not a folder, and the model hub did not supply it: {reason}") from None
+    return Path(folder)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """A JSON file's object, or an empty one if the file is absent."""
+    if not path.is_file():
+        return {}
+    try:
+        value = read_json(path.read_bytes())
+    except ValueError as error:
+        raise SettingsError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise SettingsError(f"{path} must hold a JSON object.")
+    return value

@@ -1,0 +1,133 @@
+"""Hugging Face tokenizers, read with `tokenizers` alone: Transformers would import torch."""
+
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from deployments.contracts.errors import SettingsError
+from deployments.model.tokenizer import BYTE_ALPHABET, Tokenizer, TokenizerConfig
+
+_BYTES = {character: byte for byte, character in enumerate(BYTE_ALPHABET)}
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def _from_merges(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
+    """`vocab.json` and `merges.txt` do not say how text is split. The tokenizer's class does."""
+    backend = tokenizers.Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
+    backend.decoder = decoders.ByteLevel()
+    kind = str(config.values.get("tokenizer_class")).removesuffix("Fast")
+    prefix_space = bool(config.values.get("add_prefix_space"))
+    if kind == "Qwen2Tokenizer":
+        backend.normalizer = normalizers.NFC()
+        split = pre_tokenizers.Split(tokenizers.Regex(_QWEN_SPLIT), behavior="isolated")
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    elif kind == "GPT2Tokenizer":
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+    else:
+        raise SettingsError(f"{folder} needs a tokenizer.json, because its tokenizer_class is {kind}.")
+    return backend
+
+
+def _load(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
+    file = folder / "tokenizer.json"
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(file)) if file.is_file() else _from_merges(folder, config)
+    except SettingsError:
+        raise
+    except Exception as error:  # The library raises nothing more specific.
+        raise SettingsError(f"The tokenizer in {folder} cannot be read: {error}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    known = backend.get_added_tokens_decoder()
+    backend.add_tokens(
+        [
+            tokenizers.AddedToken(token["content"], **{key: token[key] for key in _TOKEN_OPTIONS if key in token})
+            for token_id, token in sorted(config.added.items())
+            if token_id not in known
+        ]
+    )
+    backend.add_special_tokens([token for token in config.named.values() if _is_plain_entry(backend, token)])
+    return backend
+
+
+def _is_plain_entry(backend: tokenizers.Tokenizer, token: str) -> bool:
+    token_id = backend.token_to_id(token)
+    return token_id is not None and token_id not in backend.get_added_tokens_decoder()
+
+
+class HFTokenizer(Tokenizer):
+    def __init__(self, folder: Path, config: TokenizerConfig) -> None:
+        self._backend = _load(folder, config)
+        added = self._backend.get_added_tokens_decoder()
+        self.added = {token.content: token_id for token_id, token in added.items()}
+        self.special_ids = frozenset(
+            token_id for token_id, token in added.items() if token.special or token.content in config.named.values()
+        )
+        self.size = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
+        self.frame = self._find_frame(config)
+        self._bytes = {token_id: spelling.encode() for spelling, token_id in self.added.items()}
+        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
+
+    def encode(self, text: str) -> list[int]:
+        return _encode(self._backend, text)
+
+    def encode_literal(self, text: str) -> list[int]:
+        return _encode(self._literal, text)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if (data := self._bytes.get(token_id)) is None:
+            data = self._bytes[token_id] = self._look_up(token_id)
+        return data
+
+    def spelling(self, token_id: int) -> str:
+        return self._backend.id_to_token(token_id) or ""
+
+    def decode(self, token_ids: list[int]) -> str:
+        # A SentencePiece decoder also removes the space that encoding put before the text.
+        return str(self._backend.decode(token_ids, skip_special_tokens=False))
+
+    def _look_up(self, token_id: int) -> bytes:
+        spelling = self.spelling(token_id)
+        if self._byte_level:
+            return b"".join(bytes([_BYTES[char]]) if char in _BYTES else char.encode() for char in spelling)
+        if match := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(match[1])
+        # Decoded alone, a token would lose its leading space.
+        anchor = self.encode("a")
+        return self.decode([*anchor, token_id]).removeprefix(self.decode(anchor)).encode()
+
+    def _find_frame(self, config: TokenizerConfig) -> tuple[list[int], list[int]]:
+        sample = self._backend.encode("a", add_special_tokens=True)
+        own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
+        before, after = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
+        if config.values.get("add_bos_token") and (bos := config.named.get("bos_token")) in self.added:
+            before = [self.added[bos]]
+        return before, after
+
+    @cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        """The same vocabulary without its added tokens, and with no space put before a text."""
+        layout = json.loads(self._backend.to_str()) | {"added_tokens": [], "post_processor": None}
+        splitter = layout["pre_tokenizer"] or {}
+        for step in splitter.get("pretokenizers", [splitter]):
+            if step.get("prepend_scheme") == "first":
+                step["prepend_scheme"] = "never"
+        if layout["model"].get("type") == "BPE":
+            # SentencePiece vocabularies list their control tokens, which must not be found there either.
+            layout["model"]["ignore_merges"] &= not any(token in layout["model"]["vocab"] for token in self.added)
+        return tokenizers.Tokenizer.from_str(json.dumps(layout))
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    # Unlike `encode`, this releases the interpreter lock and tracks no offsets.
+    token_ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+    return token_ids

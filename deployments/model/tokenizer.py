@@ -1,0 +1,73 @@
+"""What the stages need from a tokenizer, whichever library is behind it."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from deployments.model.files import read_object
+
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+
+
+class TokenizerConfig:
+    """`tokenizer_config.json`, with the older `special_tokens_map.json` filling its gaps."""
+
+    def __init__(self, folder: Path) -> None:
+        self.values = read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
+        self.named = {name: _spelling(self.values[name]) for name in _NAMED_TOKENS if self.values.get(name)}
+        self.added: dict[int, dict[str, Any]] = {
+            int(token_id): token for token_id, token in (self.values.get("added_tokens_decoder") or {}).items()
+        }
+
+
+def _spelling(token: str | dict[str, Any]) -> str:
+    return token if isinstance(token, str) else str(token["content"])
+
+
+class Tokenizer(ABC):
+    """Encoding releases the interpreter lock, so a long text can be encoded in a thread."""
+
+    size: int
+    """One more than the highest id."""
+    added: dict[str, int]
+    """The tokens that are found by their spelling before the rest of a text is split."""
+    special_ids: frozenset[int]
+    """Those of them that `skip_special_tokens` erases."""
+    frame: tuple[list[int], list[int]] = ([], [])
+    """The ids, such as BOS, that belong before and after a text that has no template."""
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Encode a text in which added tokens stand for themselves. Nothing is put around it."""
+
+    @abstractmethod
+    def encode_literal(self, text: str) -> list[int]:
+        """Encode a piece from inside a prompt, taking the spellings of added tokens as ordinary text."""
+
+    @abstractmethod
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to a text. Empty for an id that the vocabulary lacks."""
+
+    @abstractmethod
+    def spelling(self, token_id: int) -> str:
+        """The token as the vocabulary writes it."""
+
+    def decode(self, token_ids: list[int]) -> str:
+        return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
+
+    def framed(self, token_ids: list[int]) -> list[int]:
+        """Put the frame around a text's ids, unless the text spelled it already."""
+        before, after = self.frame
+        if token_ids[: len(before)] != before:
+            token_ids = before + token_ids
+        return token_ids + after if token_ids[len(token_ids) - len(after) :] != after else token_ids
+
+
+def _byte_alphabet() -> list[str]:
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    stand_ins = iter(range(0x100, 0x200))
+    return [chr(byte if byte in printable else next(stand_ins)) for byte in range(0x100)]
+
+
+BYTE_ALPHABET = _byte_alphabet()
+"""The character that a byte-level vocabulary writes for each byte."""

@@ -1,0 +1,1 @@
+"""Postprocess: token ids become events."""

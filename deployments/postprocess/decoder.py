@@ -1,0 +1,35 @@
+"""Decoding tokens one at a time."""
+
+import codecs
+
+from deployments.contracts.events import Candidate, TokenLogprob
+from deployments.contracts.steps import Score
+from deployments.model.tokenizer import Tokenizer
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Decoder:
+    """Holds back the bytes of a character until it is whole. Bytes that form none become U+FFFD."""
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        self._token_bytes = tokenizer.token_bytes
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._utf8 = _Utf8Decoder(errors="replace")
+        self._length = 0
+
+    def feed(self, token_id: int) -> str:
+        if token_id in self._skipped:
+            return ""
+        text = self._utf8.decode(self._token_bytes(token_id))
+        self._length += len(text)
+        return text
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+    def describe(self, token_id: int, score: Score | None) -> TokenLogprob:
+        """The log-probabilities of the token that is fed next."""
+        token = Candidate(token_id, self._token_bytes(token_id), score.logprob if score else None)
+        top = [Candidate(other, self._token_bytes(other), logprob) for other, logprob in score.top] if score else []
+        return TokenLogprob(token, top, self._length)

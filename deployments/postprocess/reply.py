@@ -1,0 +1,79 @@
+"""One request in Postprocess: its calls to Generate and its choices."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from deployments.contracts.errors import BatonError
+from deployments.contracts.events import PostprocessItem
+from deployments.contracts.prompt import Prompt
+from deployments.contracts.steps import Accepted, GenerateItem, Step
+from deployments.model.loading import Model
+from deployments.postprocess.choice import Choice
+from deployments.relay import Address, Frames, Receiver
+
+
+class Reply:
+    """The sink of the request's calls. Steps are handled as they arrive, with no queue or task between."""
+
+    def __init__(
+        self, model: Model, prompt: Prompt, receiver: Receiver[GenerateItem], send: Callable[[PostprocessItem], None]
+    ) -> None:
+        self._prompt = prompt
+        self._receiver = receiver
+        self._send = send
+        self._choices = {sequence.choice: Choice(model, prompt, sequence) for sequence in prompt.sequences}
+        self._calls: dict[int, int] = {}
+        self._unaccepted = 0
+        self._early: list[Step] = []
+        self._done: asyncio.Future[BatonError | None] = asyncio.get_running_loop().create_future()
+
+    async def run(self, generate: Callable[[Address, Prompt], Frames]) -> None:
+        prompt = self._prompt
+        # The only message to a running call is its cancellation. So where a stop string can end
+        # one choice before the others, each choice needs a call of its own.
+        groups = [[sequence] for sequence in prompt.sequences] if prompt.output.stop else [prompt.sequences]
+        self._unaccepted = len(groups)
+        try:
+            for group in groups:
+                key = self._receiver.open(generate, replace(prompt, sequences=group), self)
+                self._calls |= {sequence.choice: key for sequence in group}
+            if error := await self._done:
+                raise error
+        finally:
+            for key in self._calls.values():
+                self._receiver.cancel(key)
+
+    def put(self, item: GenerateItem) -> None:
+        if isinstance(item, Accepted):
+            self._unaccepted -= 1
+            if not self._unaccepted:
+                self._send(item)
+                for step in self._early:
+                    self._feed(step)
+        elif self._unaccepted:
+            self._early.append(item)
+        else:
+            self._feed(item)
+
+    def end(self, error: BatonError | None) -> None:
+        if error is not None:
+            self._settle(error)
+
+    def _feed(self, step: Step) -> None:
+        if (choice := self._choices.get(step.choice)) is None:
+            return
+        self._send(choice.feed(step))
+        if choice.finished:
+            del self._choices[step.choice]
+            # A call whose choices the engine finished ends by itself, and may be carrying for others.
+            key = self._calls.pop(step.choice)
+            if step.finish is None:
+                self._receiver.cancel(key)
+            if not self._choices:
+                self._settle(None)
+
+    def _settle(self, error: BatonError | None) -> None:
+        if not self._done.done():
+            self._done.set_result(error)

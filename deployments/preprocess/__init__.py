@@ -1,0 +1,1 @@
+"""Preprocess: a `Request` becomes a `Prompt`."""

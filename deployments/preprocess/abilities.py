@@ -1,0 +1,77 @@
+"""What a chat template can express, found by trying it, so that the answer also holds for an operator's own."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from deployments.contracts.errors import InvalidRequest
+from deployments.preprocess.template import Template
+
+_PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key."}}}
+_TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}}]
+_CALL_ID = "probeid01"  # Mistral's templates insist on nine characters.
+
+
+@dataclass(frozen=True)
+class Abilities:
+    system: Literal["none", "one", "leading", "anywhere"]
+    """Which system messages are rendered where they stand."""
+    repeated_roles: bool
+    tools: bool
+    arguments: Literal["string", "mapping"] | None
+    """The form that past calls' arguments must have. None if the template ignores past calls."""
+
+
+class _Probe:
+    def __init__(self, template: Template, tools: list[dict[str, Any]] | None) -> None:
+        self._template = template
+        self._tools = tools
+
+    def render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> str:
+        variables = {"messages": messages, "tools": tools or self._tools, "add_generation_prompt": True}
+        try:
+            return self._template.render(variables)
+        except InvalidRequest:
+            return ""
+
+    def keeps_order(self, *roles: str) -> bool:
+        messages = [{"role": role, "content": f"probe{index}"} for index, role in enumerate(roles)]
+        text = self.render(messages)
+        places = [text.find(message["content"]) for message in messages]
+        return -1 not in places and places == sorted(places)
+
+    def render_call(self, arguments: str | dict[str, str]) -> str:
+        call = {"id": _CALL_ID, "type": "function", "function": {"name": "probe_tool", "arguments": arguments}}
+        text = self.render(
+            [
+                {"role": "user", "content": "probe"},
+                {"role": "assistant", "content": "", "tool_calls": [call]},
+                {"role": "tool", "content": "result", "tool_call_id": _CALL_ID, "name": "probe_tool"},
+            ]
+        )
+        return text if "probe_value" in text else ""
+
+    def system(self) -> Literal["none", "one", "leading", "anywhere"]:
+        if not self.keeps_order("system", "user"):
+            return "none"
+        if not self.keeps_order("system", "system", "user"):
+            return "one"
+        return "anywhere" if self.keeps_order("system", "user", "assistant", "system", "user") else "leading"
+
+    def arguments(self) -> Literal["string", "mapping"] | None:
+        # The string is better where it works: the model then sees its own spacing again.
+        as_string = self.render_call('{"probe_key": "probe_value"}')
+        as_mapping = self.render_call({"probe_key": "probe_value"})
+        if as_string and as_mapping in ("", as_string):
+            return "string"
+        return "mapping" if as_mapping else None
+
+
+def find_abilities(template: Template, needs_tools: bool) -> Abilities:
+    """`needs_tools` is for a template that is only ever used with tools, and may fail without them."""
+    probe = _Probe(template, _TOOLS if needs_tools else None)
+    return Abilities(
+        system=probe.system(),
+        repeated_roles=probe.keeps_order("user", "user"),
+        tools="probe_tool" in probe.render([{"role": "user", "content": "probe"}], _TOOLS),
+        arguments=probe.arguments(),
+    )

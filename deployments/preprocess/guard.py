@@ -1,0 +1,86 @@
+"""Keeping the control tokens that a client spells as text.
+
+Before rendering, a guard character goes inside each such spelling. The tokenizer then finds only
+the markers that the template wrote, and the guards are taken out as the text between is encoded.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from deployments.model.tokenizer import Tokenizer
+
+GUARD = "\udbff"
+"""Half a surrogate pair, which no text holds once `read_json` has read it."""
+
+
+def _any_of(words: Iterable[str]) -> str:
+    """A pattern for the longest of the words. It is a tree, so its speed does not depend on their number."""
+    tails: dict[str, list[str]] = {}
+    for word in words:
+        tails.setdefault(word[:1], []).append(word[1:])
+    may_end = tails.pop("", None) is not None
+    if not tails:
+        return "" if may_end else "(?!)"
+    branches = "|".join(re.escape(head) + _any_of(rest) for head, rest in tails.items())
+    return f"(?:{branches})?" if may_end else f"(?:{branches})" if len(tails) > 1 else branches
+
+
+class Guard:
+    """Guards one set of spellings."""
+
+    def __init__(self, spellings: Iterable[str]) -> None:
+        words = {word for word in spellings if len(word) > 1}
+        # Only the first character is consumed, so that spellings which overlap are all found.
+        firsts = {word[0] for word in words}
+        self._spelled = re.compile(
+            "|".join(f"{re.escape(c)}(?={_any_of(w[1:] for w in words if w[0] == c)})" for c in firsts) or "(?!)"
+        )
+        self._beginnings = {word[:end] for word in words for end in range(1, len(word))}
+        self._longest = max(map(len, words), default=0)
+        self._firsts = frozenset(firsts)
+
+    def text(self, text: str) -> str:
+        text = self._spelled.sub(rf"\g<0>{GUARD}", text)
+        # What the template writes next could complete a spelling that the text begins.
+        end = len(text.rstrip())
+        for start in range(max(0, end - self._longest), end):
+            if text[start] in self._firsts and text[start:end] in self._beginnings:
+                return text[:end] + GUARD + text[end:]
+        return text
+
+    def value(self, value: Any) -> Any:
+        """Guard every string in a JSON value, keys too."""
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, dict):
+            return {self.text(key): self.value(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.value(item) for item in value]
+        return value
+
+
+class GuardedEncoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._added = re.compile(f"({_any_of(tokenizer.added)})")
+
+    def encode(self, text: str) -> list[int]:
+        if GUARD not in text:
+            return self._tokenizer.encode(text)
+        token_ids: list[int] = []
+        # Whatever spells nothing is encoded in one piece, as the publisher's tokenizer would see it.
+        ordinary: list[str] = []
+        for piece in self._added.split(text):
+            bare = piece.replace(GUARD, "")
+            if len(bare) < len(piece) and self._added.search(bare):
+                token_ids += self._tokenizer.encode("".join(ordinary))
+                token_ids += self._tokenizer.encode_literal(bare)
+                ordinary.clear()
+            else:
+                ordinary.append(bare)
+        return token_ids + self._tokenizer.encode("".join(ordinary))
+
+
+def unguarded(text: str) -> str:
+    return text.replace(GUARD, "")

@@ -1,0 +1,95 @@
+"""From a request to a prompt, for one model."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from deployments.contracts.errors import ContextOverflow, InvalidRequest
+from deployments.contracts.prompt import Prompt, Sequence, Tokenized
+from deployments.contracts.request import Conversation, Input, Request
+from deployments.model.loading import Model
+from deployments.preprocess.chat import ChatRenderer
+from deployments.preprocess.guard import GuardedEncoder, unguarded
+
+
+class Preprocessor:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._chat = ChatRenderer(model)
+        self._encoder = GuardedEncoder(model.tokenizer)
+        self._sampling = model.config.sampling()
+
+    def prepare(self, request: Request) -> Prompt:
+        decoding = request.decoding
+        self._check_ids(decoding.stop_token_ids, "stop_token_ids")
+        self._check_ids(decoding.logit_bias, "logit_bias")
+        self._check_ids(decoding.allowed_token_ids or (), "allowed_token_ids")
+        sequences: list[Sequence] = []
+        starts_in_reasoning = False
+        for item in request.inputs:
+            text, token_ids = self._encode(item, request.add_special_tokens)
+            starts_in_reasoning = isinstance(item, Conversation) and self._model.family.starts_in_reasoning(text)
+            token_ids = self._truncate(token_ids, request)
+            max_tokens = self._max_tokens(
+                token_ids, request, "messages" if isinstance(item, Conversation) else "prompt"
+            )
+            for copy in range(request.n):
+                seed = None if request.seed is None else (request.seed + copy) % 2**63
+                sequences.append(
+                    Sequence(choice=len(sequences), prompt_ids=token_ids, max_tokens=max_tokens, seed=seed)
+                )
+        return Prompt(
+            model=request.model,
+            sequences=sequences,
+            sampling=replace(self._sampling, **request.sampling),
+            decoding=decoding,
+            output=request.output,
+            starts_in_reasoning=starts_in_reasoning,
+        )
+
+    def render(self, conversation: Conversation) -> str:
+        return unguarded(self._chat.render(conversation))
+
+    def tokenize(self, item: Input, add_special_tokens: bool, spellings: bool) -> Tokenized:
+        """The ids that generation would see, however long they are."""
+        _, token_ids = self._encode(item, add_special_tokens)
+        return Tokenized(token_ids, list(map(self._model.tokenizer.spelling, token_ids)) if spellings else None)
+
+    def detokenize(self, token_ids: list[int]) -> str:
+        self._check_ids(token_ids, "tokens")
+        return self._model.tokenizer.decode(token_ids)
+
+    def _encode(self, item: Input, add_special_tokens: bool) -> tuple[str, list[int]]:
+        if isinstance(item, list):
+            self._check_ids(item, "prompt")
+            return "", item
+        # A client that sends plain text is its own template, so the markers that it spells count.
+        text = self._chat.render(item) if isinstance(item, Conversation) else item
+        token_ids = self._encoder.encode(text)
+        return text, self._model.tokenizer.framed(token_ids) if add_special_tokens else token_ids
+
+    def _truncate(self, token_ids: list[int], request: Request) -> list[int]:
+        if (truncation := request.truncation) is None:
+            return token_ids
+        keep = truncation.tokens or max(1, self._model.spec.max_model_len - (request.max_tokens or 1))
+        return token_ids[-keep:] if truncation.side == "left" else token_ids[:keep]
+
+    def _max_tokens(self, token_ids: list[int], request: Request, param: str) -> int:
+        if not token_ids:
+            raise InvalidRequest(f"`{param}` is empty: the model needs at least one token to continue.", param)
+        window = self._model.spec.max_model_len
+        room = window - len(token_ids)
+        if room < 1:
+            # Agents recognise this wording and compact their history. A reply needs room for one token.
+            sizes = f"{len(token_ids)} tokens > {window if room else window - 1} maximum"
+            raise ContextOverflow(f"prompt is too long: {sizes}; the input exceeds the context window", param)
+        if request.max_tokens is not None:
+            return min(request.max_tokens, room)
+        return min(max(self._model.config.max_tokens() or room, request.decoding.min_tokens), room)
+
+    def _check_ids(self, token_ids: Iterable[int], param: str) -> None:
+        size = self._model.vocabulary_size
+        if (wrong := next((token for token in token_ids if not 0 <= token < size), None)) is not None:
+            raise InvalidRequest(
+                f"`{param}` holds the token id {wrong}, but the model's ids are 0 to {size - 1}.", param
+            )

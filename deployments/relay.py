@@ -1,0 +1,264 @@
+"""Batched streaming between replicas.
+
+A streamed item on a handle costs far more than the token in it. So each request makes its own
+call, but the first open call from one replica to another is the *carrier*: it sends a frame with
+the new items of all their requests whenever the loop is free.
+
+The sender writes each request's items to a log, and a frame holds slices of logs, numbered by
+byte offset. The receiver drops the bytes that it already has, so sending twice is harmless. Two
+rules then make the relay lossless without acknowledgements:
+
+- A call that takes over as carrier sends every open log from its start.
+- Every other call sends its own request's whole log before it ends, in case the carrier was
+  cancelled with frames still on their way.
+"""
+
+import asyncio
+import itertools
+import logging
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, Generic, Protocol, TypeVar
+
+import msgspec
+
+from deployments.contracts.errors import ERRORS_BY_NAME, BatonError, Unavailable
+
+logger = logging.getLogger("ray.serve")
+
+Argument = TypeVar("Argument")
+Item = TypeVar("Item")
+Item_contra = TypeVar("Item_contra", contravariant=True)
+
+FRAME_BYTES = 1 << 20
+"""A frame closes at this size, and holds less than twice as much. gRPC's default cap is 4 MiB."""
+
+Address = tuple[str, int]
+"""The receiver's name and its key for the request."""
+
+
+class _End(msgspec.Struct, array_like=True, tag=-1):
+    """The last item of a log."""
+
+    error: tuple[str, str, str | None] | None = None
+
+
+_encode_item = msgspec.json.Encoder().encode
+_encode_frame = msgspec.msgpack.Encoder().encode
+_decode_frame = msgspec.msgpack.Decoder(list[tuple[int, int, bytes]]).decode
+
+
+class _Call:
+    """One request on the sending side."""
+
+    def __init__(self, key: int, lane: "_Lane") -> None:
+        self.key = key
+        self.lane = lane
+        self.log = bytearray()
+        self.sent = 0
+        self.ended = False
+        self.wake = asyncio.Event()
+
+    def put(self, item: msgspec.Struct) -> None:
+        self.log += _encode_item(item)
+        self.log += b"\n"
+        if (carrier := self.lane.carrier) is not None:
+            self.lane.unsent[self.key] = self
+            carrier.wake.set()
+
+    async def run(self, work: Callable[[Callable[[Any], None]], Awaitable[None]]) -> None:
+        # A cancellation from below, such as of a call to the next stage, must end the log too.
+        error: BatonError | None = Unavailable("The request was cancelled inside the server.")
+        try:
+            await work(self.put)
+            error = None
+        except BatonError as failure:
+            error = failure
+        except Exception:
+            logger.exception("A request failed.")
+            error = BatonError("The server failed while generating the reply.")
+        finally:
+            self.ended = True
+            if self.key in self.lane.calls:
+                self.put(_End((type(error).__name__, error.message, error.param) if error else None))
+                self.wake.set()
+
+
+class _Lane:
+    """The open calls from one receiver."""
+
+    def __init__(self) -> None:
+        self.calls: dict[int, _Call] = {}
+        self.unsent: dict[int, _Call] = {}
+        self.carrier: _Call | None = None
+
+    def join(self, key: int) -> _Call:
+        call = self.calls[key] = _Call(key, self)
+        self.carrier = self.carrier or call
+        return call
+
+    def leave(self, call: _Call) -> None:
+        del self.calls[call.key]
+        self.unsent.pop(call.key, None)
+        if self.carrier is call:
+            self.carrier = next(reversed(self.calls.values()), None)
+            self.unsent = dict(self.calls)
+            for other in self.calls.values():
+                other.sent = 0
+        if self.carrier is not None and (self.unsent or len(self.calls) == 1):
+            self.carrier.wake.set()
+
+    def take_frame(self) -> bytes:
+        slices = []
+        size = 0
+        for call in list(self.unsent.values()):
+            data = call.log[call.sent : call.sent + FRAME_BYTES]
+            slices.append((call.key, call.sent, data))
+            call.sent += len(data)
+            if call.sent == len(call.log):
+                del self.unsent[call.key]
+            if (size := size + len(data)) >= FRAME_BYTES:
+                break
+        return _encode_frame(slices)
+
+
+def _whole_log(call: _Call) -> Iterator[bytes]:
+    for start in range(0, len(call.log), FRAME_BYTES):
+        yield _encode_frame([(call.key, start, call.log[start : start + FRAME_BYTES])])
+
+
+class Sender(Generic[Item]):
+    """The called replica's end. Items are structs, tagged with numbers from 0 up."""
+
+    def __init__(self) -> None:
+        self._lanes: dict[str, _Lane] = {}
+
+    async def stream(
+        self, address: Address, work: Callable[[Callable[[Item], None]], Awaitable[None]]
+    ) -> AsyncIterator[bytes]:
+        """Run `work(put)` for one request and yield the frames of its call. Closing the call cancels the work."""
+        receiver, key = address
+        lane = self._lanes.get(receiver) or self._lanes.setdefault(receiver, _Lane())
+        call = lane.join(key)
+        worker = asyncio.create_task(call.run(work))
+
+        def leave(_: object = None) -> None:
+            if lane.calls.get(key) is call:
+                worker.cancel()
+                lane.leave(call)
+                if not lane.calls:
+                    del self._lanes[receiver]
+
+        # If the call is cancelled while a frame is being written, Serve leaves this generator to
+        # the garbage collector. The other requests cannot wait for that.
+        reader = asyncio.current_task()
+        assert reader is not None
+        reader.add_done_callback(leave)
+        try:
+            while True:
+                if lane.carrier is not call:
+                    if call.ended:
+                        leave()
+                        for frame in _whole_log(call):
+                            yield frame
+                        return
+                elif lane.unsent:
+                    yield lane.take_frame()
+                    continue
+                elif call.ended and len(lane.calls) == 1:
+                    return
+                call.wake.clear()
+                await call.wake.wait()
+        finally:
+            reader.remove_done_callback(leave)
+            leave()
+
+
+class Sink(Protocol[Item_contra]):
+    """Takes one request's items, each once and in order, and then exactly one `end` unless it was cancelled."""
+
+    def put(self, item: Item_contra) -> None: ...
+
+    def end(self, error: BatonError | None) -> None: ...
+
+
+class Frames(Protocol):
+    """An open call, such as Serve's `DeploymentResponseGenerator`."""
+
+    def __aiter__(self) -> AsyncIterator[bytes]: ...
+
+    def cancel(self) -> None: ...
+
+
+class _Request(Generic[Item]):
+    """One request on the receiving side."""
+
+    def __init__(self, sink: Sink[Item]) -> None:
+        self.sink = sink
+        self.received = 0
+        self.partial = b""
+
+    def take(self, offset: int, data: bytes) -> bytes:
+        """The whole lines that a slice of the log adds. Each call sends a log from its start, so there are no gaps."""
+        new = data[self.received - offset :]
+        self.received += len(new)
+        lines, _, self.partial = (self.partial + new).rpartition(b"\n")
+        return lines
+
+
+class Receiver(Generic[Item]):
+    """The calling replica's end. It sorts the frames of all its open calls to their requests."""
+
+    def __init__(self, item_type: Any) -> None:
+        self._name = uuid.uuid4().hex
+        self._decode = msgspec.json.Decoder(item_type | _End).decode_lines
+        self._keys = itertools.count()
+        self._requests: dict[int, _Request[Item]] = {}
+        self._calls: dict[int, tuple[Frames, asyncio.Task[None]]] = {}
+
+    def open(self, call: Callable[[Address, Argument], Frames], argument: Argument, sink: Sink[Item]) -> int:
+        """Make a request's call, and return the key that cancels it."""
+        key = next(self._keys)
+        frames = call((self._name, key), argument)
+        self._requests[key] = _Request(sink)
+        self._calls[key] = frames, asyncio.create_task(self._read(key, frames))
+        return key
+
+    def cancel(self, key: int) -> None:
+        """Stop a request. One that has ended is left alone, because its call may be carrying for others."""
+        if self._requests.pop(key, None) is not None:
+            frames, reader = self._calls.pop(key)
+            frames.cancel()
+            # Serve's `cancel` misses a call that was assigned to a replica in this very turn of the
+            # loop. By the next turn the reader is waiting on that call, and cancelling it works.
+            asyncio.get_running_loop().call_soon(reader.cancel)
+
+    async def _read(self, key: int, frames: Frames) -> None:
+        try:
+            async for frame in frames:
+                for owner, offset, data in _decode_frame(frame):
+                    if (request := self._requests.get(owner)) and (lines := request.take(offset, data)):
+                        self._deliver(owner, request.sink, lines)
+        except Exception as error:
+            if key in self._requests:
+                logger.warning("A call to another replica failed: %r", error)
+        finally:
+            self._calls.pop(key, None)
+            if request := self._requests.pop(key, None):
+                request.sink.end(Unavailable("The replica that served this request is gone or could not be reached."))
+
+    def _deliver(self, key: int, sink: Sink[Item], lines: bytes) -> None:
+        try:
+            for item in self._decode(lines):
+                if key not in self._requests:
+                    return
+                if isinstance(item, _End):
+                    del self._requests[key]
+                    sink.end(item.error and ERRORS_BY_NAME[item.error[0]](*item.error[1:]))
+                else:
+                    sink.put(item)
+        except Exception:
+            # One request's fault must not end the call that carries the others.
+            logger.exception("A request failed.")
+            self.cancel(key)
+            sink.end(BatonError("The server failed while reading the reply."))

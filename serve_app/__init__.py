@@ -1,0 +1,15 @@
+"""Baton: what clients and operators touch."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray.serve import Application
+
+
+def build_app(args: Mapping[str, Any]) -> "Application":
+    """The builder that a Serve config names as `serve_app:build_app`."""
+    from serve_app.app import build  # Imports Ray, which most commands do not need.
+    from serve_app.settings import read_settings
+
+    return build(read_settings(args))

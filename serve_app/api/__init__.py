@@ -1,0 +1,1 @@
+"""The HTTP APIs. Each reads requests into the neutral `Request` and writes the neutral events back."""

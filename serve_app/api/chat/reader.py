@@ -1,0 +1,92 @@
+"""Reading a Chat Completions request."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.request import Conversation, Request
+from serve_app.api.body import JsonObject, validated
+from serve_app.api.chat.messages import ChatMessage, ChatTool
+from serve_app.api.openai.fields import MAX_LOGPROBS, GenerationFields
+from serve_app.api.openai.unsupported import COMMON, Unsupported, refuse_unsupported
+from serve_app.validation import Lenient
+
+UNSUPPORTED: Unsupported = {
+    **COMMON,
+    "audio": (),
+    "chat_template": (),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "include_reasoning": (True,),
+    "modalities": ([], ["text"]),
+    "moderation": (),
+    "return_prompt_text": (False,),
+    "tool_choice": ("auto", "none"),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+
+
+class ConversationFields(Lenient):
+    """The fields that decide the prompt."""
+
+    messages: list[ChatMessage] = Field(min_length=1)
+    tools: list[ChatTool] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    chat_template_kwargs: JsonObject | None = None
+    documents: list[dict[str, str]] | None = None
+
+    def conversation(self) -> Conversation:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise InvalidRequest(
+                "`continue_final_message` and `add_generation_prompt` cannot both be true.", "continue_final_message"
+            )
+        variables = self.chat_template_kwargs or {}
+        for name in variables.keys() & _OWN_VARIABLES:
+            raise InvalidRequest(f"`chat_template_kwargs` cannot set `{name}`.", "chat_template_kwargs")
+        new_turn = self.add_generation_prompt is not False
+        return Conversation(
+            messages=[message.neutral(index) for index, message in enumerate(self.messages)],
+            tools=[tool.neutral() for tool in self.tools or ()],
+            ending="open_turn" if self.continue_final_message else "new_turn" if new_turn else "closed",
+            reasoning_effort=self.reasoning_effort,
+            template_kwargs=variables | {"documents": self.documents} if self.documents else variables,
+        )
+
+
+class ChatBody(ConversationFields, GenerationFields):
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    parallel_tool_calls: bool = True
+
+    def request(self, model: str) -> Request:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+        if self.tools and not self.parallel_tool_calls:
+            raise InvalidRequest("`parallel_tool_calls` cannot be false.", "parallel_tool_calls")
+        if any(tool.function.strict for tool in self.tools or ()):
+            raise InvalidRequest("`strict` is not supported in `tools`. Leave it out.", "tools")
+        return self.neutral(
+            model,
+            [self.conversation()],
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            add_special_tokens=self.add_special_tokens,
+        )
+
+
+def read_chat(data: dict[str, Any]) -> ChatBody:
+    if data.get("messages") is None and (prompt := data.get("prompt")) is not None:
+        if not isinstance(prompt, str):
+            raise InvalidRequest("`prompt` must be a string on this route. Or send `messages`.", "prompt")
+        data = data | {"messages": [{"role": "user", "content": prompt}]}
+    body = validated(ChatBody, data)
+    refuse_unsupported(data, UNSUPPORTED)
+    return body

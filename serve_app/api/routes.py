@@ -1,0 +1,121 @@
+"""The routes."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from deployments.contracts import request as neutral
+from deployments.contracts.errors import BatonError, InvalidRequest, Unavailable
+from deployments.contracts.model import ModelSpec
+from deployments.contracts.prompt import Prompt
+from serve_app.api.body import read_body, validated
+from serve_app.api.chat.reader import ChatBody, read_chat
+from serve_app.api.chat.writer import ChatWriter
+from serve_app.api.completions.reader import CompletionsBody, read_completions
+from serve_app.api.completions.writer import CompletionsWriter
+from serve_app.api.openai.errors import error_body, error_response
+from serve_app.api.responding import Json, StreamedReply, Writer, whole_reply
+from serve_app.api.tokens import DetokenizeBody, read_tokenize
+from serve_app.graph import Graph
+from serve_app.settings import Settings
+
+Body = TypeVar("Body", ChatBody, CompletionsBody)
+
+
+class _Routes:
+    def __init__(self, graph: Graph, settings: Settings) -> None:
+        self._graph = graph
+        self._settings = settings
+        self._started = int(time.time())
+
+    async def chat(self, http: Request) -> Response:
+        return await self._generate(http, read_chat, ChatWriter)
+
+    async def completions(self, http: Request) -> Response:
+        return await self._generate(http, read_completions, CompletionsWriter)
+
+    async def _generate(
+        self,
+        http: Request,
+        read: Callable[[dict[str, Any]], Body],
+        make_writer: Callable[[Body, Prompt, bool], Writer],
+    ) -> Response:
+        def read_all(data: dict[str, Any]) -> tuple[Body, neutral.Request]:
+            body = read(data)
+            return body, body.request(self._graph.model(body.model).name)
+
+        body, request = await read_body(http, read_all)
+        prompt = await self._graph.prepare(request)
+        writer = make_writer(body, prompt, self._settings.force_include_usage)
+        return (
+            StreamedReply(self._graph, prompt, writer)
+            if body.stream
+            else await whole_reply(self._graph, prompt, writer)
+        )
+
+    async def tokenize(self, http: Request) -> Response:
+        body = await read_body(http, read_tokenize)
+        model = self._graph.model(body.model)
+        result = await self._graph.tokenize(model.name, body.input(), body.add_special_tokens, body.return_token_strs)
+        return Json(
+            {
+                "count": len(result.token_ids),
+                "max_model_len": model.max_model_len,
+                "tokens": result.token_ids,
+                "token_strs": result.spellings,
+            }
+        )
+
+    async def detokenize(self, http: Request) -> Response:
+        body = await read_body(http, partial(validated, DetokenizeBody))
+        return Json({"prompt": await self._graph.detokenize(self._graph.model(body.model).name, body.tokens)})
+
+    async def models(self, _: Request) -> Response:
+        return Json({"object": "list", "data": [self._card(spec) for spec in self._graph.models.values()]})
+
+    async def model(self, http: Request) -> Response:
+        return Json(self._card(self._graph.model(http.path_params["name"])))
+
+    async def health(self, _: Request) -> Response:
+        if not await self._graph.is_ready():
+            raise Unavailable("The server is starting.")
+        return Json({"status": "ok"})
+
+    def _card(self, spec: ModelSpec) -> dict[str, Any]:
+        return {
+            "id": spec.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "baton",
+            "max_model_len": spec.max_model_len,
+        }
+
+
+async def _on_error(http: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        refusal = InvalidRequest(f"{error.detail}: {http.method} {http.scope['path'][:200]}")
+        return Json(error_body(refusal), error.status_code, error.headers)
+    return error_response(error if isinstance(error, BatonError) else BatonError("The server failed on this request."))
+
+
+def make_app(graph: Graph, settings: Settings) -> Starlette:
+    routes = _Routes(graph, settings)
+    return Starlette(
+        routes=[
+            Route("/v1/chat/completions", routes.chat, methods=["POST"]),
+            Route("/v1/completions", routes.completions, methods=["POST"]),
+            Route("/v1/models", routes.models),
+            Route("/v1/models/{name:path}", routes.model),
+            Route("/tokenize", routes.tokenize, methods=["POST"]),
+            Route("/detokenize", routes.detokenize, methods=["POST"]),
+            Route("/health", routes.health),
+        ],
+        exception_handlers=dict.fromkeys((BatonError, HTTPException, Exception), _on_error),
+    )

@@ -1,0 +1,42 @@
+"""The bodies of `/tokenize` and `/detokenize`, as vLLM has them."""
+
+from typing import Any
+
+from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.request import Input
+from serve_app.api.body import validated
+from serve_app.api.chat.reader import ConversationFields
+from serve_app.api.openai.unsupported import refuse_unsupported
+from serve_app.validation import Lenient
+
+
+class _TokenizeFields(Lenient):
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class TokenizeText(_TokenizeFields):
+    prompt: str
+    add_special_tokens: bool = True
+
+    def input(self) -> Input:
+        return self.prompt
+
+
+class TokenizeChat(_TokenizeFields, ConversationFields):
+    def input(self) -> Input:
+        return self.conversation()
+
+
+class DetokenizeBody(Lenient):
+    model: str | None = None
+    tokens: list[int]
+
+
+def read_tokenize(data: dict[str, Any]) -> TokenizeText | TokenizeChat:
+    refuse_unsupported(data, {"chat_template": ()})
+    if data.get("messages") is not None:
+        return validated(TokenizeChat, data)
+    if data.get("prompt") is None:
+        raise InvalidRequest("`prompt` or `messages` is required.", "prompt")
+    return validated(TokenizeText, data)

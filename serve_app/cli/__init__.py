@@ -1,0 +1,58 @@
+"""The `baton` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import sys
+from importlib.metadata import version
+
+from deployments.contracts.errors import BatonError, SettingsError
+from serve_app.cli.model_options import add_model_options
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="baton", description="Serve open-weight chat models to agents.")
+    parser.add_argument("--version", action="version", version=f"baton {version('baton-serve')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    serve = commands.add_parser("serve", help="serve a model, or a Serve config file, on this machine")
+    what = serve.add_mutually_exclusive_group(required=True)
+    what.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder")
+    what.add_argument("--config", metavar="FILE", help="a file for `serve run`")
+    serve.add_argument("--name", help="what clients send as `model` (default: MODEL)")
+    serve.add_argument(
+        "--engine", choices=["vllm", "transformers", "replay"], help="default: vllm on a GPU, else transformers"
+    )
+    add_model_options(serve)
+    serve.add_argument("--replicas", type=int, metavar="N", help="how many Generate replicas run (default: 1)")
+    serve.add_argument("--force-include-usage", action="store_true", default=None, help="end every stream with usage")
+    serve.add_argument("--host", help="default: 127.0.0.1")
+    serve.add_argument("--port", type=_port, help="default: 8000")
+
+    render = commands.add_parser("render", help="print the prompt for the Chat request on standard input")
+    render.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+    add_model_options(render)
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        if options.command == "serve":
+            from serve_app.cli.serve import serve
+
+            serve(options)
+        else:
+            from serve_app.cli.render import render
+
+            render(options)
+    except (BatonError, SettingsError) as error:
+        print(f"baton: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,89 @@
+"""A private Ray cluster on this machine. Ray reads its variables at import, so it is imported late."""
+
+import logging
+import os
+import secrets
+import site
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from deployments.contracts.errors import SettingsError
+from serve_app import environment
+
+
+def check_port(host: str, port: int) -> None:
+    """HAProxy would share a port with another server of its kind, and each would get some of the requests."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise SettingsError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def private_environment(folder: Path) -> dict[str, str]:
+    """Variables for a cluster that contacts nobody and shares no port or file with another on this machine."""
+    ports = ("HAPROXY_METRICS_PORT", "HAPROXY_STATS_PORT", "FALLBACK_PROXY_HTTP_PORT", "FALLBACK_PROXY_GRPC_PORT")
+    files = {
+        "CONFIG_FILE_LOC": "haproxy.cfg",
+        "SOCKET_PATH": "admin",
+        "EXPORTER_SOCKET_PATH": "exporter",
+        "METRICS_SOCKET_PATH": "metrics",
+        "SERVER_STATE_FILE": "state",
+        "SERVER_STATE_BASE": "",
+    }
+    return {
+        **environment.NO_OUTSIDE_CONTACTS,
+        **{f"RAY_SERVE_{name}": str(port) for name, port in zip(ports, free_ports(len(ports)), strict=True)},
+        **{f"RAY_SERVE_HAPROXY_{name}": str(folder / file) for name, file in files.items()},
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # The default of 30 s gives proxies on other nodes time to notice, and would delay every exit.
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",
+    }
+
+
+def stand_in_home(folder: Path) -> dict[str, str]:
+    """Variables under which Ray's head does not probe cloud providers' metadata addresses.
+
+    It does so at every start, whatever the usage settings, unless `~/ray_bootstrap_config.yaml` exists.
+    """
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+
+
+@contextmanager
+def private_settings() -> Iterator[Path]:
+    """Set this process's variables, where the user has not. Enter this before anything imports Ray."""
+    with tempfile.TemporaryDirectory(prefix="baton-") as name:
+        for key, value in (private_environment(Path(name)) | environment.fast_path()).items():
+            os.environ.setdefault(key, value)
+        yield Path(name)
+
+
+@contextmanager
+def local_ray(folder: Path) -> Iterator[None]:
+    import ray
+
+    home = str(Path.home())
+    os.environ.update(stand_in_home(folder))
+    try:
+        ray.init(
+            address="local",
+            namespace="serve",
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            log_to_driver=False,
+            object_store_memory=256 * 2**20,  # Baton's calls go over gRPC.
+            runtime_env={"env_vars": {"HOME": home}},  # Replicas find the user's model cache there.
+        )
+        os.environ["HOME"] = home
+        yield
+    finally:
+        ray.shutdown()

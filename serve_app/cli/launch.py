@@ -1,0 +1,141 @@
+"""Deploying a Serve config and following its state. Unlike `serve run`, this notices a failure."""
+
+import importlib.util
+import time
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve._private.api import serve_start
+from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
+
+from deployments.contracts.errors import SettingsError
+from deployments.model.files import weights
+from serve_app.app import gpus_needed
+from serve_app.cli.serve_config import IMPORT_PATH
+from serve_app.readiness import generate_name
+from serve_app.resolve import default_engine, resolve
+from serve_app.settings import checked, read_settings
+
+_PROXY_START_S = 60
+
+
+def _node() -> Any:
+    """The processes that `ray.init` started. Ray has no public view of them."""
+    return ray._private.worker.global_worker.node
+
+
+def _cause(message: str) -> str:
+    """The last line of a traceback, which is what a status message mostly is."""
+    lines = [line for line in message.splitlines() if line.strip()]
+    errors = [index for index, line in enumerate(lines) if "Error: " in line and not line.startswith(" ")]
+    return "\n".join(lines[errors[-1] if errors else 0 :]).removeprefix(f"{SettingsError.__module__}.SettingsError: ")
+
+
+class Launch:
+    def __init__(self, config: dict[str, Any], say: Callable[[str], None]) -> None:
+        self._config = checked(ServeDeploySchema, config)
+        self._say = say
+        self._gpus = 0
+        self._deployed = False
+        self.is_ready = False
+        self.host = self._config.http_options.host or "127.0.0.1"
+        self.port = self._config.http_options.port
+        local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        self.url = f"http://[{local}]:{self.port}" if ":" in local else f"http://{local}:{self.port}"
+
+    def fetch_models(self) -> None:
+        """Check the settings and download the files here, where the user sees progress and errors."""
+        has_gpu = Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists()
+        for app in self._config.applications:
+            if app.import_path != IMPORT_PATH:
+                continue
+            placed_by_hand = {d.name for d in app.deployments if "ray_actor_options" in d.model_fields_set}
+            for model, given in zip(read_settings(app.args).models, app.args["models"], strict=True):
+                given["engine"] = engine = model.engine or default_engine(has_gpu)
+                if engine == "vllm" and not importlib.util.find_spec("vllm"):
+                    raise SettingsError("The vllm engine is not installed. Run `make install LOCK=vllm`.")
+                self._say(f"Fetching {model.source}")
+                spec = resolve(model, engine).spec
+                if engine == "transformers":
+                    weights(spec.source)
+                if generate_name(spec.name) not in placed_by_hand:
+                    self._gpus += gpus_needed(spec) * model.replicas
+                self._say(f"{spec.name}: family {spec.family}, engine {engine}, {spec.max_model_len} tokens of context")
+
+    def deploy(self) -> None:
+        if self._gpus > (gpus := int(ray.cluster_resources().get("GPU", 0))):
+            raise SettingsError(f"The models need {self._gpus} GPU(s), and this machine has {gpus}.")
+        logs = Path(_node().get_logs_dir_path())
+        self._say(f"Starting the graph. Its logs are in {logs}")
+        # As `serve run` does it. No public function deploys a config with its per-deployment overrides.
+        config = self._config
+        self._deployed = True
+        client = serve_start(
+            http_options=config.http_options.model_dump(),
+            proxy_location=config.proxy_location,
+            grpc_options=config.grpc_options.model_dump(),
+            global_tracing_config=config.tracing_config,
+            controller_options=config.controller_options,
+        )
+        client.deploy_apps(config, _blocking=False)
+
+    def wait_until_ready(self) -> None:
+        started = last_word = time.monotonic()
+        up: set[str] = set()
+        while True:
+            apps = serve.status().applications
+            stages = {name: stage for app in apps.values() for name, stage in app.deployments.items()}
+            for name in sorted({name for name, stage in stages.items() if stage.status == "HEALTHY"} - up):
+                up.add(name)
+                self._say(f"  {name} is up after {time.monotonic() - started:.0f} s")
+            for app in apps.values():
+                self._check(app)
+            if len(apps) == len(self._config.applications) and all(app.status == "RUNNING" for app in apps.values()):
+                break
+            if time.monotonic() - last_word > 30:
+                last_word = time.monotonic()
+                self._say(f"  waiting for {', '.join(sorted(stages.keys() - up)) or 'the application to be built'}")
+            time.sleep(0.3)
+        self._wait_for_proxy()
+        self.is_ready = True
+
+    def watch(self) -> None:
+        """Return only by an interrupt, or by an error if Ray itself is gone."""
+        while _node().remaining_processes_alive():
+            time.sleep(1)
+        raise SettingsError("One of Ray's processes has died. Its logs say why.")
+
+    def drain(self) -> None:
+        for app in self._config.applications:
+            serve.delete(app.name, _blocking=False)
+        while serve.status().applications:
+            time.sleep(0.2)
+
+    def stop_proxy(self) -> None:
+        if self._deployed:
+            serve.shutdown()
+
+    def _check(self, app: ApplicationStatusOverview) -> None:
+        for name, stage in app.deployments.items():
+            if stage.status == "DEPLOY_FAILED":
+                raise SettingsError(f"{name} could not start: {_cause(stage.message)}")
+        if app.status == "DEPLOY_FAILED":
+            raise SettingsError(f"The graph could not start: {_cause(app.message)}")
+
+    def _wait_for_proxy(self) -> None:
+        app = next((app for app in self._config.applications if app.import_path == IMPORT_PATH), None)
+        health = f"{self.url}{(app.route_prefix or '').rstrip('/')}/health" if app else f"{self.url}/-/healthz"
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        deadline = time.monotonic() + _PROXY_START_S
+        while True:
+            try:
+                direct.open(health, timeout=5).close()
+                return
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    raise SettingsError(f"The graph is up, but {health} does not answer: {error}") from None
+            time.sleep(0.2)

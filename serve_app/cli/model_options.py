@@ -1,0 +1,36 @@
+"""The options that describe a model, and the settings that they stand for."""
+
+import argparse
+import json
+from typing import Any
+
+
+def _key_value(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    try:
+        parsed = json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        parsed = value
+    return key.replace("-", "_"), parsed
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--engine-arg",
+        dest="engine_args",
+        action="append",
+        type=_key_value,
+        metavar="K=V",
+        help="an entry of `engine_args`; V is JSON or plain text (repeatable)",
+    )
+    parser.add_argument("--family", help="default: recognised from the model's files")
+    parser.add_argument("--chat-template", metavar="FILE", help="a Jinja template to use instead of the model's")
+
+
+def model_settings(options: argparse.Namespace) -> dict[str, Any]:
+    """The settings that were given, as an entry of `models`."""
+    given = {key: vars(options).get(key) for key in ("name", "engine", "family", "replicas", "chat_template")}
+    given |= {"source": options.model, "engine_args": dict(options.engine_args or ()) or None}
+    return {key: value for key, value in given.items() if value is not None}

@@ -1,0 +1,31 @@
+"""`baton render`: the prompt for a Chat request, without Ray or weights."""
+
+import argparse
+import sys
+
+import msgspec
+
+from deployments.generate.stop_tokens import end_token_ids, stop_token_ids
+from deployments.preprocess.preprocessor import Preprocessor
+from serve_app.api.body import json_object
+from serve_app.api.chat.reader import read_chat
+from serve_app.cli.model_options import model_settings
+from serve_app.resolve import resolve
+from serve_app.settings import read_settings
+
+
+def render(options: argparse.Namespace) -> None:
+    [settings] = read_settings({"models": [model_settings(options)]}).models
+    # No engine is started. vLLM's arguments are the ones that may be anything.
+    model = resolve(settings, "vllm")
+    body = read_chat(json_object(sys.stdin.buffer.read()))
+    preprocessor = Preprocessor(model)
+    prompt = preprocessor.prepare(body.request(model.spec.name))
+    result = {
+        "family": model.family.name,
+        "prompt": preprocessor.render(body.conversation()),
+        "token_ids": prompt.sequences[0].prompt_ids,
+        "stop_token_ids": sorted(stop_token_ids(end_token_ids(model), prompt.decoding)),
+        "starts_in_reasoning": prompt.starts_in_reasoning,
+    }
+    sys.stdout.buffer.write(msgspec.json.encode(result) + b"\n")

@@ -1,0 +1,41 @@
+"""The Serve config that `baton serve` runs, from its options or from a file."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from deployments.contracts.errors import SettingsError
+from serve_app.cli.model_options import model_settings
+
+IMPORT_PATH = "serve_app:build_app"
+
+
+def serve_config(options: argparse.Namespace) -> dict[str, Any]:
+    model = model_settings(options)
+    if options.config is None:
+        args = {"models": [model], "force_include_usage": options.force_include_usage}
+        config = {"applications": [{"name": "baton", "import_path": IMPORT_PATH, "args": args}]}
+    elif model or options.force_include_usage:
+        raise SettingsError("With --config only --host and --port can be given. Put the other settings in the file.")
+    else:
+        config = _read(Path(options.config))
+    given = {key: value for key in ("host", "port") if (value := getattr(options, key)) is not None}
+    http: Any = config.get("http_options") or {}
+    # Serve's own default host is every interface.
+    return config | {"http_options": {"host": "127.0.0.1", "port": 8000} | http | given}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise SettingsError(f"{path} cannot be read: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise SettingsError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(config, dict) or not config.get("applications"):
+        raise SettingsError(f"{path} is not a Serve config: it lists no `applications`.")
+    if not isinstance(config.get("http_options") or {}, dict):
+        raise SettingsError(f"`http_options` in {path} must be a mapping.")
+    return config

@@ -1,0 +1,73 @@
+"""The application's `args`."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+
+from deployments.contracts.errors import SettingsError
+from deployments.contracts.model import EngineName
+from deployments.families import FAMILIES
+from serve_app.validation import Lenient, field_path, problem
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+class ModelSettings(Lenient):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    source: str = Field(min_length=1)
+    name: str | None = Field(None, min_length=1)
+    engine: EngineName | None = None
+    engine_args: dict[str, Any] = Field(default_factory=dict)
+    family: str | None = None
+    replicas: PositiveInt = 1
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    trust_markers: bool = False
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.source
+
+    @field_validator("family")
+    @classmethod
+    def _known_family(cls, family: str) -> str:
+        if family not in FAMILIES:
+            raise ValueError(f"{family!r} is none of {', '.join(sorted(FAMILIES))}")
+        return family
+
+
+class Settings(Lenient):
+    model_config = ConfigDict(extra="forbid")
+
+    models: list[ModelSettings] = Field(min_length=1)
+    force_include_usage: bool = False
+
+    @field_validator("models")
+    @classmethod
+    def _distinct_names(cls, models: list[ModelSettings]) -> list[ModelSettings]:
+        names = [model.served_name for model in models]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two models are named {repeated[0]!r}")
+        return models
+
+
+def read_settings(args: Mapping[str, Any]) -> Settings:
+    return checked(Settings, args, keys=[*Settings.model_fields, *ModelSettings.model_fields])
+
+
+def checked(schema: type[Schema], values: Any, *, under: tuple[str, ...] = (), keys: Iterable[str] = ()) -> Schema:
+    """Validate settings, or raise a `SettingsError` that names the key. `keys` are offered for a misspelt one."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as failure:
+        # A misspelt key also shows as a missing one, which says less.
+        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        path = field_path([*under, *error["loc"]]) or "args"
+        if error["type"] != "extra_forbidden":
+            raise SettingsError(f"The setting `{path}` {problem(error)}.") from None
+        key = str(error["loc"][-1])
+        nearest = difflib.get_close_matches(key, {*schema.model_fields, *keys} - {key}, n=1, cutoff=0)[0]
+        raise SettingsError(f"There is no setting `{path}`. The nearest is `{nearest}`.") from None
