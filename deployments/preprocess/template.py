@@ -13,7 +13,6 @@ import jinja2.parser
 import jinja2.sandbox
 
 from deployments.contracts.errors import InvalidRequest, SettingsError
-from deployments.json_text import read_json
 from deployments.preprocess.guard import GUARD, unguarded
 
 _NOT_ASCII = re.compile(f"[^\x00-\x7e{GUARD}]")
@@ -59,7 +58,7 @@ class _GenerationTag(jinja2.ext.Extension):
 _environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag], finalize=_finalize
 )
-_environment.filters.update(tojson=_tojson, string=_string, from_json=read_json)
+_environment.filters.update(tojson=_tojson, string=_string)
 _environment.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
 
 

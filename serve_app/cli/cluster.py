@@ -7,8 +7,10 @@ import site
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from deployments.contracts.errors import SettingsError
 from serve_app import environment
@@ -86,4 +88,11 @@ def local_ray(folder: Path) -> Iterator[None]:
         os.environ["HOME"] = home
         yield
     finally:
-        ray.shutdown()
+        # HAProxy and an engine's processes are not Ray's own, and would outlive it.
+        started = psutil.Process().children(recursive=True)
+        try:
+            ray.shutdown()
+        finally:
+            for process in started:
+                with suppress(psutil.Error):
+                    process.kill()

@@ -40,7 +40,6 @@ class Launch:
         self._config = checked(ServeDeploySchema, config)
         self._say = say
         self._gpus = 0
-        self._deployed = False
         self.is_ready = False
         self.host = self._config.http_options.host or "127.0.0.1"
         self.port = self._config.http_options.port
@@ -73,7 +72,6 @@ class Launch:
         self._say(f"Starting the graph. Its logs are in {logs}")
         # As `serve run` does it. No public function deploys a config with its per-deployment overrides.
         config = self._config
-        self._deployed = True
         client = serve_start(
             http_options=config.http_options.model_dump(),
             proxy_location=config.proxy_location,
@@ -114,10 +112,6 @@ class Launch:
             serve.delete(app.name, _blocking=False)
         while serve.status().applications:
             time.sleep(0.2)
-
-    def stop_proxy(self) -> None:
-        if self._deployed:
-            serve.shutdown()
 
     def _check(self, app: ApplicationStatusOverview) -> None:
         for name, stage in app.deployments.items():

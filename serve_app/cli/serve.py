@@ -35,8 +35,6 @@ def serve(options: argparse.Namespace) -> None:
                 if launch.is_ready:
                     say("Finishing the running requests. Interrupt again to stop at once.")
                     launch.drain()
-            finally:
-                launch.stop_proxy()
 
 
 def _interrupt(*_: Any) -> None:

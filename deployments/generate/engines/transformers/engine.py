@@ -15,6 +15,7 @@ from deployments.contracts.errors import BatonError, Unavailable
 from deployments.contracts.steps import Step
 from deployments.generate.engines.arguments import TransformersArgs
 from deployments.generate.engines.base import DEAD, Job
+from deployments.generate.engines.transformers.linear import use_onednn
 from deployments.generate.engines.transformers.runners import choose_runner
 from deployments.generate.engines.transformers.scheduler import Scheduler, Slot
 from deployments.model.files import weights
@@ -31,6 +32,7 @@ def _load(model: Model, args: TransformersArgs) -> PreTrainedModel:
     network: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
         folder, config=config, dtype=args.dtype, trust_remote_code=False
     )
+    use_onednn(network)
     return network
 
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from transformers import AttentionInterface, PreTrainedModel
+from transformers.cache_utils import get_layer_types_and_kwargs
 
 from deployments.generate.engines.transformers.kv import KeyValues, PrefixCache
 
@@ -39,12 +40,14 @@ def _attend(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    chunks: list[Chunk],
+    chunks: list[Chunk] | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Attention for a row in which the chunks stand end to end. Each sees only its own sequence."""
+    if chunks is None:
+        raise NotImplementedError("it does not pass options on to its attention")
     if attention_mask is not None or any(options.get(name) is not None for name in ("softcap", "s_aux")):
         raise NotImplementedError("its attention has a bias, sinks or a cap")
     outputs = []
@@ -127,8 +130,8 @@ def choose_runner(model: PreTrainedModel, max_cached_tokens: int) -> Runner:
     """The packed runner, if attention is the only way in which this model's positions see each other."""
     original = model.config._attn_implementation
     try:
-        layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-        if model._is_stateful or layer_types - {"full_attention", "sliding_attention"}:
+        layer_types, _ = get_layer_types_and_kwargs(model.config.get_text_config(decoder=True))
+        if set(layer_types) - {"full_attention", "sliding_attention"}:
             raise NotImplementedError("it has layers other than plain attention")
         if not model.is_backend_compatible():
             raise NotImplementedError("its attention cannot be replaced")
@@ -137,7 +140,7 @@ def choose_runner(model: PreTrainedModel, max_cached_tokens: int) -> Runner:
         runner = PackedRunner(model, max_cached_tokens)
         with torch.inference_mode():
             runner.forward([Chunk(KeyValues(), [0, 0], 1)])
-    except (NotImplementedError, TypeError, AttributeError) as reason:
+    except NotImplementedError as reason:
         logger.warning("This model's requests take turns instead of sharing a batch: %s.", reason)
         model.set_attn_implementation(original or "eager")
         return SerialRunner(model)

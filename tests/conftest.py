@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from serve_app.environment import NO_OUTSIDE_CONTACTS
+
+os.environ.update(NO_OUTSIDE_CONTACTS)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--vllm", action="store_true", help="also run the tests that start vLLM (`make test-vllm`)")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "vllm: starts the vLLM engine")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--vllm"):
+        for item in items:
+            if item.get_closest_marker("vllm"):
+                item.add_marker(pytest.mark.skip(reason="needs vLLM and a GPU: run `make test-vllm`"))

@@ -1,0 +1,72 @@
+"""Starting and stopping. Each test has a graph of its own."""
+
+import signal
+
+import httpx2
+import openai
+import psutil
+import pytest
+import yaml
+
+from serve_app.cli.cluster import free_ports
+from tests.support.models import SMOL, VLLM_ARGS, smol_folder, variant
+from tests.support.server import BIN, ROOT, Server
+
+
+def stream(server, **fields):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=120)
+    return client.chat.completions.create(
+        model="m", messages=[{"role": "user", "content": "What is the capital of France?"}], stream=True, **fields
+    )
+
+
+def test_plain_serve_run_has_the_fast_path(tmp_path):
+    config = yaml.safe_load((ROOT / "configs" / "cpu.yaml").read_text())
+    [port] = free_ports(1)
+    config["http_options"]["port"] = port
+    config["applications"][0]["args"]["models"][0]["source"] = SMOL
+    (tmp_path / "cpu.yaml").write_text(yaml.safe_dump(config))
+    with Server.on_plain_ray([BIN / "serve", "run", tmp_path / "cpu.yaml"], port) as server:
+        server.wait_for(server.is_healthy)
+        body = '{"prompt": "What is the capital of France?", "temperature": 0}'
+        reply = httpx2.post(f"{server.url}/v1/chat/completions", content=body, timeout=120).json()
+        assert "Paris" in reply["choices"][0]["message"]["content"]
+        assert "haproxy" in {process.name() for process in server.processes()}
+
+
+def test_sigterm_lets_a_stream_finish_and_leaves_no_process():
+    arguments = ["--name", "m", "--engine", "replay", "--engine-arg", "step-ms=50", "--replicas", 2]
+    with Server.baton(smol_folder(), *arguments, "--force-include-usage") as server:
+        server.wait_until_ready()
+        assert len(server.replicas("Generate-m")) == 2
+        chunks = stream(server, max_tokens=160)
+        server.process.send_signal(signal.SIGTERM)
+        assert list(chunks)[-1].usage.completion_tokens == 160
+        assert server.process.wait(60) == 0
+        psutil.wait_procs(server.processes(), timeout=5)
+        assert server.processes() == []
+
+
+def test_an_engine_that_cannot_start_ends_the_command_with_the_cause(tmp_path):
+    with Server.baton(variant(tmp_path, model=None), "--name", "m", "--engine", "transformers") as server:
+        assert server.process.wait(300) == 1
+        assert "baton: Generate-m could not start" in server.log
+        assert "model.safetensors" in server.log
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.vllm
+@pytest.mark.timeout(1200)
+def test_vllm_serves_and_a_dead_engine_is_replaced(tmp_path):
+    model = {"source": SMOL, "name": "m", "engine": "vllm", "engine_args": VLLM_ARGS}
+    app = {"name": "baton", "import_path": "serve_app:build_app", "args": {"models": [model]}}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"applications": [app]}))
+    with Server.baton("--config", tmp_path / "config.yaml") as server:
+        server.wait_until_ready(600)
+        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream(server, temperature=0))
+        [replica] = server.replicas("Generate-m")
+        chunks = stream(server, max_tokens=1900, extra_body={"ignore_eos": True})
+        next(p for p in replica.children(recursive=True) if "EngineCore" in "".join(p.cmdline())).kill()
+        with pytest.raises(openai.APIError, match="engine has died"):
+            list(chunks)
+        server.wait_for(lambda: replica not in server.processes(), timeout=20)

@@ -1,0 +1,172 @@
+"""One real graph with three models, shared by all the tests here."""
+
+import asyncio
+import contextlib
+import json
+import time
+
+import httpx2
+import openai
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.cases import REQUESTS, check_request
+from tests.support.models import SMOL
+from tests.support.server import Server
+
+MODELS = [
+    {"source": SMOL, "name": "real", "engine": "transformers", "engine_args": {"dtype": "float32"}},
+    {"source": SMOL, "name": "one-slot", "engine": "transformers", "engine_args": {"max_num_seqs": 1}},
+    {"source": SMOL, "name": "replay", "engine": "replay", "engine_args": {"step_ms": 5}},
+]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    config = tmp_path_factory.mktemp("graph") / "config.yaml"
+    app = {"name": "baton", "import_path": "serve_app:build_app", "args": {"models": MODELS}}
+    config.write_text(yaml.safe_dump({"applications": [app]}))
+    with Server.baton("--config", config) as server:
+        server.wait_until_ready()
+        yield server
+
+
+@pytest.fixture
+async def http(server):
+    async with httpx2.AsyncClient(base_url=server.url, timeout=120, trust_env=False) as http:
+        yield http
+
+
+@pytest.fixture
+def client(server, http):
+    return openai.AsyncOpenAI(
+        base_url=f"{server.url}/v1", api_key="none", http_client=http, max_retries=0, _strict_response_validation=True
+    )
+
+
+def ask(client, model, text="Hello", **fields):
+    return client.chat.completions.create(model=model, messages=[{"role": "user", "content": text}], **fields)
+
+
+async def streamed_text(stream):
+    return "".join([chunk.choices[0].delta.content or "" async for chunk in await stream])
+
+
+async def test_greedy_output_equals_transformers_generate(client):
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    questions = ["What is the capital of France?", "Write a poem about the sea.", "Explain tides. " * 50, "你好"]
+    expected = []
+    for question in questions:
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+        )
+        output = model.generate(**inputs, do_sample=False, max_new_tokens=40)
+        expected.append(output[0, inputs["input_ids"].shape[1] :].tolist())
+    fields = {"temperature": 0, "max_tokens": 40, "extra_body": {"return_token_ids": True}}
+    replies = await asyncio.gather(*(ask(client, "real", question, **fields) for question in questions))
+    assert [reply.choices[0].token_ids for reply in replies] == expected
+    assert [reply.choices[0].message.content for reply in replies] == tokenizer.batch_decode(expected, True)
+    assert replies[0].choices[0].finish_reason == "stop"
+    assert (
+        await streamed_text(ask(client, "real", questions[0], stream=True, **fields))
+        == replies[0].choices[0].message.content
+    )
+
+
+async def test_usage_counts_cached_tokens(client):
+    first, second = [await ask(client, "real", max_tokens=1, extra_body={"cache_salt": "usage"}) for _ in range(2)]
+    assert first.usage.prompt_tokens_details.cached_tokens == 0
+    assert second.usage.prompt_tokens_details.cached_tokens == second.usage.prompt_tokens - 1
+
+
+async def test_request_cases(http):
+    for case in REQUESTS:
+        if case["id"] != "chat-prompt-instead-of-messages":  # It names no model, and here there are three.
+            await check_request(http, case, "real")
+
+
+async def test_the_small_routes(http):
+    assert (await http.get("/health")).status_code == 200
+    assert [model["id"] for model in (await http.get("/v1/models")).json()["data"]] == ["real", "one-slot", "replay"]
+    tokens = (await http.post("/tokenize", json={"model": "real", "prompt": "ebb"})).json()["tokens"]
+    assert (await http.post("/detokenize", json={"model": "real", "tokens": tokens})).json() == {"prompt": "ebb"}
+    assert "several are served" in (await http.post("/tokenize", json={"prompt": "ebb"})).json()["error"]["message"]
+
+
+def test_the_stages_are_separate_processes_behind_haproxy(server):
+    for stage in ("Ingress", "Preprocess", "Postprocess"):
+        [replica] = server.replicas(stage)
+        assert not any("libtorch" in region.path for region in replica.memory_maps())
+    assert len(server.replicas("Generate-")) == 3
+    listening = {
+        c.laddr
+        for p in server.processes()
+        if p.name() == "haproxy"
+        for c in p.net_connections()
+        if c.status == "LISTEN"
+    }
+    assert listening == {("127.0.0.1", server.port)}
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_disconnect_frees_the_slot(server, client, stream):
+    """The first request would hold the model's only slot for minutes."""
+    body = json.dumps({"model": "one-slot", "prompt": "a", "stream": stream, "max_tokens": 8000, "ignore_eos": True})
+    _, hog = await asyncio.open_connection("127.0.0.1", server.port)
+    hog.write(f"POST /v1/completions HTTP/1.1\r\nHost: baton\r\nContent-Length: {len(body)}\r\n\r\n".encode())
+    await asyncio.sleep(0.1)  # A body that follows its headers takes another way through HAProxy.
+    hog.write(body.encode())
+    await asyncio.sleep(1)
+    waiting = asyncio.create_task(ask(client, "one-slot", max_tokens=1))
+    await asyncio.sleep(1.5)
+    assert not waiting.done()
+    hog.close()
+    assert (await asyncio.wait_for(waiting, 10)).usage.completion_tokens == 1
+
+
+async def test_streams_lose_nothing_when_their_carriers_disconnect(client):
+    expected = (await ask(client, "replay", max_tokens=150)).choices[0].message.content
+
+    async def leave_after(seconds):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(streamed_text(ask(client, "replay", stream=True, max_tokens=8000)), seconds)
+
+    async def stay():
+        await asyncio.sleep(0.2)
+        return await streamed_text(ask(client, "replay", stream=True, max_tokens=150))
+
+    for _ in range(3):
+        results = await asyncio.gather(*(leave_after(0.3 + 0.05 * i) for i in range(12)), *(stay() for _ in range(12)))
+        assert results[12:] == [expected] * 12
+
+
+async def test_choices_that_stop_on_strings(client):
+    replies = await asyncio.gather(*(ask(client, "replay", n=3, stop="boats") for _ in range(8)))
+    assert {choice.finish_reason for reply in replies for choice in reply.choices} == {"stop"}
+    assert len({choice.message.content for reply in replies for choice in reply.choices}) == 1
+
+
+async def test_a_huge_prompt_holds_up_no_other_request(client):
+    huge = asyncio.create_task(ask(client, "replay", "ebb and flow " * 400_000))
+    answered = 0
+    while not huge.done():
+        await ask(client, "replay", max_tokens=1)
+        answered += 1
+    with pytest.raises(openai.BadRequestError, match="prompt is too long"):
+        huge.result()
+    assert answered > 10
+
+
+async def test_a_killed_replica_ends_its_stream_with_an_error_and_is_replaced(server, client, http):
+    stream = await ask(client, "replay", stream=True, max_tokens=8000)
+    [replica] = server.replicas("Generate-replay")
+    replica.kill()
+    with pytest.raises(openai.APIError, match="is gone"):
+        _ = [chunk async for chunk in stream]
+    assert (await http.get("/health")).status_code == 200
+    deadline = time.monotonic() + 120
+    while (response := await http.post("/v1/completions", json={"model": "replay", "prompt": "a"})).is_error:
+        assert (response.status_code, time.monotonic() < deadline) == (503, True)

@@ -1,0 +1,27 @@
+import json
+from pathlib import Path
+
+_FOLDER = Path(__file__).parents[1] / "cases"
+
+
+def read_cases(name):
+    return [json.loads(line) for line in (_FOLDER / name).read_bytes().splitlines()]
+
+
+REQUESTS = [case for case in read_cases("requests.jsonl") if case["path"].endswith("/completions")]
+
+
+async def check_request(http, case, model):
+    raw = case["raw"] if "raw" in case else json.dumps(case["body"])
+    headers = {"content-type": "application/json"} | case.get("headers", {})
+    response = await http.post(
+        case["path"], content=raw.replace("MODEL", model).encode(), headers={k: v for k, v in headers.items() if v}
+    )
+    assert response.status_code == case["status"], response.text
+    if case["status"] != 200:
+        assert case.get("mentions", "") in response.json()["error"]["message"].lower()
+    elif case.get("body", {}).get("stream"):
+        assert response.text.endswith("data: [DONE]\n\n")
+        assert '"error"' not in response.text
+    else:
+        assert response.json()["choices"][0]["finish_reason"]

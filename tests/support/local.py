@@ -1,0 +1,124 @@
+"""The four stages' logic in one process, joined by the real relay but without Ray."""
+
+import asyncio
+import json
+import pickle
+from functools import partial
+
+import httpx2
+from openai import AsyncOpenAI
+
+from deployments.contracts.errors import BatonError
+from deployments.contracts.steps import GenerateItem
+from deployments.generate.engines import start_engine
+from deployments.generate.generator import Generator
+from deployments.postprocess.reply import Reply
+from deployments.preprocess.preprocessor import Preprocessor
+from deployments.relay import Receiver, Sender
+from serve_app.api.routes import make_app
+from serve_app.graph import Graph
+from serve_app.settings import Settings
+
+
+class Call:
+    """A streaming call. As over a network, frames that are on their way are lost if it is cancelled."""
+
+    def __init__(self, frames, delay=lambda: 0):
+        self.count = 0
+        self._delay = delay
+        self._wire = asyncio.Queue()
+        self._callee = asyncio.create_task(self._run(frames))
+
+    async def _run(self, frames):
+        try:
+            async for frame in frames:
+                self.count += 1
+                self._wire.put_nowait(frame)
+                await asyncio.sleep(0)
+        finally:
+            self._wire.put_nowait(None)
+
+    async def __aiter__(self):
+        while (frame := await self._wire.get()) is not None:
+            for _ in range(self._delay()):
+                await asyncio.sleep(0)
+            yield frame
+
+    def cancel(self):
+        self._callee.cancel()
+
+
+def crossed(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+class LocalGraph:
+    def __init__(self, model, **settings):
+        self.model = model
+        self.engine = start_engine(model)
+        self.prompts = []
+        preprocessor = Preprocessor(model)
+        generator = Generator(model, self.engine)
+        receiver, generate_sender, reply_sender = Receiver(GenerateItem), Sender(), Sender()
+
+        def generate(address, prompt):
+            return Call(generate_sender.stream(address, partial(generator.generate, crossed(prompt))))
+
+        def reply(address, prompt):
+            self.prompts.append(prompt)
+            return Call(reply_sender.stream(address, lambda send: Reply(model, prompt, receiver, send).run(generate)))
+
+        def remote(function, skip=0):
+            async def call(*arguments):
+                try:
+                    return crossed(function(*crossed(arguments)[skip:]))
+                except BatonError as error:
+                    return crossed(error)
+
+            return call
+
+        async def is_ready():
+            return True
+
+        self.graph = Graph(
+            [model.spec],
+            prepare=remote(preprocessor.prepare),
+            tokenize=remote(preprocessor.tokenize, skip=1),
+            detokenize=remote(preprocessor.detokenize, skip=1),
+            reply=reply,
+            is_ready=is_ready,
+        )
+        self.app = make_app(self.graph, Settings(models=[{"source": "unused"}], **settings))
+        self.http = httpx2.AsyncClient(transport=httpx2.ASGITransport(self.app), base_url="http://baton")
+
+    def openai(self):
+        return AsyncOpenAI(
+            base_url="http://baton/v1",
+            api_key="none",
+            http_client=self.http,
+            max_retries=0,
+            _strict_response_validation=True,
+        )
+
+    async def post(self, path, status=200, **body):
+        response = await self.http.post(path, json=body)
+        assert response.status_code == status, response.text
+        return events(response.text) if body.get("stream") and status == 200 else response.json()
+
+    async def chat(self, prompt="hello", **body):
+        return await self.post("/v1/chat/completions", **{"prompt": prompt} | body)
+
+    async def complete(self, prompt="hello", **body):
+        return await self.post("/v1/completions", prompt=prompt, **body)
+
+
+def events(stream):
+    *frames, done, rest = stream.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    return [json.loads(frame.removeprefix("data: ")) for frame in frames]
+
+
+async def until(condition, seconds=30):
+    async with asyncio.timeout(seconds):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.001)

@@ -1,0 +1,58 @@
+"""The models that tests use."""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from deployments.model.files import locate, small_files
+from serve_app.resolve import resolve
+from serve_app.settings import ModelSettings
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+KIMI = "moonshotai--Kimi-K2.5"
+QWEN = "Qwen--Qwen3-30B-A3B"
+
+REFERENCE_MODELS = Path(os.environ.get("BATON_TEST_MODELS") or Path(__file__).parents[3] / "shared" / "models")
+"""Publishers' templates and vocabularies, which this repository may not hold."""
+
+VLLM_ARGS = {"max_model_len": 2048, "enforce_eager": True, "gpu_memory_utilization": 0.3, "dtype": "float32"}
+
+
+def reference(name):
+    if not (REFERENCE_MODELS / name).is_dir():
+        pytest.skip("needs publishers' model files: see BATON_TEST_MODELS in docs/development.md")
+    return REFERENCE_MODELS / name
+
+
+@cache
+def smol_folder():
+    return small_files(locate(SMOL, None))
+
+
+def load(source=None, engine="replay", **settings):
+    """A model, SmolLM2 by default. Equal settings share one."""
+    return _load(str(source or smol_folder()), engine, json.dumps(settings))
+
+
+@cache
+def _load(source, engine, settings):
+    return resolve(ModelSettings(source=source, **{"name": "m"} | json.loads(settings)), engine)
+
+
+def variant(folder, base=None, **files):
+    """Fill `folder` with links to a model's files. Each keyword replaces the JSON file of that name."""
+    for file in (base or smol_folder()).iterdir():
+        if file.stem not in files:
+            (folder / file.name).symlink_to(file)
+    for name, content in files.items():
+        if content is not None:
+            (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
+def write_script(path, lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return str(path)

@@ -1,0 +1,109 @@
+"""A real server in its own processes, on loopback and with no outside contacts."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import psutil
+from huggingface_hub.constants import HF_HOME
+
+from serve_app.cli.cluster import free_ports, private_environment, stand_in_home
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+BATON = [sys.executable, "-m", "serve_app"]
+
+
+class Server:
+    def __init__(self, command, port, env=None):
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self._folder = tempfile.TemporaryDirectory(prefix="baton-")
+        folder = Path(self._folder.name)
+        self._log = folder / "log"
+        self._seen = set()
+        env = os.environ | (env(folder) if env else {})
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+
+    @classmethod
+    def baton(cls, *arguments):
+        [port] = free_ports(1)
+        return cls([*BATON, "serve", *map(str, arguments), "--port", str(port)], port)
+
+    @classmethod
+    def on_plain_ray(cls, command, port, env=None):
+        """For a command that starts Ray itself, and so needs the opt-outs that `baton serve` applies."""
+
+        def variables(folder):
+            return private_environment(folder) | stand_in_home(folder) | {"HF_HOME": HF_HOME} | (env or {})
+
+        return cls(command, port, variables)
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for(self, condition, timeout=300):
+        deadline = time.monotonic() + timeout
+        while not condition():
+            self.processes()
+            assert self.process.poll() is None, f"The server exited:\n{self.log}"
+            assert time.monotonic() < deadline, f"The server did not get there in time:\n{self.log}"
+            time.sleep(0.25)
+
+    def wait_until_ready(self, timeout=300):
+        self.wait_for(lambda: "Baton is ready" in self.log, timeout)
+
+    def is_healthy(self):
+        try:
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{self.url}/health", timeout=5).close()
+        except OSError:
+            return False
+        return True
+
+    def processes(self):
+        """Every living process that the server started, also those whose parent is gone."""
+        with contextlib.suppress(psutil.Error):
+            root = psutil.Process(self.process.pid)
+            self._seen |= {root, *root.children(recursive=True)}
+        return [process for process in self._seen if _lives(process)]
+
+    def replicas(self, deployment):
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                title = "".join(process.cmdline()[:1]).split()
+                if title and title[0].startswith("ray::ServeReplica") and f":{deployment}" in title[0]:
+                    found.append(process)
+        return found
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.processes()
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(30)
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+        self._folder.cleanup()
+
+
+def _lives(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

@@ -1,0 +1,103 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+from msgspec.structs import replace
+from ray.serve.schema import ServeDeploySchema
+
+from deployments.contracts.errors import SettingsError
+from deployments.model.config import ModelConfig
+from serve_app import build_app
+from serve_app.app import generate_deployment
+from serve_app.environment import FAST_PATH
+from tests.support.models import SMOL, load, smol_folder, variant
+from tests.support.server import ROOT
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        ({"sorce": "x", "source": None}, "`models[0].sorce`. The nearest is `source`"),
+        ({"engine": "sglang"}, "`models[0].engine` should be 'vllm'"),
+        ({"family": "kimi"}, "kimi_k2"),
+        ({"replicas": 0}, "`models[0].replicas`"),
+        ({"engine": "replay", "engine_args": {"stepms": 1}}, "`engine_args.stepms`. The nearest is `step_ms`"),
+        ({"engine_args": {"max_model_len": "long"}}, "`engine_args.max_model_len`"),
+        ({"engine": "replay", "engine_args": {"script": "absent.jsonl"}}, "absent.jsonl cannot be read"),
+        ({"chat_template": "absent.jinja"}, "absent.jinja"),
+        ({"source": "./absent"}, "'./absent' does not exist"),
+    ],
+)
+def test_a_wrong_setting_is_named(model, words):
+    with pytest.raises(SettingsError) as raised:
+        build_app({"models": [{"source": str(smol_folder())} | model]})
+    assert words in str(raised.value)
+
+
+def test_two_models_cannot_share_a_name():
+    with pytest.raises(SettingsError, match="two models are named 'a'"):
+        build_app({"models": [{"source": "a"}, {"source": "b", "name": "a"}]})
+
+
+def test_a_hub_id_is_pinned_to_a_commit():
+    spec = load(SMOL).spec
+    assert spec.source == spec.tokenizer
+    assert len(spec.source.commit) == 40
+
+
+def test_another_tokenizer_binds_the_stages(tmp_path):
+    other = variant(tmp_path, tokenizer_config={"chat_template": "{{ 1 }}", "eos_token": "<file_sep>"})
+    model = load(engine_args={"tokenizer": str(other), "max_model_len": "2K"})
+    assert (model.templates, model.named_tokens["eos_token"]) == ({"default": "{{ 1 }}"}, "<file_sep>")
+    assert model.spec.max_model_len == 2048
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "length"),
+    [
+        ({"n_positions": 10}, {}, 10),
+        ({"text_config": {"max_position_embeddings": 10}}, {"text_config": {"vocab_size": 5}}, 10),
+        ({"max_position_embeddings": 10}, {"max_position_embeddings": 20}, 20),
+        ({"max_position_embeddings": 10, "rope_scaling": {"type": "linear", "factor": 4}}, {}, 40),
+        ({"max_position_embeddings": 10, "rope_scaling": {"type": "yarn", "factor": 4}}, {}, 10),
+        ({}, {}, None),
+    ],
+)
+def test_context_length(tmp_path, config, overrides, length):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert ModelConfig(tmp_path, {"hf_overrides": overrides}).context_length() == length
+
+
+@pytest.mark.parametrize(
+    ("engine_args", "gpus", "bundles"),
+    [
+        ({}, 1, None),
+        ({"tensor_parallel_size": 2, "pipeline_parallel_size": 3, "data_parallel_size": 2}, 12, None),
+        ({"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}, 0, [{"GPU": 1}] * 2),
+    ],
+)
+def test_gpus_match_the_parallelism(engine_args, gpus, bundles):
+    deployment = generate_deployment(replace(load().spec, engine="vllm", engine_args=engine_args), 1)
+    assert deployment.ray_actor_options["num_gpus"] == gpus
+    assert deployment._replica_config.placement_group_bundles == bundles
+
+
+@pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda file: file.name)
+def test_each_config_has_the_fast_path_and_builds(file):
+    config = ServeDeploySchema.model_validate(yaml.safe_load(file.read_text()))
+    assert config.http_options.host == "127.0.0.1"
+    assert config.controller_options.runtime_env["env_vars"] == FAST_PATH
+    for app in config.applications:
+        assert app.runtime_env["env_vars"] == FAST_PATH
+        models = [model | {"source": str(smol_folder())} for model in app.args["models"]]
+        assert build_app(app.args | {"models": models})._bound_deployment.name == "Ingress"
+
+
+def test_the_cpu_stages_import_no_engine():
+    code = (
+        "import sys, serve_app; serve_app.build_app({'models': [{'source': sys.argv[1]}]});"
+        "print(*{'torch', 'transformers', 'vllm'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, smol_folder()], text=True) == "\n"
