@@ -4,13 +4,15 @@ import dataclasses
 import difflib
 import logging
 import uuid
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
-from vllm import AsyncEngineArgs, SamplingParams
+from pydantic import TypeAdapter
+from vllm import AsyncEngineArgs, RequestOutput, SamplingParams
 from vllm.exceptions import GracefulHTTPError, VLLMClientError, VLLMValidationError
+from vllm.inputs import TokensInput
 from vllm.logprobs import Logprob
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -19,16 +21,26 @@ from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from deployments.contracts.errors import BatonError, InvalidRequest, SettingsError, Unavailable
 from deployments.contracts.model import ModelSpec
-from deployments.contracts.steps import LOWEST_LOGPROB, Score, Step
+from deployments.contracts.steps import LOWEST_LOGPROB, FinishReason, Score, Step
 from deployments.generate.engines.arguments import VllmArgs
 from deployments.generate.engines.base import DEAD, Job
 from deployments.model.loading import Model
 
 logger = logging.getLogger("ray.serve")
 
+_REASONS: dict[str | None, FinishReason | None] = {None: None, "stop": "stop", "length": "length"}
+
+
+def _as_field(value: Any, annotation: Any) -> Any:
+    """A mapping becomes the config class that its field wants, as JSON does on vLLM's command line."""
+    for kind in get_args(annotation) or (annotation,):
+        if isinstance(value, dict) and isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            return TypeAdapter(kind).validate_python(value)
+    return value
+
 
 def _engine_args(spec: ModelSpec) -> AsyncEngineArgs:
-    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    known = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
     for key in spec.engine_args.keys() - known:
         nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
         raise SettingsError(f"engine_args.{key} is not an argument of vLLM. The nearest is {nearest}.")
@@ -37,14 +49,15 @@ def _engine_args(spec: ModelSpec) -> AsyncEngineArgs:
     if VllmArgs.model_validate(spec.engine_args).gpus > 1:
         # Left unset inside a Ray actor, vLLM would ask Ray for GPUs that the replica already holds.
         defaults["distributed_executor_backend"] = "mp"
-    agreed = {
+    given = {key: _as_field(value, known[key]) for key, value in spec.engine_args.items()}
+    agreed: dict[str, Any] = {
         "model": spec.source.path,
         "revision": spec.source.commit,
         "tokenizer": spec.tokenizer.path,
         "tokenizer_revision": spec.tokenizer.commit,
         "max_model_len": spec.max_model_len,
     }
-    return AsyncEngineArgs(**defaults | spec.engine_args | agreed)
+    return AsyncEngineArgs(**defaults | given | agreed)
 
 
 def _sampling_params(job: Job) -> SamplingParams:
@@ -67,11 +80,11 @@ def _sampling_params(job: Job) -> SamplingParams:
     )
 
 
-def _scores(token_ids: list[int], rows: list[Mapping[int, Logprob]], job: Job) -> list[Score]:
+def _scores(token_ids: list[int], rows: Iterable[Mapping[int, Logprob] | None], job: Job) -> list[Score]:
     """Each row holds the likeliest tokens, and the actual one even if it is not among them."""
     scores = []
     for token_id, row in zip(token_ids, rows, strict=True):
-        logprobs = {other: max(LOWEST_LOGPROB, entry.logprob) for other, entry in row.items()}
+        logprobs = {other: max(LOWEST_LOGPROB, entry.logprob) for other, entry in (row or {}).items()}
         top = sorted(logprobs.items(), key=lambda pair: -pair[1])
         scores.append(Score(logprobs[token_id], top[: job.decoding.logprobs]))
     return scores
@@ -102,7 +115,7 @@ class VllmEngine:
         self.check_health()
         sequence = job.sequence
         # vLLM takes a resumed sequence as a longer prompt, so its presence and frequency penalties start afresh.
-        prompt = {"type": "token", "prompt_token_ids": sequence.prompt_ids + sequence.generated_ids}
+        prompt: TokensInput = {"type": "token", "prompt_token_ids": sequence.prompt_ids + sequence.generated_ids}
         if job.decoding.cache_salt:
             prompt["cache_salt"] = job.decoding.cache_salt
         request_id = uuid.uuid4().hex
@@ -117,7 +130,7 @@ class VllmEngine:
                 await self._llm.abort(request_id)  # Nothing is sent to the engine if the request has finished.
 
     def running(self) -> int:
-        return int(self._llm.output_processor.get_num_unfinished_requests())
+        return int(self._llm.get_num_unfinished_requests())
 
     def check_health(self) -> None:
         if self._llm.errored:
@@ -131,11 +144,15 @@ class VllmEngine:
         while not finished:
             with _own_errors():
                 result = outputs.get_nowait() or await outputs.get()
+            assert isinstance(result, RequestOutput)
             output, finished = result.outputs[0], result.finished
-            if output.finish_reason not in (None, "stop", "length"):
+            if output.finish_reason not in _REASONS:
                 raise BatonError(f"The engine ended the reply early, with the reason {output.finish_reason!r}.")
             step = Step(
-                job.sequence.choice, list(output.token_ids), output.finish_reason, result.num_cached_tokens or 0
+                job.sequence.choice,
+                list(output.token_ids),
+                _REASONS[output.finish_reason],
+                result.num_cached_tokens or 0,
             )
             if job.decoding.logprobs is not None:
                 step.scores = _scores(step.token_ids, output.logprobs or [], job)
