@@ -59,6 +59,7 @@ def resolve(settings: ModelSettings, engine: EngineName) -> Model:
             chat_template=template,
             chat_template_kwargs=settings.chat_template_kwargs,
             trust_markers=settings.trust_markers,
+            constrain_tools=settings.constrain_tools,
         )
     )
     Preprocessor(model)

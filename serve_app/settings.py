@@ -2,13 +2,13 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import EngineName
-from deployments.families import FAMILIES
+from deployments.families import known_family
 from serve_app.validation import Lenient, field_path, problem
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -26,17 +26,13 @@ class ModelSettings(Lenient):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     trust_markers: bool = False
+    constrain_tools: bool = True
 
     @property
     def served_name(self) -> str:
         return self.name or self.source
 
-    @field_validator("family")
-    @classmethod
-    def _known_family(cls, family: str) -> str:
-        if family not in FAMILIES:
-            raise ValueError(f"{family!r} is none of {', '.join(sorted(FAMILIES))}")
-        return family
+    _known_family = field_validator("family")(known_family)
 
 
 class Settings(Lenient):
@@ -44,6 +40,7 @@ class Settings(Lenient):
 
     models: list[ModelSettings] = Field(min_length=1)
     force_include_usage: bool = False
+    reasoning_field: Literal["reasoning", "reasoning_content"] = "reasoning"
 
     @field_validator("models")
     @classmethod

@@ -4,11 +4,18 @@ import pytest
 from hypothesis import settings
 
 from serve_app.environment import NO_OUTSIDE_CONTACTS
+from tests.support.published import FAMILIES, load_published
 
 os.environ.update(NO_OUTSIDE_CONTACTS)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", params=FAMILIES)
+def published(request, tmp_path_factory):
+    """A publisher's template, by name and as a model."""
+    return request.param, load_published(request.param, tmp_path_factory.mktemp("model"))
 
 
 def pytest_addoption(parser):

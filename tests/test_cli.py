@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.support.models import KIMI, reference, smol_folder
+from tests.support.cases import OUTPUTS, check_parse
+from tests.support.models import KIMI, reference, smol_folder, variant
 from tests.support.server import BATON, ROOT
 
 
@@ -50,6 +51,40 @@ def test_a_failure_is_one_clear_line(arguments, words):
     assert result.returncode != 0
     assert words in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("options", [[], ["--chunk", 1]])
+def test_parse(options):
+    result = baton("parse", *options, stdin="\ufeff" + "".join(json.dumps(case) + "\r\n\r\n" for case in OUTPUTS))
+    assert result.returncode == 0
+    for case, line in zip(OUTPUTS, map(json.loads, result.stdout.splitlines()), strict=True):
+        assert line["id"] == case["id"]
+        check_parse(case, line)
+
+
+def test_parse_names_a_wrong_line_and_goes_on():
+    result = baton("parse", stdin='{"family": "kimi", "output": ""}\n{"family": "plain", "output": "Hi"}')
+    assert (result.returncode, json.loads(result.stdout)["content"]) == (1, "Hi")
+    assert "line 1: `family`" in result.stderr
+
+
+def test_check_says_where_each_fact_comes_from():
+    result = baton("check", smol_folder())
+    assert result.returncode == 0
+    assert "template   tokenizer_config.json" in result.stdout
+    assert "2 '<|im_end|>' from the tokenizer's eos_token, config.json, generation_config.json" in result.stdout
+
+
+def test_check_notices_a_wrong_family():
+    assert baton("check", reference(KIMI)).returncode == 0
+    result = baton("check", reference(KIMI), "--family", "hermes")
+    assert (result.returncode, "does not read the template's call" in result.stderr) == (1, True)
+
+
+def test_check_notices_a_missing_stop_token(tmp_path):
+    config = {"chat_template": "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant: "}
+    result = baton("check", variant(tmp_path, tokenizer_config=config))
+    assert (result.returncode, "No stop token" in result.stderr) == (1, True)
 
 
 def test_a_port_in_use():

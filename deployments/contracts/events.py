@@ -8,9 +8,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from deployments.contracts.steps import Accepted, FinishReason
+from deployments.contracts.steps import Accepted
 
-PartKind = Literal["text"]
+PartKind = Literal["reasoning", "text", "tool_call"]
+Ending = Literal["stop", "length", "tool_calls"]
 
 
 class Candidate(Struct, array_like=True):
@@ -33,6 +34,8 @@ class Usage(Struct, array_like=True):
     """Cached tokens included."""
     cached_tokens: int = 0
     output_tokens: int = 0
+    """Reasoning tokens included."""
+    reasoning_tokens: int = 0
 
 
 class Echo(Struct, array_like=True, tag=0):
@@ -44,9 +47,13 @@ class Echo(Struct, array_like=True, tag=0):
 
 class PartStart(Struct, array_like=True, tag=1):
     kind: PartKind
+    call_id: str = ""
+    name: str = ""
 
 
 class PartDelta(Struct, array_like=True, tag=2):
+    """More of the open part: for a call, of its arguments as JSON."""
+
     text: str
 
 
@@ -55,7 +62,7 @@ class PartEnd(Struct, array_like=True, tag=3):
 
 
 class Finish(Struct, array_like=True, tag=4):
-    reason: FinishReason
+    reason: Ending
     stop: str | int | None
     """The request's own stop string or stop token id, if one ended the reply."""
     usage: Usage

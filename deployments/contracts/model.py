@@ -29,3 +29,4 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     trust_markers: bool = False
     """Whether user turns and tool results may spell the family's markers that are not special tokens."""
+    constrain_tools: bool = True

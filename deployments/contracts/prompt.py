@@ -1,8 +1,13 @@
 """What Preprocess makes of a request, and what Postprocess and Generate are called with."""
 
+from typing import Literal
+
 from msgspec import Struct, field
 
-from deployments.contracts.request import Decoding, Output, Sampling
+from deployments.contracts.request import Decoding, Output, Sampling, Shape, Tool
+
+Start = Literal["raw", "content", "either", "reasoning"]
+"""Where the reply begins: in text that is not parsed, in the answer, where the model may open reasoning, or in it."""
 
 
 class Sequence(Struct, kw_only=True):
@@ -22,7 +27,12 @@ class Prompt(Struct, kw_only=True):
     sampling: Sampling = field(default_factory=Sampling)
     decoding: Decoding = field(default_factory=Decoding)
     output: Output = field(default_factory=Output)
-    starts_in_reasoning: bool = False
+    shape: Shape = field(default_factory=Shape)
+    tools: list[Tool] = field(default_factory=list)
+    """All that the prompt declares, without their descriptions."""
+    start: Start = "raw"
+    past_calls: int = 0
+    """The index of the reply's first call, for families that count calls over the whole conversation."""
 
 
 class Tokenized(Struct):

@@ -27,6 +27,37 @@ class Tool(Struct):
     name: str
     description: str
     parameters: dict[str, Any]
+    strict: bool = False
+
+
+class Format(Struct):
+    """The form that the answer must have."""
+
+    kind: Literal["json_schema", "regex", "choice", "grammar", "structural_tag"]
+    value: Any
+    param: str
+    """The request field that asked for it."""
+    name: str | None = None
+
+
+class Shape(Struct, kw_only=True):
+    """What the reply must look like."""
+
+    tool_choice: Literal["auto", "none", "required", "named"] = "auto"
+    allowed_tools: list[str] | None = None
+    """The declared tools that may be called, if not all. A named choice has exactly one."""
+    parallel_calls: bool = True
+    format: Format | None = None
+    reasoning_budget: int | None = None
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice in ("required", "named")
+
+    def callable(self, tools: list[Tool]) -> list[Tool]:
+        if self.tool_choice == "none":
+            return []
+        return [tool for tool in tools if self.allowed_tools is None or tool.name in self.allowed_tools]
 
 
 class Conversation(Struct, kw_only=True):
@@ -37,6 +68,8 @@ class Conversation(Struct, kw_only=True):
     ending: Literal["new_turn", "open_turn", "closed"] = "new_turn"
     """How the prompt ends: with the assistant's header, inside the last message, or after it."""
     reasoning_effort: str | None = None
+    format: Format | None = None
+    """For the families whose prompts state it. `Shape` has the one that is enforced."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
@@ -96,5 +129,6 @@ class Request(Struct, kw_only=True):
     """The fields of `Sampling` that the client set."""
     decoding: Decoding = field(default_factory=Decoding)
     output: Output = field(default_factory=Output)
+    shape: Shape = field(default_factory=Shape)
     add_special_tokens: bool = False
     truncation: Truncation | None = None

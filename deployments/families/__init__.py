@@ -9,6 +9,12 @@ _modules = (importlib.import_module(f"{__name__}.{module.name}") for module in p
 FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _modules if "FAMILY" in vars(module)}
 
 
+def known_family(name: str) -> str:
+    if name not in FAMILIES:
+        raise ValueError(f"{name!r} is none of {', '.join(sorted(FAMILIES))}")
+    return name
+
+
 def recognise(template: str, model_type: str | None) -> Family:
     """The family of a model, from its chat template or else from its `model_type`."""
     matches = [family for family in FAMILIES.values() if family.clues and all(c in template for c in family.clues)]

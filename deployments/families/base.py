@@ -1,6 +1,21 @@
 """The description of a model family."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from deployments.families.calls import Calls
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    opener: str
+    closer: str
+    label: str = ""
+    """A word that follows the opener."""
+
+
+THINK = Reasoning("<think>", "</think>")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,16 +27,30 @@ class Family:
     """Texts that all stand in the family's chat templates. The family that matches with most clues wins."""
     model_types: tuple[str, ...] = ()
     """Values of `model_type` in `config.json`. They decide only if no family's clues match."""
+
     end_tokens: tuple[str, ...] = ()
     """Tokens that end a reply, the usual one first. Those missing from a vocabulary are skipped."""
-    reasoning: tuple[str, str] | None = None
-    """The markers that open and close reasoning."""
-    markers: tuple[str, ...] = ()
-    """The other markers that carry structure, whether or not the vocabulary calls them special."""
+    turn_tokens: tuple[str, ...] = ()
+    """BOS, role markers and the like, which mean nothing in a reply."""
+    call_tokens: tuple[str, ...] = ()
+    """The markers of `calls` that the family's vocabularies hold as single tokens."""
+    inner_tokens: tuple[str, ...] = ()
+    """Single tokens that are only a part of a marker. The parser gets them as text."""
+
+    layout: Literal["inline", "channels"] = "inline"
+    """Whether reasoning and calls stand between markers in one text, or each in a message of its own."""
+    reasoning: Reasoning | None = None
+    calls: Calls
+    call_variants: Mapping[str, Calls] = field(default_factory=dict)
+    """What a model writes instead of `calls` if its template holds the key. `calls` must parse it too."""
+
+    tool_variables: Callable[[list[dict[str, Any]], str], dict[str, Any]] | None = None
+    """Given the tools and the template's text, the template variables that declare them."""
+    property_order: Literal["declared", "sorted", "required_first"] = "declared"
+    """The order in which prompts show a tool's properties, and so the one that grammars ask for."""
 
     @property
-    def all_markers(self) -> tuple[str, ...]:
-        return (*self.end_tokens, *(self.reasoning or ()), *self.markers)
-
-    def starts_in_reasoning(self, prompt: str) -> bool:
-        return self.reasoning is not None and prompt.rstrip().endswith(self.reasoning[0])
+    def markers(self) -> tuple[str, ...]:
+        """Every control token, whether or not the vocabulary calls it special."""
+        reasoning = (self.reasoning.opener, self.reasoning.closer) if self.reasoning else ()
+        return (*self.end_tokens, *self.turn_tokens, *self.call_tokens, *reasoning)

@@ -15,14 +15,17 @@ from deployments.model.loading import Model
 
 class Generator:
     def __init__(self, model: Model, engine: Engine) -> None:
+        self._model = model
         self._engine = engine
         self._end_ids = end_token_ids(model)
 
     async def generate(self, prompt: Prompt, send: Callable[[GenerateItem], None]) -> None:
         """Send `Accepted` once the engine has taken every sequence, and then their steps."""
+        grammar = await asyncio.to_thread(self._grammar, prompt) if self._needs_grammar(prompt) else None
         async with AsyncExitStack() as running:
             streams = [
-                await running.enter_async_context(self._engine.run(self._job(prompt, s))) for s in prompt.sequences
+                await running.enter_async_context(self._engine.run(self._job(prompt, s, grammar)))
+                for s in prompt.sequences
             ]
             send(Accepted())
             pumps = [_pump(sequence, steps, send) for sequence, steps in zip(prompt.sequences, streams, strict=True)]
@@ -36,13 +39,25 @@ class Generator:
                 for task in tasks:
                     task.cancel()
 
-    def _job(self, prompt: Prompt, sequence: Sequence) -> Job:
+    def _needs_grammar(self, prompt: Prompt) -> bool:
+        spec, shape = self._model.spec, prompt.shape
+        is_limited = shape.reasoning_budget is not None and prompt.start in ("either", "reasoning")
+        is_shaped = shape.format is not None or is_limited or (spec.constrain_tools and bool(prompt.tools))
+        return is_shaped and spec.engine != "replay"
+
+    def _grammar(self, prompt: Prompt) -> str:
+        from deployments.generate.grammar.builder import build_grammar  # Imports torch, which replay does without.
+
+        return build_grammar(self._model, prompt)
+
+    def _job(self, prompt: Prompt, sequence: Sequence, grammar: str | None) -> Job:
         return Job(
             sequence=sequence if sequence.max_tokens else replace(sequence, max_tokens=1),
             sampling=prompt.sampling,
             decoding=prompt.decoding,
             stop_token_ids=stop_token_ids(self._end_ids, prompt.decoding),
             score_prompt=prompt.output.echo and prompt.decoding.logprobs is not None and not sequence.generated_ids,
+            grammar=grammar,
         )
 
 

@@ -4,16 +4,24 @@ from deployments.contracts.request import Decoding
 from deployments.model.loading import Model
 
 
-def end_token_ids(model: Model) -> list[int]:
-    """Every id that any of the model's files or its family names as an end, the usual end of a turn first.
+def end_token_sources(model: Model) -> dict[int, list[str]]:
+    """Every id that the model's files or its family name as an end, and which do. The usual end of a turn is first.
 
     No single file can be trusted: Kimi's `config.json` and tokenizer name only `[EOS]`, while its turns end
     with `<|im_end|>`.
     """
     added = model.tokenizer.added
-    spellings = [*model.family.end_tokens, model.named_tokens.get("eos_token")]
-    token_ids = [added[spelling] for spelling in spellings if spelling in added]
-    return list(dict.fromkeys([*token_ids, *sorted(model.config.eos_token_ids())]))
+    named = [(added[token], f"the family {model.family.name}") for token in model.family.end_tokens if token in added]
+    if (eos := model.named_tokens.get("eos_token")) in added:
+        named.append((added[eos], "the tokenizer's eos_token"))
+    sources: dict[int, list[str]] = {}
+    for token_id, source in (*named, *model.config.eos_token_ids()):
+        sources.setdefault(token_id, []).append(source)
+    return sources
+
+
+def end_token_ids(model: Model) -> list[int]:
+    return list(end_token_sources(model))
 
 
 def stop_token_ids(end_ids: list[int], decoding: Decoding) -> frozenset[int]:

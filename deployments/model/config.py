@@ -1,6 +1,6 @@
 """What `config.json` and `generation_config.json` say, after the operator's overrides."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +32,18 @@ class ModelConfig:
         self._use_defaults = engine_args.get("generation_config") != "vllm"
         self.generation = read_object(folder / "generation_config.json") | self._overrides
 
-    def eos_token_ids(self) -> set[int]:
-        values = [config.get("eos_token_id") for config in (self.root, self.text, self.generation)]
-        ids = [token for value in values for token in (value if isinstance(value, list) else [value])]
-        return {token for token in ids if isinstance(token, int) and token >= 0}
+    def eos_token_ids(self) -> Iterator[tuple[int, str]]:
+        """Each id, with the place that names it."""
+        places = {
+            "config.json": self.root,
+            "config.json (text_config)": self.root.get("text_config") or {},
+            "generation_config.json": self.generation,
+        }
+        for place, config in places.items():
+            value = config.get("eos_token_id")
+            for token in value if isinstance(value, list) else [value]:
+                if isinstance(token, int) and token >= 0:
+                    yield token, place
 
     def context_length(self) -> int | None:
         """The length that the model was built for, derived as vLLM derives it."""

@@ -67,6 +67,7 @@ def _is_plain_entry(backend: tokenizers.Tokenizer, token: str) -> bool:
 class HFTokenizer(Tokenizer):
     def __init__(self, folder: Path, config: TokenizerConfig) -> None:
         self._backend = _load(folder, config)
+        self.files = ("tokenizer.json",) if (folder / "tokenizer.json").is_file() else ("vocab.json", "merges.txt")
         added = self._backend.get_added_tokens_decoder()
         self.added = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = frozenset(

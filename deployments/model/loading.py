@@ -1,12 +1,14 @@
 """Loading a model's small files."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import ModelSpec
 from deployments.families import FAMILIES
 from deployments.families.base import Family
+from deployments.families.calls import Calls
 from deployments.model.config import ModelConfig
 from deployments.model.files import read_object, small_files
 from deployments.model.tokenizer import Tokenizer, TokenizerConfig
@@ -22,6 +24,30 @@ class Model:
     """Spellings by role, such as `eos_token`."""
     templates: dict[str, str]
 
+    @cached_property
+    def template_text(self) -> str:
+        return "\n".join(self.templates.values())
+
+    @cached_property
+    def calls(self) -> Calls:
+        """The syntax that this model writes."""
+        variants = self.family.call_variants
+        return next((variants[clue] for clue in variants if clue in self.template_text), self.family.calls)
+
+    @cached_property
+    def control_tokens(self) -> dict[str, int]:
+        """The tokens that count by their id: the special ones, and the family's markers that are single tokens."""
+        tokenizer, markers = self.tokenizer, self.family.markers
+        return {
+            spelling: token_id
+            for spelling, token_id in tokenizer.added.items()
+            if (token_id in tokenizer.special_ids or spelling in markers) and spelling not in self.family.inner_tokens
+        }
+
+    @cached_property
+    def control_spellings(self) -> dict[int, str]:
+        return {token_id: spelling for spelling, token_id in self.control_tokens.items()}
+
     @property
     def vocabulary_size(self) -> int:
         """How many ids the model can read and write. Often more than the tokenizer uses."""
@@ -31,18 +57,23 @@ class Model:
 def load_model(spec: ModelSpec) -> Model:
     folder = small_files(spec.tokenizer)
     tokenizer_config = TokenizerConfig(folder)
+    family = FAMILIES[spec.family]
     return Model(
         spec=spec,
-        family=FAMILIES[spec.family],
+        family=family,
         config=ModelConfig(small_files(spec.source), spec.engine_args),
-        tokenizer=load_tokenizer(folder, tokenizer_config),
+        tokenizer=load_tokenizer(folder, tokenizer_config, family),
         named_tokens=tokenizer_config.named,
         templates={"default": spec.chat_template} if spec.chat_template else read_templates(folder),
     )
 
 
-def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer:
+def load_tokenizer(folder: Path, config: TokenizerConfig, family: Family) -> Tokenizer:
     # Each library is imported only for a model that needs it.
+    if family.layout == "channels":
+        from deployments.model.harmony_tokenizer import HarmonyTokenizer
+
+        return HarmonyTokenizer()
     if (folder / "tiktoken.model").is_file():
         from deployments.model.tiktoken_tokenizer import TiktokenTokenizer
 
@@ -56,11 +87,18 @@ def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer:
     )
 
 
+def template_file(folder: Path) -> str | None:
+    if (folder / "chat_template.jinja").is_file():
+        return "chat_template.jinja"
+    names = ("tokenizer_config.json", "chat_template.json")
+    return next((name for name in names if read_object(folder / name).get("chat_template")), None)
+
+
 def read_templates(folder: Path) -> dict[str, str]:
     """The model's chat templates by name. Most models have only `default`, and base models have none."""
-    if (file := folder / "chat_template.jinja").is_file():
-        return {"default": file.read_text(encoding="utf-8-sig")}
-    for name in ("tokenizer_config.json", "chat_template.json"):
-        if template := read_object(folder / name).get("chat_template"):
-            return {"default": template} if isinstance(template, str) else {t["name"]: t["template"] for t in template}
-    return {}
+    if (name := template_file(folder)) is None:
+        return {}
+    if name.endswith(".jinja"):
+        return {"default": (folder / name).read_text(encoding="utf-8-sig")}
+    template = read_object(folder / name)["chat_template"]
+    return {"default": template} if isinstance(template, str) else {t["name"]: t["template"] for t in template}

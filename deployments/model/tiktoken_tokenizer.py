@@ -1,14 +1,13 @@
 """Kimi's tiktoken vocabulary, read without running the repository's Python code."""
 
 import base64
-import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import tiktoken
 
 from deployments.contracts.errors import SettingsError
-from deployments.model.tokenizer import BYTE_ALPHABET, Tokenizer, TokenizerConfig
+from deployments.model.slices import slices
+from deployments.model.tokenizer import Tokenizer, TokenizerConfig
 
 _CONTROL_TOKENS = 256
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -28,25 +27,6 @@ _SPLIT = "|".join(
     ]
 )
 
-# The publisher's tokenizer cuts text at these lengths, since tiktoken can overflow its stack on longer ones.
-_MAX_SLICE = 400_000
-_MAX_RUN = 25_000
-_LONG_RUN = re.compile(rf"(?<!\s)\s{{{_MAX_RUN + 1},}}|(?<!\S)\S{{{_MAX_RUN + 1},}}")
-
-
-def _slices(text: str) -> Iterator[str]:
-    if len(text) <= _MAX_RUN:
-        yield text
-        return
-    for offset in range(0, len(text), _MAX_SLICE):
-        part = text[offset : offset + _MAX_SLICE]
-        start = 0
-        for run in _LONG_RUN.finditer(part):
-            for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN):
-                yield part[start:cut]
-                start = cut
-        yield part[start:]
-
 
 def _read_ranks(file: Path) -> dict[bytes, int]:
     try:
@@ -57,6 +37,8 @@ def _read_ranks(file: Path) -> dict[bytes, int]:
 
 
 class TiktokenTokenizer(Tokenizer):
+    files = ("tiktoken.model",)
+
     def __init__(self, folder: Path, config: TokenizerConfig) -> None:
         ranks = _read_ranks(folder / "tiktoken.model")
         self.size = len(ranks) + _CONTROL_TOKENS
@@ -71,13 +53,10 @@ class TiktokenTokenizer(Tokenizer):
         )
 
     def encode(self, text: str) -> list[int]:
-        return [token for part in _slices(text) for token in self._encoding.encode(part, allowed_special="all")]
+        return [token for part in slices(text) for token in self._encoding.encode(part, allowed_special="all")]
 
     def encode_literal(self, text: str) -> list[int]:
-        return [token for part in _slices(text) for token in self._encoding.encode_ordinary(part)]
+        return [token for part in slices(text) for token in self._encoding.encode_ordinary(part)]
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._encoding.decode_single_token_bytes(token_id) if token_id < self.size else b""
-
-    def spelling(self, token_id: int) -> str:
-        return "".join(BYTE_ALPHABET[byte] for byte in self.token_bytes(token_id))

@@ -25,7 +25,7 @@ def _spelling(token: str | dict[str, Any]) -> str:
 
 
 class Tokenizer(ABC):
-    """Encoding releases the interpreter lock, so a long text can be encoded in a thread."""
+    """Encoding never holds the interpreter lock for long, so a long text can be encoded in a thread."""
 
     size: int
     """One more than the highest id."""
@@ -33,6 +33,8 @@ class Tokenizer(ABC):
     """The tokens that are found by their spelling before the rest of a text is split."""
     special_ids: frozenset[int]
     """Those of them that `skip_special_tokens` erases."""
+    files: tuple[str, ...] = ()
+    """What it was read from. Empty for a vocabulary that a library holds."""
     frame: tuple[list[int], list[int]] = ([], [])
     """The ids, such as BOS, that belong before and after a text that has no template."""
 
@@ -48,9 +50,9 @@ class Tokenizer(ABC):
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text. Empty for an id that the vocabulary lacks."""
 
-    @abstractmethod
     def spelling(self, token_id: int) -> str:
         """The token as the vocabulary writes it."""
+        return "".join(BYTE_ALPHABET[byte] for byte in self.token_bytes(token_id))
 
     def decode(self, token_ids: list[int]) -> str:
         return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")

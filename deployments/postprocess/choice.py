@@ -1,11 +1,15 @@
 """One choice's way from tokens to events."""
 
-from deployments.contracts.events import Batch, Echo, Event, Finish, PartDelta, PartEnd, PartStart, TokenLogprob, Usage
+import hashlib
+from array import array
+
+from deployments.contracts.events import Batch, Echo, Event, Finish, TokenLogprob, Usage
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import FinishReason, Score, Step
 from deployments.model.loading import Model
 from deployments.postprocess.decoder import Decoder
-from deployments.postprocess.stop_strings import StopStrings
+from deployments.postprocess.parser import Parser
+from deployments.postprocess.parser.parts import Call
 
 
 class Choice:
@@ -15,16 +19,23 @@ class Choice:
         self._tokenizer = model.tokenizer
         self._prompt = prompt
         self._sequence = sequence
-        output = prompt.output
-        self._decoder = Decoder(model.tokenizer, output.skip_special_tokens)
-        self._stops = StopStrings(output.stop, output.include_stop) if output.stop else None
+        is_raw = prompt.start == "raw"
+        self._controls = {} if is_raw else model.control_spellings
+        self._decoder = Decoder(model.tokenizer, is_raw and prompt.output.skip_special_tokens)
+        self._unhashed = array("q", [sequence.choice])
+        self._hash = hashlib.sha256()
+        self._prompt_is_hashed = False
+        self._parser = Parser(model.family, prompt, model.control_tokens, self._salt)
         self._usage = Usage(prompt_tokens=len(sequence.prompt_ids))
-        self._echo_due = output.echo and not sequence.generated_ids
-        self._in_text = False
-        self.finished = False
+        self._echo_due = prompt.output.echo and not sequence.generated_ids
+        self.ending: Finish | None = None
         if sequence.generated_ids:
             # The events behind these tokens were delivered before.
             self.feed(Step(sequence.choice, sequence.generated_ids))
+
+    @property
+    def calls(self) -> list[Call]:
+        return self._parser.parts.calls
 
     def feed(self, step: Step) -> Batch:
         events: list[Event] = []
@@ -34,43 +45,49 @@ class Choice:
         if step.cached_tokens:
             self._usage.cached_tokens = min(step.cached_tokens, self._usage.prompt_tokens)
         logprobs: list[TokenLogprob] | None = None if step.scores is None else []
-        text = ""
+        token_ids, finish = step.token_ids, step.finish
         for index, token_id in enumerate(step.token_ids):
-            self._usage.output_tokens += 1
             if logprobs is not None and step.scores is not None:
                 logprobs.append(self._decoder.describe(token_id, step.scores[index]))
-            is_stop_token = step.finish == "stop" and index == len(step.token_ids) - 1
-            if not is_stop_token or self._prompt.output.include_stop:
-                text += self._release(self._decoder.feed(token_id))
-            if self._stops is not None and self._stops.found is not None:
-                self._finish(events, text, "stop", self._stops.found)
-                return Batch(step.choice, step.token_ids[: index + 1], events, logprobs)
-        if step.finish is None:
-            self._write(events, text)
+            self._usage.output_tokens += 1
+            if step.finish != "stop" or index < len(token_ids) - 1 or self._prompt.output.include_stop:
+                self._parse(token_id)
+            if self._parser.parts.stop is not None:
+                token_ids, finish = token_ids[: index + 1], "stop"
+                break
+        if finish is None:
+            return Batch(step.choice, token_ids, events + self._parser.take(), logprobs)
+        self.ending = self._finish(finish, token_ids)
+        return Batch(step.choice, token_ids, [*events, *self._parser.take(), self.ending], logprobs)
+
+    def _parse(self, token_id: int) -> None:
+        parser, parts = self._parser, self._parser.parts
+        self._unhashed.append(token_id)
+        parts.may_stop = self._usage.output_tokens >= self._prompt.decoding.min_tokens
+        was_in_reasoning = parts.in_reasoning
+        if (spelling := self._controls.get(token_id)) is None:
+            parser.feed(self._decoder.feed(token_id))
         else:
-            text += (self._stops.flush() if self._stops else "") + self._decoder.flush()
-            asked_for = step.finish == "stop" and step.token_ids[-1] in self._prompt.decoding.stop_token_ids
-            self._finish(events, text, step.finish, step.token_ids[-1] if asked_for else None)
-        return Batch(step.choice, step.token_ids, events, logprobs)
+            parser.feed(self._decoder.flush())
+            parser.feed_token(spelling)
+        self._usage.reasoning_tokens += was_in_reasoning or parts.in_reasoning
 
-    def _release(self, text: str) -> str:
-        if self._stops is None:
-            return text
-        return self._stops.feed(text, may_stop=self._usage.output_tokens >= self._prompt.decoding.min_tokens)
+    def _finish(self, reason: FinishReason, token_ids: list[int]) -> Finish:
+        self._parser.feed(self._decoder.flush())
+        ending = self._parser.finish(reason)
+        stop: str | int | None = self._parser.parts.stop
+        if stop is None and reason == "stop" and token_ids[-1] in self._prompt.decoding.stop_token_ids:
+            stop = token_ids[-1]
+        return Finish(ending, stop, self._usage)
 
-    def _write(self, events: list[Event], text: str) -> None:
-        if text:
-            if not self._in_text:
-                self._in_text = True
-                events.append(PartStart("text"))
-            events.append(PartDelta(text))
-
-    def _finish(self, events: list[Event], text: str, reason: FinishReason, stop: str | int | None) -> None:
-        self._write(events, text)
-        if self._in_text:
-            events.append(PartEnd())
-        events.append(Finish(reason, stop, self._usage))
-        self.finished = True
+    def _salt(self) -> bytes:
+        """A call's id comes from all the tokens before it, so that a resumed reply gives the same one."""
+        if not self._prompt_is_hashed:
+            self._prompt_is_hashed = True
+            self._hash.update(array("q", self._sequence.prompt_ids))
+        self._hash.update(self._unhashed)
+        self._unhashed = array("q")
+        return self._hash.digest()
 
     def _echo(self, scores: list[Score] | None) -> Echo:
         token_ids = self._sequence.prompt_ids

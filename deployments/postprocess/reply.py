@@ -11,6 +11,7 @@ from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import Accepted, GenerateItem, Step
 from deployments.model.loading import Model
 from deployments.postprocess.choice import Choice
+from deployments.postprocess.parser.parts import Call
 from deployments.relay import Address, Frames, Receiver
 
 
@@ -24,7 +25,9 @@ class Reply:
         self._receiver = receiver
         self._send = send
         self._choices = {sequence.choice: Choice(model, prompt, sequence) for sequence in prompt.sequences}
-        self._calls: dict[int, int] = {}
+        self.calls: list[Call] = []
+        """The tool calls of the finished choices."""
+        self._keys: dict[int, int] = {}
         self._unaccepted = 0
         self._early: list[Step] = []
         self._done: asyncio.Future[BatonError | None] = asyncio.get_running_loop().create_future()
@@ -38,11 +41,11 @@ class Reply:
         try:
             for group in groups:
                 key = self._receiver.open(generate, replace(prompt, sequences=group), self)
-                self._calls |= {sequence.choice: key for sequence in group}
+                self._keys |= {sequence.choice: key for sequence in group}
             if error := await self._done:
                 raise error
         finally:
-            for key in self._calls.values():
+            for key in self._keys.values():
                 self._receiver.cancel(key)
 
     def put(self, item: GenerateItem) -> None:
@@ -65,10 +68,12 @@ class Reply:
         if (choice := self._choices.get(step.choice)) is None:
             return
         self._send(choice.feed(step))
-        if choice.finished:
+        if choice.ending is not None:
             del self._choices[step.choice]
+            # The token limit may have cut the last call off, which is no fault of its form.
+            self.calls += choice.calls[:-1] if choice.ending.reason == "length" else choice.calls
             # A call whose choices the engine finished ends by itself, and may be carrying for others.
-            key = self._calls.pop(step.choice)
+            key = self._keys.pop(step.choice)
             if step.finish is None:
                 self._receiver.cancel(key)
             if not self._choices:

@@ -19,6 +19,9 @@ class Abilities:
     tools: bool
     arguments: Literal["string", "mapping"] | None
     """The form that past calls' arguments must have. None if the template ignores past calls."""
+    parallel_calls: bool
+    thinking_parts: bool
+    """Whether past reasoning must be a part of `content`."""
 
 
 class _Probe:
@@ -39,16 +42,24 @@ class _Probe:
         places = [text.find(message["content"]) for message in messages]
         return -1 not in places and places == sorted(places)
 
-    def render_call(self, arguments: str | dict[str, str]) -> str:
+    def render_call(self, arguments: str | dict[str, str], count: int = 1) -> str:
         call = {"id": _CALL_ID, "type": "function", "function": {"name": "probe_tool", "arguments": arguments}}
         text = self.render(
             [
                 {"role": "user", "content": "probe"},
-                {"role": "assistant", "content": "", "tool_calls": [call]},
+                {"role": "assistant", "content": "", "tool_calls": [call] * count},
                 {"role": "tool", "content": "result", "tool_call_id": _CALL_ID, "name": "probe_tool"},
             ]
         )
         return text if "probe_value" in text else ""
+
+    def needs_thinking_parts(self) -> bool:
+        def shows(**fields: Any) -> bool:
+            text = self.render([{"role": "user", "content": "probe"}, {"role": "assistant", **fields}])
+            return "probe_thought" in text and "'thinking'" not in text  # Some print the list as Python does.
+
+        parts = [{"type": "thinking", "thinking": "probe_thought"}]
+        return not shows(content="probe", reasoning_content="probe_thought") and shows(content=parts)
 
     def system(self) -> Literal["none", "one", "leading", "anywhere"]:
         if not self.keeps_order("system", "user"):
@@ -69,9 +80,13 @@ class _Probe:
 def find_abilities(template: Template, needs_tools: bool) -> Abilities:
     """`needs_tools` is for a template that is only ever used with tools, and may fail without them."""
     probe = _Probe(template, _TOOLS if needs_tools else None)
+    arguments = probe.arguments()
+    two_calls = probe.render_call('["probe_value"]' if arguments == "string" else {"probe_key": "probe_value"}, 2)
     return Abilities(
         system=probe.system(),
         repeated_roles=probe.keeps_order("user", "user"),
         tools="probe_tool" in probe.render([{"role": "user", "content": "probe"}], _TOOLS),
-        arguments=probe.arguments(),
+        arguments=arguments,
+        parallel_calls=two_calls.count("probe_value") > 1,
+        thinking_parts=probe.needs_thinking_parts(),
     )

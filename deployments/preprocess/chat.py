@@ -1,20 +1,27 @@
-"""Rendering a conversation to guarded prompt text."""
+"""Rendering a conversation with the model's chat template."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
-
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Conversation, Message, Tool
+from deployments.contracts.prompt import Start
+from deployments.contracts.request import Conversation, Tool
 from deployments.model.loading import Model
-from deployments.preprocess.abilities import Abilities, find_abilities
-from deployments.preprocess.guard import Guard
-from deployments.preprocess.messages import fit_messages, template_message
+from deployments.preprocess.abilities import find_abilities
+from deployments.preprocess.guard import Guard, GuardedEncoder, unguarded
+from deployments.preprocess.messages import Fitter
 from deployments.preprocess.template import Template
 
 _CUT = "\udbfe"
 """Marks where an open turn ends. Like the guard, it is in no client's text."""
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+
+
+@dataclass(frozen=True)
+class _Renderer:
+    template: Template
+    fitter: Fitter
+    knows_tools: bool
 
 
 def _template_tool(tool: Tool) -> dict[str, Any]:
@@ -28,59 +35,75 @@ def _with_both_switches(variables: dict[str, Any]) -> dict[str, Any]:
     return dict.fromkeys(_THINKING_SWITCHES, given[0]) | variables if given else variables
 
 
+def template_variables(model: Model, conversation: Conversation) -> dict[str, Any]:
+    """The operator's defaults, then what `reasoning_effort` implies, then the request's own variables."""
+    variables = dict(_with_both_switches(model.spec.chat_template_kwargs))
+    if (effort := conversation.reasoning_effort) is not None:
+        variables |= dict.fromkeys(_THINKING_SWITCHES, effort != "none") | {"reasoning_effort": effort}
+    return variables | _with_both_switches(conversation.template_kwargs)
+
+
 class ChatRenderer:
     def __init__(self, model: Model) -> None:
-        self._name = model.spec.name
-        variables = model.named_tokens | _with_both_switches(model.spec.chat_template_kwargs)
-        self._templates: dict[str, tuple[Template, Abilities]] = {}
-        for name in model.templates.keys() & {"default", "tool_use"}:
-            template = Template(model.templates[name], variables)
-            self._templates[name] = template, find_abilities(template, needs_tools=name == "tool_use")
-
-        added = model.tokenizer.added
+        self._model = model
+        self._encoder = GuardedEncoder(model.tokenizer)
+        added, family = model.tokenizer.added, model.family
         special = [spelling for spelling, token_id in added.items() if token_id in model.tokenizer.special_ids]
-        markers = [] if model.spec.trust_markers else [m for m in model.family.all_markers if m in added]
+        markers = [] if model.spec.trust_markers else [m for m in family.markers + family.inner_tokens if m in added]
         self._guard = Guard(special)
-        self._stranger_guard = Guard(special + markers)
+        stranger_guard = Guard(special + markers)
+        self._renderers: dict[str, _Renderer] = {}
+        for name in model.templates.keys() & {"default", "tool_use"}:
+            template = Template(model.templates[name], model.named_tokens | model.spec.chat_template_kwargs)
+            abilities = find_abilities(template, needs_tools=name == "tool_use")
+            fitter = Fitter(abilities, model.calls, self._guard, stranger_guard)
+            self._renderers[name] = _Renderer(template, fitter, abilities.tools)
 
     def render(self, conversation: Conversation) -> str:
-        template, abilities = self._choose(conversation)
-        tools = self._guard.value([_template_tool(tool) for tool in conversation.tools])
-        # Strangers' text is guarded before messages are rewritten, which adds markers of our own to it.
-        messages = fit_messages([self._guard_stranger(m) for m in conversation.messages], tools, abilities)
-        entries = [self._guard.value(template_message(message, abilities)) for message in messages]
-        if conversation.ending == "open_turn":
-            entries[-1]["content"] += _CUT + " "
-        text = template.render(
-            self._variables(conversation)
-            | {
-                "messages": entries,
-                "tools": tools if tools and abilities.tools else None,
-                "add_generation_prompt": conversation.ending == "new_turn",
-            }
-        )
-        return _cut_open(text) if conversation.ending == "open_turn" else text
+        return unguarded(self._guarded_text(conversation))
 
-    def _choose(self, conversation: Conversation) -> tuple[Template, Abilities]:
-        name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
-        if name not in self._templates:
+    def encode(self, conversation: Conversation) -> tuple[list[int], Start]:
+        text = self._guarded_text(conversation)
+        return self._encoder.encode(text), self._start(text, conversation)
+
+    def _start(self, text: str, conversation: Conversation) -> Start:
+        """Only the prompt's end counts, since history and users' text hold the markers too."""
+        if (reasoning := self._model.family.reasoning) is None:
+            return "content"
+        end = text[-200:].rstrip()
+        if end.endswith((reasoning.opener, reasoning.opener + reasoning.label)):
+            return "reasoning"
+        if conversation.ending == "open_turn":
+            own = conversation.messages[-1].content
+            return (
+                "reasoning" if own.lstrip().startswith(reasoning.opener) and reasoning.closer not in own else "content"
+            )
+        can_think = reasoning.closer in self._model.template_text
+        return "either" if can_think and not end.endswith(reasoning.closer) else "content"
+
+    def _guarded_text(self, conversation: Conversation) -> str:
+        name = "tool_use" if conversation.tools and "tool_use" in self._renderers else "default"
+        if (renderer := self._renderers.get(name)) is None:
             raise InvalidRequest(
-                f"The model {self._name!r} has no chat template. Send it plain prompts, or set its `chat_template`.",
+                f"The model {self._model.spec.name!r} has no chat template. "
+                "Send it plain prompts, or set its `chat_template`.",
                 "messages",
             )
-        return self._templates[name]
-
-    def _guard_stranger(self, message: Message) -> Message:
-        if message.role not in ("user", "tool"):
-            return message
-        guard = self._stranger_guard.value
-        return replace(message, content=guard(message.content), name=guard(message.name))
-
-    def _variables(self, conversation: Conversation) -> dict[str, Any]:
-        variables: dict[str, Any] = {}
-        if (effort := conversation.reasoning_effort) is not None:
-            variables = dict.fromkeys(_THINKING_SWITCHES, effort != "none") | {"reasoning_effort": effort}
-        return variables | _with_both_switches(self._guard.value(conversation.template_kwargs))
+        tools = [_template_tool(tool) for tool in conversation.tools]
+        messages = renderer.fitter.fit(conversation.messages, tools)
+        if conversation.ending == "open_turn":
+            last = messages[-1]
+            holder, key = (last, "content") if isinstance(last["content"], str) else (last["content"][-1], "text")
+            holder[key] += _CUT + " "
+        variables = template_variables(self._model, conversation)
+        variables |= {key: self._guard.value(value) for key, value in conversation.template_kwargs.items()}
+        if tools and renderer.knows_tools:
+            declare = self._model.family.tool_variables
+            variables |= self._guard.value(declare(tools, self._model.template_text) if declare else {"tools": tools})
+        text = renderer.template.render(
+            variables | {"messages": messages, "add_generation_prompt": conversation.ending == "new_turn"}
+        )
+        return _cut_open(text) if conversation.ending == "open_turn" else text
 
 
 def _cut_open(text: str) -> str:

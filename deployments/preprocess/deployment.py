@@ -45,7 +45,7 @@ class Preprocess:
         self._models = {spec.name: Preprocessor(load_model(spec)) for spec in specs}
 
     async def prepare(self, request: Request) -> Prompt | BatonError:
-        return await _run(request.inputs, lambda: self._models[request.model].prepare(request))
+        return await _run(request, lambda: self._models[request.model].prepare(request))
 
     async def tokenize(
         self, model: str, item: Input, add_special_tokens: bool, spellings: bool

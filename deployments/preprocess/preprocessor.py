@@ -1,22 +1,39 @@
 """From a request to a prompt, for one model."""
 
 from collections.abc import Iterable
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from deployments.contracts.errors import ContextOverflow, InvalidRequest
-from deployments.contracts.prompt import Prompt, Sequence, Tokenized
+from deployments.contracts.prompt import Prompt, Sequence, Start, Tokenized
 from deployments.contracts.request import Conversation, Input, Request
 from deployments.model.loading import Model
 from deployments.preprocess.chat import ChatRenderer
-from deployments.preprocess.guard import GuardedEncoder, unguarded
+from deployments.preprocess.history import next_call_index
+from deployments.preprocess.schemas import check_schemas
+
+
+class _Renderer(Protocol):
+    def render(self, conversation: Conversation) -> str: ...
+
+    def encode(self, conversation: Conversation) -> tuple[list[int], Start]: ...
+
+
+def _renderer(model: Model) -> _Renderer:
+    if model.family.layout == "channels" and not model.spec.chat_template:
+        from deployments.model.harmony_tokenizer import HarmonyTokenizer
+        from deployments.preprocess.harmony import HarmonyRenderer
+
+        assert isinstance(model.tokenizer, HarmonyTokenizer)
+        return HarmonyRenderer(model, model.tokenizer)
+    return ChatRenderer(model)
 
 
 class Preprocessor:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._chat = ChatRenderer(model)
-        self._encoder = GuardedEncoder(model.tokenizer)
+        self._chat = _renderer(model)
         self._sampling = model.config.sampling()
 
     def prepare(self, request: Request) -> Prompt:
@@ -25,10 +42,12 @@ class Preprocessor:
         self._check_ids(decoding.logit_bias, "logit_bias")
         self._check_ids(decoding.allowed_token_ids or (), "allowed_token_ids")
         sequences: list[Sequence] = []
-        starts_in_reasoning = False
+        first = request.inputs[0]
+        conversation = first if isinstance(first, Conversation) else Conversation(messages=[])
+        check_schemas(request.shape, conversation.tools)
+        start: Start = "raw"
         for item in request.inputs:
-            text, token_ids = self._encode(item, request.add_special_tokens)
-            starts_in_reasoning = isinstance(item, Conversation) and self._model.family.starts_in_reasoning(text)
+            token_ids, start = self._encode(item, request.add_special_tokens)
             token_ids = self._truncate(token_ids, request)
             max_tokens = self._max_tokens(
                 token_ids, request, "messages" if isinstance(item, Conversation) else "prompt"
@@ -44,29 +63,33 @@ class Preprocessor:
             sampling=replace(self._sampling, **request.sampling),
             decoding=decoding,
             output=request.output,
-            starts_in_reasoning=starts_in_reasoning,
+            shape=request.shape,
+            tools=[replace(tool, description="") for tool in conversation.tools],
+            start=start,
+            past_calls=next_call_index(conversation.messages),
         )
 
     def render(self, conversation: Conversation) -> str:
-        return unguarded(self._chat.render(conversation))
+        return self._chat.render(conversation)
 
     def tokenize(self, item: Input, add_special_tokens: bool, spellings: bool) -> Tokenized:
         """The ids that generation would see, however long they are."""
-        _, token_ids = self._encode(item, add_special_tokens)
+        token_ids, _ = self._encode(item, add_special_tokens)
         return Tokenized(token_ids, list(map(self._model.tokenizer.spelling, token_ids)) if spellings else None)
 
     def detokenize(self, token_ids: list[int]) -> str:
         self._check_ids(token_ids, "tokens")
         return self._model.tokenizer.decode(token_ids)
 
-    def _encode(self, item: Input, add_special_tokens: bool) -> tuple[str, list[int]]:
+    def _encode(self, item: Input, add_special_tokens: bool) -> tuple[list[int], Start]:
         if isinstance(item, list):
             self._check_ids(item, "prompt")
-            return "", item
+            return item, "raw"
+        tokenizer = self._model.tokenizer
+        start: Start
         # A client that sends plain text is its own template, so the markers that it spells count.
-        text = self._chat.render(item) if isinstance(item, Conversation) else item
-        token_ids = self._encoder.encode(text)
-        return text, self._model.tokenizer.framed(token_ids) if add_special_tokens else token_ids
+        token_ids, start = (tokenizer.encode(item), "raw") if isinstance(item, str) else self._chat.encode(item)
+        return tokenizer.framed(token_ids) if add_special_tokens else token_ids, start
 
     def _truncate(self, token_ids: list[int], request: Request) -> list[int]:
         if (truncation := request.truncation) is None:

@@ -45,7 +45,7 @@ class _Routes:
         self,
         http: Request,
         read: Callable[[dict[str, Any]], Body],
-        make_writer: Callable[[Body, Prompt, bool], Writer],
+        make_writer: Callable[[Body, Prompt, Settings], Writer],
     ) -> Response:
         def read_all(data: dict[str, Any]) -> tuple[Body, neutral.Request]:
             body = read(data)
@@ -53,7 +53,7 @@ class _Routes:
 
         body, request = await read_body(http, read_all)
         prompt = await self._graph.prepare(request)
-        writer = make_writer(body, prompt, self._settings.force_include_usage)
+        writer = make_writer(body, prompt, self._settings)
         return (
             StreamedReply(self._graph, prompt, writer)
             if body.stream

@@ -1,6 +1,7 @@
 """The `baton` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
+import importlib
 import sys
 from importlib.metadata import version
 
@@ -11,6 +12,12 @@ from serve_app.cli.model_options import add_model_options
 def _port(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 65535:
         raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
     return int(text)
 
 
@@ -36,20 +43,21 @@ def _parser() -> argparse.ArgumentParser:
     render = commands.add_parser("render", help="print the prompt for the Chat request on standard input")
     render.add_argument("model", metavar="MODEL", help="a hub id or a folder")
     add_model_options(render)
+
+    check = commands.add_parser("check", help="say what is recognised in a model, and try a tool call on it")
+    check.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+    add_model_options(check)
+
+    parse = commands.add_parser("parse", help="parse the model outputs on standard input, one JSON object a line")
+    parse.add_argument("--chunk", type=_positive, metavar="N", help="feed N characters at a time (default: all)")
     return parser
 
 
 def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        if options.command == "serve":
-            from serve_app.cli.serve import serve
-
-            serve(options)
-        else:
-            from serve_app.cli.render import render
-
-            render(options)
+        # Each command is the function of its name in the module of its name.
+        vars(importlib.import_module(f"{__name__}.{options.command}"))[options.command](options)
     except (BatonError, SettingsError) as error:
         print(f"baton: {error}", file=sys.stderr)
         return 1

@@ -6,6 +6,7 @@ import sys
 import msgspec
 
 from deployments.generate.stop_tokens import end_token_ids, stop_token_ids
+from deployments.model.loading import Model
 from deployments.preprocess.preprocessor import Preprocessor
 from serve_app.api.body import json_object
 from serve_app.api.chat.reader import read_chat
@@ -14,10 +15,14 @@ from serve_app.resolve import resolve
 from serve_app.settings import read_settings
 
 
-def render(options: argparse.Namespace) -> None:
+def named_model(options: argparse.Namespace) -> Model:
     [settings] = read_settings({"models": [model_settings(options)]}).models
     # No engine is started. vLLM's arguments are the ones that may be anything.
-    model = resolve(settings, "vllm")
+    return resolve(settings, "vllm")
+
+
+def render(options: argparse.Namespace) -> None:
+    model = named_model(options)
     body = read_chat(json_object(sys.stdin.buffer.read()))
     preprocessor = Preprocessor(model)
     prompt = preprocessor.prepare(body.request(model.spec.name))
@@ -26,6 +31,6 @@ def render(options: argparse.Namespace) -> None:
         "prompt": preprocessor.render(body.conversation()),
         "token_ids": prompt.sequences[0].prompt_ids,
         "stop_token_ids": sorted(stop_token_ids(end_token_ids(model), prompt.decoding)),
-        "starts_in_reasoning": prompt.starts_in_reasoning,
+        "starts_in_reasoning": prompt.start == "reasoning",
     }
     sys.stdout.buffer.write(msgspec.json.encode(result) + b"\n")

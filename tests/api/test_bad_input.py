@@ -48,6 +48,18 @@ async def test_request_cases(graph, case):
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
         (CHAT, {"use_beam_search": True}, "use_beam_search", "not supported"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities", "not supported"),
+        (CHAT, {"tool_choice": "any"}, "tool_choice", "'required'"),
+        (CHAT, {"tool_choice": {"type": "function"}}, "tool_choice", "is named as"),
+        (
+            CHAT,
+            {"tools": [{"function": {"name": "f", "strict": True, "parameters": {"type": 1}}}]},
+            "tools[0]",
+            "schema",
+        ),
+        (CHAT, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", "only one"),
+        (CHAT, {"structured_outputs": {"json": "{"}}, "structured_outputs.json", "is wrong"),
+        (CHAT, {"response_format": {"type": "yaml"}}, "response_format.type", "'yaml'"),
+        (COMPLETIONS, {"max_completion_tokens": 0}, "max_completion_tokens", "1"),
         (COMPLETIONS, {"prompt": ""}, "prompt", "empty"),
         (COMPLETIONS, {"prompt": []}, "prompt", "empty"),
         (COMPLETIONS, {"prompt": [1, "a"]}, "prompt", "token ids"),
@@ -119,7 +131,23 @@ def test_no_field_of_openais_is_overlooked(params, known):
     assert params.CompletionCreateParamsStreaming.__annotations__.keys() - known - WITHOUT_EFFECT == set()
 
 
-KEYS = ["role", "content", "type", "text", "function", "name", "arguments", "tool_calls", "include_usage", "7"]
+KEYS = [
+    "role",
+    "content",
+    "type",
+    "text",
+    "function",
+    "name",
+    "arguments",
+    "tool_calls",
+    "include_usage",
+    "7",
+    "json",
+    "json_schema",
+    "schema",
+    "structural_tag",
+    "mode",
+]
 VALUES = st.recursive(
     st.sampled_from([None, True, False, -1, 0, 2, 10**30, 0.5, "", "user", "assistant", "function", "{", "\ud83c"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=3),

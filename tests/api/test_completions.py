@@ -21,6 +21,7 @@ async def test_the_default_limit_is_16_and_null_lifts_it(graph):
     assert (await graph.complete("other"))["usage"]["completion_tokens"] == 16
     await graph.complete("count", max_tokens=None)
     assert graph.prompts[-1].sequences[0].max_tokens == 8191
+    assert (await graph.complete(max_tokens=None, max_completion_tokens=2))["usage"]["completion_tokens"] == 2
 
 
 async def test_markers_in_a_plain_prompt_are_tokens(graph):

@@ -2,13 +2,17 @@
 
 import asyncio
 import math
+import re
 
 import psutil
 import pytest
 import pytest_asyncio
 
 from deployments.contracts.errors import Unavailable
+from deployments.contracts.prompt import Prompt
+from deployments.contracts.request import Format, Shape
 from deployments.generate.engines import start_engine
+from deployments.generate.grammar.builder import build_grammar
 from tests.support.jobs import STORY, job, steps_of, tokens_of
 from tests.support.local import until
 from tests.support.models import SMOL, VLLM_ARGS, load
@@ -148,6 +152,27 @@ async def test_a_penalty_reduces_repetition(sampler, penalty):
     prompt = "The sea is the sea, and the"
     free, penalised = [await tokens_of(sampler, job(prompt, 16, **settings)) for settings in ({}, penalty)]
     assert len(set(penalised)) > len(set(free))
+
+
+def grammar(start="content", **shape):
+    prompt = Prompt(model="m", sequences=[], shape=Shape(**shape), start=start)
+    return build_grammar(load(family="qwen3"), prompt)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+async def test_a_grammar_holds_and_ends_on_a_stop_token(sampler, seed):
+    digits = grammar(format=Format("regex", "[0-9]{3}-[a-c]{2}", "format"))
+    held, free = await asyncio.gather(
+        tokens_of(sampler, job(temperature=2, seed=seed, stop=[END], grammar=digits, max_tokens=12)),
+        tokens_of(sampler, job()),
+    )
+    assert re.fullmatch(r"[0-9]{3}-[a-c]{2}<\|im_end\|>", load().tokenizer.decode(held))
+    assert free == await tokens_of(sampler, job())
+
+
+async def test_a_reasoning_budget_closes_the_reasoning(sampler):
+    tokens = await tokens_of(sampler, job(grammar=grammar("reasoning", reasoning_budget=3), max_tokens=14))
+    assert load().tokenizer.decode(tokens[3:]).startswith("</think>")
 
 
 async def test_a_known_prefix_is_reused_under_the_same_salt(sampler):

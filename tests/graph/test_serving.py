@@ -1,9 +1,11 @@
-"""One real graph with three models, shared by all the tests here."""
+"""One real graph with several models, shared by all the tests here."""
 
 import asyncio
 import contextlib
 import json
+import re
 import time
+from pathlib import Path
 
 import httpx2
 import openai
@@ -13,7 +15,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.cases import REQUESTS, check_request
-from tests.support.models import SMOL
+from tests.support.models import KIMI, REFERENCE_MODELS, SMOL, reference, write_script
 from tests.support.server import Server
 
 MODELS = [
@@ -21,12 +23,34 @@ MODELS = [
     {"source": SMOL, "name": "one-slot", "engine": "transformers", "engine_args": {"max_num_seqs": 1}},
     {"source": SMOL, "name": "replay", "engine": "replay", "engine_args": {"step_ms": 5}},
 ]
+PORT = {"type": "object", "properties": {"port": {"enum": ["Brest", "Cork"]}}, "required": ["port"]}
+TOOLS = [{"type": "function", "function": {"name": "get-tide", "description": "Tide times.", "parameters": PORT}}]
+KIMI_CALL = (
+    "<|tool_calls_section_begin|><|tool_call_begin|>functions.get-tide:%d<|tool_call_argument_begin|>"
+    '{"port":  "%s"}<|tool_call_end|><|tool_calls_section_end|>'
+)
+KIMI_SCRIPT = [
+    {"when": "Both ports?", "output": "Brest first.</think>Looking." + KIMI_CALL % (0, "Brest")},
+    {"when": "functions.get-tide:0\n11:40", "output": "Now Cork.</think>" + KIMI_CALL % (1, "Cork")},
+    {"when": "functions.get-tide:1\n12:10", "output": "Done.</think>11:40 and 12:10."},
+]
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     config = tmp_path_factory.mktemp("graph") / "config.yaml"
-    app = {"name": "baton", "import_path": "serve_app:build_app", "args": {"models": MODELS}}
+    models = list(MODELS)
+    if (REFERENCE_MODELS / KIMI).is_dir():
+        script = write_script(config.with_name("script.jsonl"), KIMI_SCRIPT)
+        models.append(
+            {
+                "source": str(REFERENCE_MODELS / KIMI),
+                "name": "kimi",
+                "engine": "replay",
+                "engine_args": {"script": script},
+            }
+        )
+    app = {"name": "baton", "import_path": "serve_app:build_app", "args": {"models": models}}
     config.write_text(yaml.safe_dump({"applications": [app]}))
     with Server.baton("--config", config) as server:
         server.wait_until_ready()
@@ -76,6 +100,49 @@ async def test_greedy_output_equals_transformers_generate(client):
     )
 
 
+async def test_a_two_round_kimi_tool_loop(client):
+    reference(KIMI)
+    messages, seen, turns = [{"role": "user", "content": "Both ports?"}], [], []
+    for result in ("11:40", "12:10", None):
+        reply = await client.chat.completions.create(
+            model="kimi", messages=messages, tools=TOOLS, extra_body={"return_token_ids": True}
+        )
+        [choice] = reply.choices
+        assert reply.prompt_token_ids[: len(seen)] == seen  # Each prompt extends the last turn, token for token.
+        seen = reply.prompt_token_ids + choice.token_ids
+        calls = choice.message.tool_calls or []
+        turns.append(
+            (choice.message.reasoning, choice.message.content, [call.id for call in calls], choice.finish_reason)
+        )
+        messages += [choice.message, *({"role": "tool", "tool_call_id": call.id, "content": result} for call in calls)]
+    assert turns == [
+        ("Brest first.", "Looking.", ["functions.get-tide:0"], "tool_calls"),
+        ("Now Cork.", None, ["functions.get-tide:1"], "tool_calls"),
+        ("Done.", "11:40 and 12:10.", [], "stop"),
+    ]
+
+
+async def test_real_weights_obey_a_forced_call_and_a_schema(client):
+    named = {"type": "function", "function": {"name": "get-tide"}}
+    reply = await ask(client, "real", tools=TOOLS, tool_choice=named, seed=1, max_tokens=150)
+    [call] = reply.choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) in ({"port": "Brest"}, {"port": "Cork"})
+    form = {"type": "json_schema", "json_schema": {"name": "port", "schema": PORT}}
+    text = await streamed_text(ask(client, "real", response_format=form, seed=1, max_tokens=150, stream=True))
+    assert json.loads(text) in ({"port": "Brest"}, {"port": "Cork"})
+    with pytest.raises(openai.BadRequestError, match="cannot be compiled"):
+        await ask(client, "real", stream=True, extra_body={"structured_outputs": {"regex": "("}})
+
+
+async def test_a_call_that_misses_its_schema_is_delivered_and_logged(server, client):
+    reference(KIMI)
+    tools = [{"type": "function", "function": {"name": "get-tide", "parameters": PORT | {"required": ["day"]}}}]
+    assert (await ask(client, "kimi", "Both ports?", tools=tools)).choices[0].finish_reason == "tool_calls"
+    logs = Path(re.search(r"Its logs are in (\S+)", server.log)[1]) / "serve"
+    wanted = "A call of 'get-tide' by the model 'kimi' missed: schema_miss 'required'"
+    server.wait_for(lambda: any(wanted in file.read_text() for file in logs.glob("*Postprocess*")), timeout=20)
+
+
 async def test_usage_counts_cached_tokens(client):
     first, second = [await ask(client, "real", max_tokens=1, extra_body={"cache_salt": "usage"}) for _ in range(2)]
     assert first.usage.prompt_tokens_details.cached_tokens == 0
@@ -84,13 +151,17 @@ async def test_usage_counts_cached_tokens(client):
 
 async def test_request_cases(http):
     for case in REQUESTS:
-        if case["id"] != "chat-prompt-instead-of-messages":  # It names no model, and here there are three.
+        if case["id"] != "chat-prompt-instead-of-messages":  # It names no model, and here there are several.
             await check_request(http, case, "real")
 
 
 async def test_the_small_routes(http):
     assert (await http.get("/health")).status_code == 200
-    assert [model["id"] for model in (await http.get("/v1/models")).json()["data"]] == ["real", "one-slot", "replay"]
+    assert [model["id"] for model in (await http.get("/v1/models")).json()["data"]][:3] == [
+        "real",
+        "one-slot",
+        "replay",
+    ]
     tokens = (await http.post("/tokenize", json={"model": "real", "prompt": "ebb"})).json()["tokens"]
     assert (await http.post("/detokenize", json={"model": "real", "tokens": tokens})).json() == {"prompt": "ebb"}
     assert "several are served" in (await http.post("/tokenize", json={"prompt": "ebb"})).json()["error"]["message"]
@@ -100,7 +171,7 @@ def test_the_stages_are_separate_processes_behind_haproxy(server):
     for stage in ("Ingress", "Preprocess", "Postprocess"):
         [replica] = server.replicas(stage)
         assert not any("libtorch" in region.path for region in replica.memory_maps())
-    assert len(server.replicas("Generate-")) == 3
+    assert len(server.replicas("Generate-")) >= 3
     listening = {
         c.laddr
         for p in server.processes()

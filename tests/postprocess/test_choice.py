@@ -27,7 +27,7 @@ def run(token_ids, finish="length", size=1, **settings):
     choice, events = new_choice(**settings), []
     for start in range(0, len(token_ids), size):
         last = start + size >= len(token_ids)
-        if not choice.finished:
+        if choice.ending is None:
             events += choice.feed(Step(0, token_ids[start : start + size], finish if last else None)).events
     return events
 

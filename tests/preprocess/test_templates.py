@@ -3,54 +3,15 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from deployments.contracts.errors import InvalidRequest, SettingsError
 from deployments.contracts.request import Conversation, Message, Request, Tool, ToolCall
-from deployments.model.loading import read_templates
-from deployments.model.tokenizer import TokenizerConfig
 from deployments.preprocess.preprocessor import Preprocessor
 from tests.support.models import KIMI, QWEN, load, reference, variant
+from tests.support.published import FAMILIES
 
-FAMILIES = {
-    "NousResearch--Hermes-3-Llama-3.1-8B": "hermes",
-    "Qwen--Qwen2.5-7B-Instruct": "hermes",
-    "Qwen--Qwen3-30B-A3B": "qwen3",
-    "Qwen--Qwen3-30B-A3B-Thinking-2507": "qwen3",
-    "Qwen--Qwen3-4B-Instruct-2507": "hermes",
-    "Qwen--Qwen3-Coder-480B-A35B-Instruct": "qwen3_coder",
-    "Qwen--Qwen3.5-0.8B": "qwen3_coder",
-    "Qwen--Qwen3.5-35B-A3B": "qwen3_coder",
-    "deepseek-ai--DeepSeek-R1": "deepseek_r1",
-    "deepseek-ai--DeepSeek-R1-Distill-Qwen-14B": "deepseek_r1",
-    "deepseek-ai--DeepSeek-V3.1": "deepseek_v31",
-    "deepseek-ai--DeepSeek-V3.2": "deepseek_v32",
-    "google--gemma-4-31B-it": "gemma4",
-    "meta-llama--Llama-3.1-8B-Instruct": "llama3",
-    "meta-llama--Llama-3.3-70B-Instruct": "llama3",
-    "mistralai--Ministral-3-14B-Reasoning-2512": "mistral",
-    "mistralai--Mistral-7B-Instruct-v0.3": "mistral",
-    "mistralai--Mistral-Nemo-Instruct-2407": "mistral",
-    "mistralai--Mistral-Small-3.2-24B-Instruct-2506": "mistral",
-    "moonshotai--Kimi-K2-Instruct": "kimi_k2",
-    "moonshotai--Kimi-K2-Thinking": "kimi_k2",
-    "moonshotai--Kimi-K2.5": "kimi_k2",
-    "openai--gpt-oss-20b": "harmony",
-    "zai-org--GLM-4.5": "glm45",
-    "zai-org--GLM-4.6": "glm45",
-    "zai-org--GLM-4.7-Flash": "glm47",
-}
 TIDE = Tool("get_tide", "Tide times.", {"type": "object", "properties": {"port": {"type": "string"}}})
 
 
 def render(model, *messages, **fields):
     return Preprocessor(model).render(Conversation(messages=list(messages), **fields))
-
-
-@pytest.fixture(scope="module", params=FAMILIES)
-def published(request, tmp_path_factory):
-    """A publisher's template on SmolLM2's vocabulary, since most of their own are not at hand."""
-    source = reference(request.param)
-    templates = [{"name": name, "template": text} for name, text in read_templates(source).items()]
-    config = TokenizerConfig(source).named | {"chat_template": templates}
-    folder = variant(tmp_path_factory.mktemp("model"), tokenizer_config=config, special_tokens_map=None)
-    return request.param, load(folder)
 
 
 def in_order(text, *words):
@@ -65,6 +26,7 @@ def test_the_family_is_recognised(published):
 
 def test_a_plain_conversation_renders_as_in_transformers(published):
     _, model = published
+    model = load(model.spec.source.path, chat_template=model.templates["default"])  # For gpt-oss too.
     turns = [("system", "Be brief."), ("user", "Héllo <b>"), ("assistant", "Hi."), ("user", "Why?")]
     [expected], _ = render_jinja_template(
         [[{"role": role, "content": text} for role, text in turns]],
@@ -116,20 +78,20 @@ def test_a_template_that_knows_no_tools_gets_them_as_text():
 
 
 @pytest.mark.parametrize(
-    ("name", "fields", "ending", "starts_in_reasoning"),
+    ("name", "fields", "ending", "start"),
     [
-        (KIMI, {}, "<think>", True),
-        (KIMI, {"template_kwargs": {"enable_thinking": False}}, "<think></think>", False),
-        (KIMI, {"reasoning_effort": "none"}, "<think></think>", False),
-        (QWEN, {}, "assistant\n", False),
-        (QWEN, {"template_kwargs": {"thinking": False}}, "</think>\n\n", False),
+        (KIMI, {}, "<think>", "reasoning"),
+        (KIMI, {"template_kwargs": {"enable_thinking": False}}, "<think></think>", "content"),
+        (KIMI, {"reasoning_effort": "none"}, "<think></think>", "content"),
+        (QWEN, {}, "assistant\n", "either"),
+        (QWEN, {"template_kwargs": {"thinking": False}}, "</think>\n\n", "content"),
     ],
 )
-def test_the_thinking_switch(name, fields, ending, starts_in_reasoning):
+def test_the_thinking_switch(name, fields, ending, start):
     preprocessor = Preprocessor(load(reference(name)))
     conversation = Conversation(messages=[Message("user", "<think>")], **fields)
     assert preprocessor.render(conversation).endswith(ending)
-    assert preprocessor.prepare(Request(model="m", inputs=[conversation])).starts_in_reasoning == starts_in_reasoning
+    assert preprocessor.prepare(Request(model="m", inputs=[conversation])).start == start
 
 
 def test_an_override_may_be_a_file_and_its_variables_have_defaults(tmp_path):

@@ -10,6 +10,21 @@ def read_cases(name):
 
 REQUESTS = [case for case in read_cases("requests.jsonl") if case["path"].endswith("/completions")]
 
+OUTPUTS = read_cases("outputs.jsonl")
+
+
+def check_parse(case, parsed):
+    """`parsed` is a line as `baton parse` prints it."""
+    expect, calls = case["expect"], list(parsed["tool_calls"])
+    for key in ("reasoning", "content"):
+        assert (parsed[key] or "").strip() == (expect[key] or "").strip()
+    assert parsed["finish_reason"] == expect["finish_reason"]
+    if "cut_call" in expect:
+        assert calls.pop()["name"] == expect["cut_call"]
+    assert len({call["id"] for call in calls}) == len(calls)
+    for call, wanted in zip(calls, expect["tool_calls"], strict=True):
+        assert call | {"arguments": json.loads(call["arguments"])} == {"id": call["id"]} | wanted
+
 
 async def check_request(http, case, model):
     raw = case["raw"] if "raw" in case else json.dumps(case["body"])

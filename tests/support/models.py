@@ -2,7 +2,7 @@
 
 import json
 import os
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import pytest
@@ -43,7 +43,7 @@ def load(source=None, engine="replay", **settings):
     return _load(str(source or smol_folder()), engine, json.dumps(settings))
 
 
-@cache
+@lru_cache(maxsize=8)
 def _load(source, engine, settings):
     return resolve(ModelSettings(source=source, **{"name": "m"} | json.loads(settings)), engine)
 

@@ -22,6 +22,8 @@ class Job:
     stop_token_ids: frozenset[int]
     """The whole stop set. An engine adds nothing to it, and ignores what `decoding` says about stopping."""
     score_prompt: bool = False
+    grammar: str | None = None
+    """An xgrammar structural tag for the whole reply. Stop tokens are masked until it is complete."""
 
     def finish_reason(self, token_id: int, count: int) -> FinishReason | None:
         """Whether the reply ends with this token, its `count`th."""

@@ -3,27 +3,30 @@
 import dataclasses
 import difflib
 import logging
+import tempfile
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
 from pydantic import TypeAdapter
 from vllm import AsyncEngineArgs, RequestOutput, SamplingParams
 from vllm.exceptions import GracefulHTTPError, VLLMClientError, VLLMValidationError
-from vllm.inputs import TokensInput
+from vllm.inputs import TokensInput, TokensPrompt
 from vllm.logprobs import Logprob
-from vllm.sampling_params import RequestOutputKind
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
 from deployments.contracts.errors import BatonError, InvalidRequest, SettingsError, Unavailable
-from deployments.contracts.model import ModelSpec
+from deployments.contracts.model import Location, ModelSpec
 from deployments.contracts.steps import LOWEST_LOGPROB, FinishReason, Score, Step
 from deployments.generate.engines.arguments import VllmArgs
 from deployments.generate.engines.base import DEAD, Job
+from deployments.generate.engines.vocabulary_file import write_vocabulary
 from deployments.model.loading import Model
 
 logger = logging.getLogger("ray.serve")
@@ -39,13 +42,16 @@ def _as_field(value: Any, annotation: Any) -> Any:
     return value
 
 
-def _engine_args(spec: ModelSpec) -> AsyncEngineArgs:
+def _engine_args(spec: ModelSpec, tokenizer: Location) -> AsyncEngineArgs:
     known = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
     for key in spec.engine_args.keys() - known:
         nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
         raise SettingsError(f"engine_args.{key} is not an argument of vLLM. The nearest is {nearest}.")
-    # With equal priorities this policy is first come, first served, as vLLM's default is.
-    defaults: dict[str, Any] = {"scheduling_policy": "priority", "served_model_name": spec.name}
+    defaults: dict[str, Any] = {
+        "served_model_name": spec.name,
+        "scheduling_policy": "priority",  # With equal priorities it is first come, first served.
+        "language_model_only": True,  # Baton sends no images, so a vision tower would only take memory.
+    }
     if VllmArgs.model_validate(spec.engine_args).gpus > 1:
         # Left unset inside a Ray actor, vLLM would ask Ray for GPUs that the replica already holds.
         defaults["distributed_executor_backend"] = "mp"
@@ -53,11 +59,28 @@ def _engine_args(spec: ModelSpec) -> AsyncEngineArgs:
     agreed: dict[str, Any] = {
         "model": spec.source.path,
         "revision": spec.source.commit,
-        "tokenizer": spec.tokenizer.path,
-        "tokenizer_revision": spec.tokenizer.commit,
+        "tokenizer": tokenizer.path,
+        "tokenizer_revision": tokenizer.commit,
         "max_model_len": spec.max_model_len,
     }
     return AsyncEngineArgs(**defaults | given | agreed)
+
+
+def _prompt(job: Job) -> TokensInput | TokensPrompt:
+    # vLLM takes a resumed sequence as a longer prompt, so its presence and frequency penalties start afresh.
+    token_ids = job.sequence.prompt_ids + job.sequence.generated_ids
+    if job.grammar and job.sequence.generated_ids:
+        raise BatonError("A reply under a grammar cannot be resumed on vLLM, whose grammar would start again.")
+    # vLLM checks a grammar on this loop, unless the prompt has no `type`: that kind it prepares in a thread.
+    prompt: TokensInput | TokensPrompt
+    prompt = (
+        TokensPrompt(prompt_token_ids=token_ids)
+        if job.grammar
+        else TokensInput(type="token", prompt_token_ids=token_ids)
+    )
+    if job.decoding.cache_salt:
+        prompt["cache_salt"] = job.decoding.cache_salt
+    return prompt
 
 
 def _sampling_params(job: Job) -> SamplingParams:
@@ -74,6 +97,7 @@ def _sampling_params(job: Job) -> SamplingParams:
         allowed_token_ids=decoding.allowed_token_ids,
         logprobs=decoding.logprobs,
         prompt_logprobs=decoding.logprobs if job.score_prompt else None,
+        structured_outputs=StructuredOutputsParams(structural_tag=job.grammar) if job.grammar else None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
         skip_clone=True,
@@ -108,16 +132,18 @@ def _own_errors() -> Iterator[None]:
 
 class VllmEngine:
     def __init__(self, model: Model) -> None:
-        self._llm = AsyncLLM.from_engine_args(_engine_args(model.spec))
+        tokenizer = model.spec.tokenizer
+        if not {"tokenizer.json", "vocab.json"} & set(model.tokenizer.files):
+            # vLLM compiles grammars with a tokenizer of its own. For Kimi it would need the repository's code.
+            self._folder = tempfile.TemporaryDirectory(prefix="baton-vocabulary-")
+            write_vocabulary(model, Path(self._folder.name))
+            tokenizer = Location(self._folder.name)
+        self._llm = AsyncLLM.from_engine_args(_engine_args(model.spec, tokenizer))
 
     @asynccontextmanager
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
         self.check_health()
-        sequence = job.sequence
-        # vLLM takes a resumed sequence as a longer prompt, so its presence and frequency penalties start afresh.
-        prompt: TokensInput = {"type": "token", "prompt_token_ids": sequence.prompt_ids + sequence.generated_ids}
-        if job.decoding.cache_salt:
-            prompt["cache_salt"] = job.decoding.cache_salt
+        prompt = _prompt(job)
         request_id = uuid.uuid4().hex
         try:
             # `generate` would do the same, but gives no sign between validation and the first token.

@@ -120,4 +120,9 @@ class ChatTool(Lenient):
 
     def neutral(self) -> Tool:
         function = self.function
-        return Tool(function.name, function.description, function.parameters or {"type": "object", "properties": {}})
+        return Tool(
+            function.name,
+            function.description,
+            function.parameters or {"type": "object", "properties": {}},
+            function.strict,
+        )

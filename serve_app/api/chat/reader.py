@@ -5,10 +5,12 @@ from typing import Any, Literal
 from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Conversation, Request
+from deployments.contracts.request import Conversation, Request, Shape
 from serve_app.api.body import JsonObject, validated
 from serve_app.api.chat.messages import ChatMessage, ChatTool
+from serve_app.api.chat.tool_choice import ToolChoice
 from serve_app.api.openai.fields import MAX_LOGPROBS, GenerationFields
+from serve_app.api.openai.formats import ResponseFormat
 from serve_app.api.openai.unsupported import COMMON, Unsupported, refuse_unsupported
 from serve_app.validation import Lenient
 
@@ -18,11 +20,9 @@ UNSUPPORTED: Unsupported = {
     "chat_template": (),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "include_reasoning": (True,),
     "modalities": ([], ["text"]),
     "moderation": (),
     "return_prompt_text": (False,),
-    "tool_choice": ("auto", "none"),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
@@ -40,6 +40,7 @@ class ConversationFields(Lenient):
     add_special_tokens: bool = False
     chat_template_kwargs: JsonObject | None = None
     documents: list[dict[str, str]] | None = None
+    response_format: ResponseFormat | None = None
 
     def conversation(self) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:
@@ -55,6 +56,7 @@ class ConversationFields(Lenient):
             tools=[tool.neutral() for tool in self.tools or ()],
             ending="open_turn" if self.continue_final_message else "new_turn" if new_turn else "closed",
             reasoning_effort=self.reasoning_effort,
+            format=self.response_format.neutral() if self.response_format else None,
             template_kwargs=variables | {"documents": self.documents} if self.documents else variables,
         )
 
@@ -64,21 +66,32 @@ class ChatBody(ConversationFields, GenerationFields):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)
+
+    def shape(self) -> Shape:
+        choice = self.tool_choice
+        choice.check([tool.function.name for tool in self.tools or ()])
+        return Shape(
+            tool_choice=choice.mode,
+            allowed_tools=choice.names,
+            parallel_calls=self.parallel_tool_calls,
+            format=self.answer_format(),
+            reasoning_budget=None if self.thinking_token_budget < 0 else self.thinking_token_budget,
+        )
 
     def request(self, model: str) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-        if self.tools and not self.parallel_tool_calls:
-            raise InvalidRequest("`parallel_tool_calls` cannot be false.", "parallel_tool_calls")
-        if any(tool.function.strict for tool in self.tools or ()):
-            raise InvalidRequest("`strict` is not supported in `tools`. Leave it out.", "tools")
         return self.neutral(
             model,
             [self.conversation()],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
             add_special_tokens=self.add_special_tokens,
+            shape=self.shape(),
         )
 
 

@@ -1,13 +1,10 @@
 """Writing a Chat Completions reply."""
 
-from deployments.contracts.events import Batch, Candidate, PartDelta, TokenLogprob
+from deployments.contracts.events import Batch, Candidate, PartDelta, PartKind, PartStart, TokenLogprob
 from deployments.contracts.prompt import Prompt
 from serve_app.api.chat.reader import ChatBody
 from serve_app.api.openai.writer import ChoicesWriter, Fields, finish_of
-
-
-def _text(batch: Batch) -> str:
-    return "".join([event.text for event in batch.events if isinstance(event, PartDelta)])
+from serve_app.settings import Settings
 
 
 class ChatWriter(ChoicesWriter):
@@ -15,8 +12,14 @@ class ChatWriter(ChoicesWriter):
     chunk_object = "chat.completion.chunk"
     whole_object = "chat.completion"
 
-    def __init__(self, body: ChatBody, prompt: Prompt, force_include_usage: bool) -> None:
-        super().__init__(body, prompt, force_include_usage)
+    def __init__(self, body: ChatBody, prompt: Prompt, settings: Settings) -> None:
+        super().__init__(body, prompt, settings)
+        self._reasoning_field = settings.reasoning_field
+        # As in vLLM, hidden reasoning also hides the tokens and log-probabilities that would give it away.
+        self._hides_reasoning = not body.include_reasoning
+        self.shows_token_ids = body.return_token_ids and not self._hides_reasoning
+        self._open: dict[int, PartKind] = {}
+        self._last_call = [-1] * len(prompt.sequences)
         last = body.messages[-1]
         self._echo = (last.content or "") if body.echo and last.role == "assistant" else ""
         self._prompt_ids = {"prompt_token_ids": prompt.sequences[0].prompt_ids} if body.return_token_ids else {}
@@ -30,22 +33,69 @@ class ChatWriter(ChoicesWriter):
         return self.chunk(self.choice(Batch(0, [], []), None, None, delta={}))
 
     def chunk_choices(self, batch: Batch) -> list[Fields]:
-        choices = []
-        if (text := _text(batch)) or batch.logprobs or self.body.return_token_ids:
-            choices.append(self.choice(batch, self._logprobs(batch.logprobs), None, delta={"content": text}))
+        nothing = Batch(batch.choice, [], [])
+        deltas = self._deltas(batch)
+        logprobs = self._logprobs(batch.logprobs)
+        if not deltas and (logprobs or self.shows_token_ids):
+            deltas = [{}]
+        choices = [self.choice(batch, logprobs, None, delta=delta) for delta in deltas[:1]]
+        choices += [self.choice(nothing, None, None, delta=delta) for delta in deltas[1:]]
         if finish := finish_of(batch):
-            choices.append(self.choice(Batch(batch.choice, [], []), None, finish, delta={}))
+            choices.append(self.choice(nothing, None, finish, delta={}))
         return choices
 
     def whole_choice(self, batch: Batch) -> Fields:
-        message = {"role": "assistant", "content": self._echo + _text(batch), "refusal": None}
+        texts: dict[str, list[str]] = {"content": [self._echo]}
+        calls: list[tuple[Fields, list[str]]] = []
+        for delta in self._deltas(batch):
+            [(key, value)] = delta.items()
+            if key != "tool_calls":
+                texts.setdefault(key, []).append(value)
+            elif "id" in value[0]:
+                calls.append((value[0], []))
+            else:
+                calls[-1][1].append(value[0]["function"]["arguments"])
+        message: Fields = {
+            "role": "assistant",
+            **{key: "".join(parts) for key, parts in texts.items()},
+            "refusal": None,
+        }
+        if not message["content"] and (calls or self._reasoning_field in message):
+            message["content"] = None
+        if calls:
+            message["tool_calls"] = [
+                {"id": call["id"], "type": "function", "function": call["function"] | {"arguments": "".join(arguments)}}
+                for call, arguments in calls
+            ]
         return self.choice(batch, self._logprobs(batch.logprobs), finish_of(batch), message=message)
+
+    def _deltas(self, batch: Batch) -> list[Fields]:
+        """Each has one field."""
+        deltas: list[Fields] = []
+        index = batch.choice
+        for event in batch.events:
+            if isinstance(event, PartStart):
+                self._open[index] = event.kind
+                if event.kind == "tool_call":
+                    self._last_call[index] += 1
+                    call = {"id": event.call_id, "type": "function", "function": {"name": event.name, "arguments": ""}}
+                    deltas.append({"tool_calls": [{"index": self._last_call[index], **call}]})
+            elif isinstance(event, PartDelta):
+                if (kind := self._open[index]) == "text":
+                    deltas.append({"content": event.text})
+                elif kind == "tool_call":
+                    deltas.append(
+                        {"tool_calls": [{"index": self._last_call[index], "function": {"arguments": event.text}}]}
+                    )
+                elif not self._hides_reasoning:
+                    deltas.append({self._reasoning_field: event.text})
+        return deltas
 
     def whole(self, batches: list[Batch]) -> Fields:
         return super().whole(batches) | self._prompt_ids
 
     def _logprobs(self, logprobs: list[TokenLogprob] | None) -> Fields | None:
-        if logprobs is None:
+        if logprobs is None or self._hides_reasoning:
             return None
         content = [self._token(entry.token) | {"top_logprobs": list(map(self._token, entry.top))} for entry in logprobs]
         return {"content": content, "refusal": None}

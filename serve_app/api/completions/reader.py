@@ -5,12 +5,12 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Request
+from deployments.contracts.request import Request, Shape
 from serve_app.api.body import validated
 from serve_app.api.openai.fields import MAX_LOGPROBS, GenerationFields
 from serve_app.api.openai.unsupported import COMMON, Unsupported, refuse_unsupported
 
-UNSUPPORTED: Unsupported = {**COMMON, "prompt_embeds": (), "suffix": ("",)}
+UNSUPPORTED: Unsupported = {**COMMON, "prompt_embeds": (), "suffix": ("",), "thinking_token_budget": (-1,)}
 _DEFAULT_MAX_TOKENS = 16
 
 
@@ -29,6 +29,7 @@ def _prompts(value: Any) -> list[str | list[int]]:
 class CompletionsBody(GenerationFields):
     prompt: Annotated[list[str | list[int]], PlainValidator(_prompts)]
     max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     add_special_tokens: bool = True
 
@@ -38,15 +39,16 @@ class CompletionsBody(GenerationFields):
         return self.neutral(
             model,
             list(self.prompt),
-            max_tokens=self.max_tokens,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.logprobs,
             add_special_tokens=self.add_special_tokens,
+            shape=Shape(format=self.answer_format()),
             echo=self.echo,
         )
 
 
 def read_completions(data: dict[str, Any]) -> CompletionsBody:
     # As in vLLM, an absent limit is OpenAI's default and a null one is the rest of the window.
-    body = validated(CompletionsBody, {"max_tokens": data.get("max_completion_tokens") or _DEFAULT_MAX_TOKENS} | data)
+    body = validated(CompletionsBody, {"max_tokens": _DEFAULT_MAX_TOKENS} | data)
     refuse_unsupported(data, {**UNSUPPORTED, "best_of": (body.n,)})
     return body

@@ -4,14 +4,15 @@ from deployments.contracts.events import Batch, Candidate, Echo, PartDelta, Toke
 from deployments.contracts.prompt import Prompt
 from serve_app.api.completions.reader import CompletionsBody
 from serve_app.api.openai.writer import ChoicesWriter, Fields, finish_of
+from serve_app.settings import Settings
 
 
 class CompletionsWriter(ChoicesWriter):
     id_prefix = "cmpl"
     chunk_object = whole_object = "text_completion"
 
-    def __init__(self, body: CompletionsBody, prompt: Prompt, force_include_usage: bool) -> None:
-        super().__init__(body, prompt, force_include_usage)
+    def __init__(self, body: CompletionsBody, prompt: Prompt, settings: Settings) -> None:
+        super().__init__(body, prompt, settings)
         self._inputs = body.prompt
         self._offsets: dict[int, int] = {}
         """For each choice that has begun, where its generated text starts."""

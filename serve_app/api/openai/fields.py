@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Decoding, Input, Output, Request, Sampling, Truncation
+from deployments.contracts.request import Decoding, Format, Input, Output, Request, Sampling, Shape, Truncation
+from serve_app.api.openai.formats import ResponseFormat, StructuredOutputs
 from serve_app.validation import Lenient
 
 MAX_CHOICES = 1024
@@ -53,6 +54,9 @@ class GenerationFields(Lenient):
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     truncation_side: Literal["left", "right"] = "left"
 
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+
     priority: int = Field(0, ge=-_INT32, lt=_INT32)
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     request_id: str | None = Field(None, min_length=1, max_length=256)
@@ -67,6 +71,7 @@ class GenerationFields(Lenient):
         max_tokens: int | None,
         logprobs: int | None,
         add_special_tokens: bool,
+        shape: Shape,
         echo: bool = False,
     ) -> Request:
         if max_tokens is not None and self.min_tokens > max_tokens:
@@ -96,9 +101,18 @@ class GenerationFields(Lenient):
                 skip_special_tokens=self.skip_special_tokens,
                 echo=echo,
             ),
+            shape=shape,
             add_special_tokens=add_special_tokens,
             truncation=self._truncation(),
         )
+
+    def answer_format(self) -> Format | None:
+        forms = [
+            form for given in (self.response_format, self.structured_outputs) if given and (form := given.neutral())
+        ]
+        if len(forms) > 1:
+            raise InvalidRequest("`response_format` and `structured_outputs` cannot both be set.", "structured_outputs")
+        return forms[0] if forms else None
 
     def _sampling(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in self.model_fields_set.intersection(Sampling.__struct_fields__)}

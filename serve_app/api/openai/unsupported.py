@@ -17,11 +17,8 @@ COMMON: Unsupported = {
     "logprob_token_ids": ([],),
     "prompt_logprobs": (),
     "repetition_detection": ({},),
-    "response_format": ({"type": "text"},),
     "return_weight_versions": (False,),
     "routed_experts_prompt_start": (0,),
-    "structured_outputs": ({},),
-    "thinking_token_budget": (-1,),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
     "watermarking": (False,),
@@ -31,6 +28,4 @@ COMMON: Unsupported = {
 def refuse_unsupported(data: Mapping[str, Any], unsupported: Unsupported) -> None:
     for name, value in data.items():
         if name in unsupported and value is not None and value not in unsupported[name]:
-            kind = value.get("type") if isinstance(value, dict) else None
-            detail = f" with the type {kind[:40]!r}" if isinstance(kind, str) else ""
-            raise InvalidRequest(f"`{name}`{detail} is not supported. Leave it out.", name)
+            raise InvalidRequest(f"`{name}` is not supported. Leave it out.", name)

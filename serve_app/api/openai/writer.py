@@ -12,6 +12,7 @@ from deployments.contracts.events import Batch, Finish, Usage
 from deployments.contracts.prompt import Prompt
 from serve_app.api.openai.errors import error_body
 from serve_app.api.openai.fields import GenerationFields, StreamOptions
+from serve_app.settings import Settings
 
 Fields = dict[str, Any]
 
@@ -27,11 +28,12 @@ class ChoicesWriter(ABC):
     chunk_object: ClassVar[str]
     whole_object: ClassVar[str]
 
-    def __init__(self, body: GenerationFields, prompt: Prompt, force_include_usage: bool) -> None:
+    def __init__(self, body: GenerationFields, prompt: Prompt, settings: Settings) -> None:
         self.body = body
         self.prompt = prompt
+        self.shows_token_ids = body.return_token_ids
         options = body.stream_options or StreamOptions()
-        self._include_usage = options.include_usage or force_include_usage
+        self._include_usage = options.include_usage or settings.force_include_usage
         self._running_usage = self._include_usage and options.continuous_usage_stats
         self._usages = [Usage(len(sequence.prompt_ids)) for sequence in prompt.sequences]
         self._head: Fields = {
@@ -84,7 +86,7 @@ class ChoicesWriter(ABC):
         choice = {"index": batch.choice, **content, "logprobs": logprobs, "finish_reason": finish and finish.reason}
         if finish is not None:
             choice["stop_reason"] = finish.stop
-        if self.body.return_token_ids:
+        if self.shows_token_ids:
             choice["token_ids"] = batch.token_ids
         return choice
 
@@ -103,6 +105,7 @@ class ChoicesWriter(ABC):
             "completion_tokens": output_tokens,
             "total_tokens": prompt_tokens + output_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in self._usages)},
         }
 
 

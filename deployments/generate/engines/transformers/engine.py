@@ -16,6 +16,7 @@ from deployments.contracts.steps import Step
 from deployments.generate.engines.arguments import TransformersArgs
 from deployments.generate.engines.base import DEAD, Job
 from deployments.generate.engines.transformers.linear import use_onednn
+from deployments.generate.engines.transformers.matcher import Grammars
 from deployments.generate.engines.transformers.runners import choose_runner
 from deployments.generate.engines.transformers.scheduler import Scheduler, Slot
 from deployments.model.files import weights
@@ -53,6 +54,7 @@ class TransformersEngine:
         self._threads = args.num_threads or _default_threads()
         runner = choose_runner(_load(model, args), args.max_cached_tokens)
         self._scheduler = Scheduler(runner, args.max_num_seqs, args.max_num_batched_tokens)
+        self._grammars = Grammars(model)
         self._loop = asyncio.get_running_loop()
         self._arrivals: queue.SimpleQueue[Slot | None] = queue.SimpleQueue()
         self._outputs: dict[Slot, asyncio.Queue[Step | BatonError]] = {}
@@ -62,8 +64,9 @@ class TransformersEngine:
 
     @asynccontextmanager
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
+        matcher = await asyncio.to_thread(self._grammars.matcher, job.grammar, job) if job.grammar else None
         self.check_health()
-        slot = Slot(job)
+        slot = Slot(job, matcher)
         outputs = self._outputs[slot] = asyncio.Queue()
         self._arrivals.put(slot)
         try:

@@ -8,6 +8,7 @@ import torch
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.steps import LOWEST_LOGPROB, Score
 from deployments.generate.engines.base import Job
+from deployments.generate.engines.transformers.matcher import Matcher
 
 _GREEDY_BELOW = 1e-5
 
@@ -22,17 +23,21 @@ def score_tokens(logits: torch.Tensor, token_ids: list[int], alternatives: int) 
 
 
 class Sampler:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, matcher: Matcher | None = None) -> None:
         self._job = job
+        self._matcher = matcher
         self._counts = Counter(job.sequence.generated_ids)
         self._seen = {*job.sequence.prompt_ids, *job.sequence.generated_ids}
         self._seed = random.getrandbits(63) if job.sequence.seed is None else job.sequence.seed
 
     def draw(self, logits: torch.Tensor) -> int:
+        logits = self._matcher.restricted(logits) if self._matcher else logits
         logits = self._penalised(self._restricted(logits.double()))
         if logits.max() == -torch.inf:
-            raise InvalidRequest("`allowed_token_ids` and `min_tokens` leave no token to draw.", "allowed_token_ids")
+            raise InvalidRequest("The grammar, `allowed_token_ids` and `min_tokens` leave no token to draw.")
         token_id = int(logits.argmax()) if self._job.sampling.temperature < _GREEDY_BELOW else self._sample(logits)
+        if self._matcher:
+            self._matcher.accept(token_id)
         self._counts[token_id] += 1
         self._seen.add(token_id)
         return token_id

@@ -8,6 +8,7 @@ import torch
 from deployments.contracts.errors import BatonError
 from deployments.contracts.steps import Score, Step
 from deployments.generate.engines.base import Job
+from deployments.generate.engines.transformers.matcher import Matcher
 from deployments.generate.engines.transformers.runners import Chunk, Runner
 from deployments.generate.engines.transformers.sampler import Sampler, score_tokens
 
@@ -17,7 +18,7 @@ logger = logging.getLogger("ray.serve")
 class Slot:
     """A job and its progress."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, matcher: Matcher | None = None) -> None:
         self.job = job
         self.abandoned = False
         """Set from another thread. The slot is freed before the next pass."""
@@ -25,7 +26,7 @@ class Slot:
         self.state: Any = None
         self.computed = 0
         self.cached = 0
-        self._sampler = Sampler(job)
+        self._sampler = Sampler(job, matcher)
         self._prompt_scores: list[Score] | None = [] if job.score_prompt else None
 
     @property

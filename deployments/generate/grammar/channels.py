@@ -1,0 +1,34 @@
+"""The grammar of a reply that is a series of messages. Its last end token is a stop token, and so is left out."""
+
+from deployments.contracts.prompt import Prompt
+from deployments.families.harmony import CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START
+from deployments.generate.grammar.formats import Format, Vocabulary, either, optional, repeated, sequence, text
+from deployments.model.loading import Model
+
+_STRUCTURE = (START, END, CHANNEL, MESSAGE)
+
+
+def channels_grammar(model: Model, prompt: Prompt, arguments: dict[str, Format], answer: Format | None) -> Format:
+    words, shape = Vocabulary(model.control_tokens), prompt.shape
+    body = answer or words.free(_STRUCTURE)
+    if prompt.start == "content" and not shape.must_call:  # The prompt ends inside the answer.
+        return body
+
+    def message(channel: str, most_tokens: int | None = None) -> Format:
+        opening = words.pieces(CHANNEL, channel, MESSAGE)
+        return sequence(opening, words.free(_STRUCTURE, most_tokens), words.pieces(END, START, "assistant"))
+
+    content_type = optional(either(words.pieces(" ", CONSTRAIN, "json"), text(" json")))
+    before_body = sequence(content_type, words.pieces(MESSAGE))
+    channel = sequence(words.pieces(CHANNEL), either(text("commentary"), text("analysis")))
+    endings = [] if shape.must_call else [sequence(words.pieces(CHANNEL, "final"), before_body, body)]
+    for name, value in arguments.items():
+        recipient = text(f" to={FUNCTIONS}{name}")
+        endings.append(sequence(either(sequence(channel, recipient), sequence(recipient, channel)), before_body, value))
+    analysis = message("analysis", shape.reasoning_budget)
+    return sequence(
+        words.pieces(END, START, "assistant") if prompt.start == "content" else None,
+        repeated(analysis) if shape.reasoning_budget is None else optional(analysis),
+        optional(message("commentary")) if answer is None and not shape.must_call else None,
+        either(*endings),
+    )

@@ -1,0 +1,68 @@
+"""The building blocks of a structural tag, as plain JSON."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Format = dict[str, Any]
+
+_MOST_WHITESPACE = 20
+"""In a row inside JSON: enough for deep indents, and an end to a model that writes nothing else."""
+
+
+def sequence(*elements: Format | None) -> Format:
+    return {"type": "sequence", "elements": [element for element in elements if element is not None]}
+
+
+def either(*elements: Format) -> Format:
+    return {"type": "or", "elements": list(elements)}
+
+
+def optional(content: Format) -> Format:
+    return {"type": "optional", "content": content}
+
+
+def repeated(content: Format) -> Format:
+    return {"type": "star", "content": content}
+
+
+def text(value: str) -> Format:
+    return {"type": "const_string", "value": value}
+
+
+def regex(pattern: str) -> Format:
+    return {"type": "regex", "pattern": pattern}
+
+
+def json_value(schema: Any, style: str = "json") -> Format:
+    return {"type": "json_schema", "json_schema": schema, "style": style, "max_whitespace_cnt": _MOST_WHITESPACE}
+
+
+class Vocabulary:
+    """Blocks that hold markers. One that has a token of its own must be that token, since the parser goes by id."""
+
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        self._tokens = tokens
+
+    def pieces(self, *pieces: str) -> Format:
+        return sequence(*map(self._piece, pieces))
+
+    def free(self, without: Iterable[str] = (), most_tokens: int | None = None) -> Format:
+        """Any text that holds none of these markers."""
+        markers = list(without)
+        if all(marker in self._tokens for marker in markers):
+            excluded = [self._tokens[marker] for marker in markers]
+            return {"type": "any_tokens", "exclude_tokens": excluded, "max_tokens": most_tokens}
+        return {"type": "any_text", "excludes": markers, "max_tokens": most_tokens}
+
+    def triggered(self, trigger: str, rest: Format, again: bool, without: Iterable[str]) -> Format:
+        """Any text, in which the trigger must be followed by `rest`."""
+        if trigger in self._tokens:
+            excluded = [self._tokens[marker] for marker in without if marker in self._tokens]
+            rules = [[self._tokens[trigger], rest]]
+            return {"type": "token_dispatch", "rules": rules, "loop": again, "exclude_tokens": excluded}
+        return {"type": "dispatch", "rules": [[trigger, rest]], "loop": again, "excludes": list(without)}
+
+    def _piece(self, piece: str) -> Format:
+        if piece in self._tokens:
+            return {"type": "token", "token": self._tokens[piece]}
+        return text(piece) if piece.strip() else optional(text(piece))

@@ -1,0 +1,104 @@
+"""The grammar of a reply in which reasoning, the answer and calls follow each other in one text."""
+
+import json
+import re
+
+from deployments.contracts.prompt import Prompt
+from deployments.families.calls import Envelope
+from deployments.generate.grammar.formats import Format, Vocabulary, either, optional, regex, repeated, sequence, text
+from deployments.model.loading import Model
+
+_NINE = "[a-zA-Z0-9]{9}"
+_ENVELOPE_START = '{"name"'
+
+
+def _unlike(start: str) -> Format:
+    """The shortest beginnings of a text that show that it does not begin with `start`."""
+    return regex("|".join(f"{re.escape(start[:at])}[^{re.escape(start[at])}]" for at in range(len(start))))
+
+
+class InlineGrammar:
+    def __init__(self, model: Model, prompt: Prompt) -> None:
+        self._vocabulary = Vocabulary(model.control_tokens)
+        self._syntax = model.calls
+        self._reasoning = model.family.reasoning if prompt.start in ("either", "reasoning") else None
+        self._prompt = prompt
+        self._shape = prompt.shape
+        self._several = prompt.shape.parallel_calls and prompt.shape.tool_choice != "named"
+
+    def build(self, arguments: dict[str, Format] | None, answer: Format | None) -> Format:
+        """`arguments` has each tool that may be called, or is None to leave calls free. `answer` is None if free."""
+        if arguments and self._shape.must_call:
+            return self._after_reasoning(self._forced(arguments), None)
+        if answer is not None:
+            return self._after_reasoning(self._forced(arguments) if arguments else None, answer)
+        if self._reasoning is None or self._shape.reasoning_budget is None:
+            return self._free(arguments, [])  # Reasoning is as free as any other text.
+        free = self._free(arguments, [self._reasoning.opener])
+        return self._after_reasoning(self._forced(arguments) if arguments else None, free)
+
+    def _after_reasoning(self, calls: Format | None, answer: Format | None) -> Format:
+        body = either(*(part for part in (calls, answer) if part is not None))
+        if (form := self._reasoning) is None:
+            return body
+        words, trigger = self._vocabulary, self._syntax.trigger
+        enders = [form.closer, *([trigger] if calls and trigger else [])]
+        thought = words.free(enders, self._shape.reasoning_budget)
+        closed = sequence(words.pieces(form.closer), regex(r"\n{0,2}"), body)
+        rest = sequence(thought, either(closed, calls) if calls else closed)  # A call ends reasoning too.
+        if self._prompt.start == "either":
+            return either(
+                body, sequence(words.pieces("\n", form.opener, *filter(None, [form.label, form.label and "\n"])), rest)
+            )
+        # The parser takes JSON that skips the open reasoning as the answer.
+        is_json = self._shape.format is not None and self._shape.format.kind == "json_schema"
+        return either(rest, answer) if is_json and answer else rest
+
+    def _free(self, arguments: dict[str, Format] | None, without: list[str]) -> Format:
+        words, trigger = self._vocabulary, self._syntax.trigger
+        if arguments is None:
+            return words.free(without)
+        if trigger is None:
+            prose = optional(sequence(_unlike(_ENVELOPE_START), words.free(without)))
+            return either(self._group(arguments), prose) if arguments else prose
+        if not arguments:
+            return words.free([trigger, *without])
+        # The parser also takes a call outside its section, where the grammar would not hold it to its schema.
+        loose = list(self._syntax.opening[:1]) if self._syntax.section else []
+        return words.triggered(trigger, self._group(arguments, skip=1), self._several, without + loose)
+
+    def _forced(self, arguments: dict[str, Format]) -> Format:
+        syntax, group = self._syntax, self._group(arguments)
+        holds_all = syntax.section is not None and syntax.per_section == "many"
+        more = None if holds_all else self._more(group)
+        return sequence(regex(r"\n{0,2}") if syntax.trigger else None, group, more)
+
+    def _more(self, item: Format) -> Format | None:
+        separator = self._syntax.separator
+        if separator is None or not self._several:
+            return None
+        return repeated(sequence(self._vocabulary.pieces(separator) if separator else None, item))
+
+    def _group(self, arguments: dict[str, Format], skip: int = 0) -> Format:
+        """A section, or one call where there are none. `skip` leaves out pieces at its start."""
+        syntax, pieces = self._syntax, self._vocabulary.pieces
+        bodies = either(*(self._body(name, value) for name, value in arguments.items()))
+        if syntax.section is None:
+            return self._between(syntax.opening[skip:], bodies, syntax.closing)
+        call = self._between(syntax.opening, bodies, syntax.closing)
+        calls = sequence(call, self._more(call) if syntax.per_section == "many" else None)
+        return sequence(self._between(syntax.section[0][skip:], calls, ()), pieces(*syntax.section[1]))
+
+    def _between(self, before: tuple[str, ...], content: Format, after: tuple[str, ...]) -> Format:
+        pieces = self._vocabulary.pieces
+        return sequence(pieces(*before) if before else None, content, pieces(*after) if after else None)
+
+    def _body(self, name: str, arguments: Format) -> Format:
+        syntax = self._syntax
+        if isinstance(form := syntax.arguments, Envelope):
+            head = text(f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{form.key}": ')
+            return sequence(head, arguments, optional(regex(f', "id": "{_NINE}"')) if form.with_id else None, text("}"))
+        header = sequence(text(f"functions.{name}:"), regex("[0-9]{1,6}")) if syntax.ids == "in_name" else text(name)
+        if syntax.id_marker:
+            header = sequence(header, optional(sequence(self._vocabulary.pieces(syntax.id_marker), regex(_NINE))))
+        return sequence(header, self._between(syntax.after_name, arguments, ()))

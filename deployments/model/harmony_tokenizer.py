@@ -1,0 +1,28 @@
+"""gpt-oss's vocabulary, which the Harmony library holds. No tokenizer file is needed."""
+
+from openai_harmony import HarmonyEncodingName, load_harmony_encoding
+
+from deployments.model.slices import slices
+from deployments.model.tokenizer import Tokenizer
+
+
+class HarmonyTokenizer(Tokenizer):
+    def __init__(self) -> None:
+        self.encoding = load_harmony_encoding(HarmonyEncodingName.HARMONY_GPT_OSS)
+        # The wrapper cannot give a token's bytes, and copies its thousand special tokens for each text.
+        self._core = self.encoding._inner
+        self._named = [token for token in self.encoding.special_tokens_set if "reserved" not in token]
+        self.added = {token: self._core.encode(token, [token])[0] for token in self.encoding.special_tokens_set}
+        self.special_ids = frozenset(self.added.values())
+        self.size = max(self.special_ids) + 1
+
+    def encode(self, text: str) -> list[int]:
+        allowed = list(self.added) if "<|reserved_" in text else self._named
+        return [token for part in slices(text) for token in self._core.encode(part, allowed)]
+
+    def encode_literal(self, text: str) -> list[int]:
+        # The library holds the interpreter lock, so other threads run only between slices.
+        return [token for part in slices(text) for token in self._core.encode(part, [])]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return bytes(self._core.decode_bytes([token_id])) if token_id < self.size else b""

@@ -1,0 +1,41 @@
+"""Whether a finished call fits its tool's schema. The client gets it either way."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import regex
+from jsonschema import Draft202012Validator, ValidationError, validators
+from referencing import Registry
+
+from deployments.contracts.request import Tool
+from deployments.json_text import read_json
+
+Outcome = Literal["valid", "unknown_tool", "invalid_json", "schema_miss", "unchecked"]
+
+_PATTERN_SECONDS = 0.05
+
+
+def _pattern(_validator: Any, pattern: str, value: Any, _schema: Any) -> Iterator[ValidationError]:
+    """A client's pattern can take for ever, and `re` has no way to give up."""
+    if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_SECONDS):
+        yield ValidationError("The pattern does not match.")
+
+
+_Validator = validators.extend(Draft202012Validator, {"pattern": _pattern})
+
+
+def check_call(name: str, arguments: str, tools: list[Tool]) -> tuple[Outcome, str]:
+    """The outcome, and for a miss the path of the schema's keyword. Neither holds the model's text."""
+    tool = next((tool for tool in tools if tool.name == name), None)
+    if tool is None:
+        return "unknown_tool", ""
+    try:
+        value = read_json(arguments)
+    except ValueError:
+        return "invalid_json", ""
+    try:
+        # With an empty registry, a `$ref` to a URL fails instead of being fetched.
+        error = next(_Validator(tool.parameters, registry=Registry()).iter_errors(value), None)
+    except Exception:  # A broken schema can fail in any way.
+        return "unchecked", ""
+    return ("valid", "") if error is None else ("schema_miss", "/".join(map(str, error.absolute_schema_path)))

@@ -1,0 +1,70 @@
+"""The one parser: a streaming state machine, driven by a family's table.
+
+It is synchronous, does no I/O, looks at each character a bounded number of times, and gives the
+same result however its input is cut. Output that it cannot read comes back as text.
+"""
+
+from collections.abc import Callable, Collection
+
+from deployments.contracts.events import Ending, Event
+from deployments.contracts.prompt import Prompt
+from deployments.contracts.steps import FinishReason
+from deployments.families.base import Family
+from deployments.postprocess.parser.answer import Answer
+from deployments.postprocess.parser.calls import CallReader
+from deployments.postprocess.parser.channels import read_channels
+from deployments.postprocess.parser.inline import read_reasoning
+from deployments.postprocess.parser.names import Names
+from deployments.postprocess.parser.parts import Parts
+from deployments.postprocess.parser.reader import Reader, Reading
+
+
+class Parser:
+    def __init__(
+        self, family: Family, prompt: Prompt, tokens: Collection[str] | None, salt: Callable[[], bytes]
+    ) -> None:
+        """`tokens` are the spellings that will come through `feed_token`. With None, all input is text.
+
+        `salt` gives the bytes from which the next call's id is made.
+        """
+        self._reader = Reader(family, tokens)
+        names = Names(family.calls, prompt, salt)
+        self.parts = Parts(prompt, expects_calls=bool(names.tools))
+        self._machine = self._read(family, prompt, names)
+
+    def feed(self, text: str) -> None:
+        if text:
+            self._reader.feed(text)
+            next(self._machine, None)
+
+    def feed_token(self, spelling: str) -> None:
+        self._reader.feed_token(spelling)
+        next(self._machine, None)
+
+    def take(self) -> list[Event]:
+        events, self.parts.events = self.parts.events, []
+        return events
+
+    def finish(self, reason: FinishReason) -> Ending:
+        """End the input, and say why the reply ended."""
+        self._reader.end(was_cut=reason == "length")
+        next(self._machine, None)
+        self.parts.finish()
+        if self._reader.was_cut and self.parts.stop is None:
+            return "length"
+        return "tool_calls" if self.parts.calls else "stop"
+
+    def _read(self, family: Family, prompt: Prompt, names: Names) -> Reading[None]:
+        reader, parts = self._reader, self.parts
+        if prompt.start == "raw":
+            yield from Answer(family, prompt, reader, parts, None).plain_text(parts.text, ())
+        elif family.layout == "channels":
+            calls = CallReader(family.calls, reader, parts, names)
+            yield from read_channels(reader, parts, Answer(family, prompt, reader, parts, None), calls, names)
+        else:
+            inline = CallReader(family.calls, reader, parts, names) if names.tools else None
+            answer = Answer(family, prompt, reader, parts, inline)
+            if family.reasoning:
+                openers = inline.reasoning_enders if inline else ()
+                yield from read_reasoning(family.reasoning, prompt, reader, parts, answer, openers)
+            yield from answer.read()

@@ -1,0 +1,119 @@
+"""Reading the answer: text with calls in it, or one JSON value."""
+
+from deployments.contracts.prompt import Prompt
+from deployments.families.base import Family
+from deployments.postprocess.parser.calls import CallReader
+from deployments.postprocess.parser.json_scan import at_json, scan_json
+from deployments.postprocess.parser.parts import Parts
+from deployments.postprocess.parser.reader import Reader, Reading, Write, ignore
+
+FENCE = "```"
+
+
+def wants_json(prompt: Prompt) -> bool:
+    return prompt.shape.format is not None and prompt.shape.format.kind == "json_schema"
+
+
+def open_fence(reader: Reader) -> Reading[bool]:
+    """Consume the opening of a code fence around JSON, if one comes next."""
+    if not (yield from reader.take(FENCE)):
+        return False
+    yield from reader.take("json", "JSON")
+    yield from reader.space()
+    return True
+
+
+class Answer:
+    def __init__(self, family: Family, prompt: Prompt, reader: Reader, parts: Parts, calls: CallReader | None) -> None:
+        """`calls` is None where the text can hold none."""
+        self._family = family
+        self._prompt = prompt
+        self._reader = reader
+        self._parts = parts
+        self._calls = calls
+        self._triggers = calls.triggers if calls else ()
+        self._in_fence = False
+        self._in_quoted_reasoning = False
+        self._line_is_blank = True
+        self._last = ""
+
+    def read(self, enders: tuple[str, ...] = ()) -> Reading[None]:
+        """Read to the end of the input, or up to one of `enders`."""
+        if (yield from self._whole_reply(enders)):
+            yield from self.plain_text(ignore, enders)
+            return
+        reader, shape = self._reader, self._prompt.shape
+        # A call in a code fence is an example, unless the model had to call.
+        fences = (FENCE,) if self._calls and not shape.must_call else ()
+        markers = reader.markers_by_id(*self._triggers, *fences)
+        while (found := (yield from reader.until(markers, self._text))) is not None and found not in enders:
+            if self._calls and found in self._triggers and not self._in_fence:
+                yield from self._calls.read(found)
+                self._line_is_blank = True
+                continue
+            reader.skip()
+            if found == FENCE:
+                self._in_fence = self._line_is_blank and not self._in_fence
+            if found == FENCE or found in self._triggers or self._is_quoted(found) or self.keeps(found):
+                self._text(found)
+
+    def plain_text(self, write: Write, enders: tuple[str, ...]) -> Reading[str | None]:
+        """Pass on text, without the control tokens that mean nothing, up to one of `enders`."""
+        reader = self._reader
+        markers = reader.markers_by_id(*enders)
+        while (found := (yield from reader.until(markers, write))) is not None and found not in enders:
+            reader.skip()
+            if self.keeps(found):
+                write(found)
+        return found
+
+    def keeps(self, token: str) -> bool:
+        """Whether a control token that means nothing where it stands is shown all the same."""
+        return not self._prompt.output.skip_special_tokens or (not self._calls and token in self._family.call_tokens)
+
+    def _is_quoted(self, token: str) -> bool:
+        """Whether the answer talks about a marker: in code, or as a pair of reasoning markers after other text."""
+        reasoning = self._family.reasoning
+        if reasoning and token == reasoning.opener and self._last:
+            self._in_quoted_reasoning = True
+            return True
+        if reasoning and token == reasoning.closer and self._in_quoted_reasoning:
+            self._in_quoted_reasoning = False
+            return True
+        is_structure = token in self._family.call_tokens or (reasoning is not None and token == reasoning.closer)
+        return is_structure and (self._in_fence or self._last == "`")
+
+    def _text(self, text: str) -> None:
+        self._parts.text(text)
+        _, newline, line = text.rpartition("\n")
+        self._line_is_blank = (self._line_is_blank or bool(newline)) and not line.strip()
+        self._last = text[-1] if self._last or text.strip() else ""
+
+    def _whole_reply(self, enders: tuple[str, ...]) -> Reading[bool]:
+        """Read the JSON that the answer begins with, where that is a call or the answer. True if the rest is to go."""
+        reader, shape, calls = self._reader, self._prompt.shape, self._calls
+        may_be_call = calls is not None and (shape.must_call or not calls.triggers)
+        if not may_be_call and not wants_json(self._prompt):
+            return False
+        start = reader.position
+        yield from reader.space()
+        markers = reader.markers_by_id(*self._triggers)
+        while (found := (yield from reader.at(markers))) and found not in (*self._triggers, *enders):
+            reader.skip()
+            yield from reader.space()
+        is_fenced = (shape.must_call or wants_json(self._prompt)) and (yield from open_fence(reader))
+        opener = None if found else (yield from at_json(reader, "{", "[", '"'))
+        if calls and may_be_call and opener in ("{", "["):
+            if (yield from calls.read_bare()):
+                return is_fenced
+            if shape.tool_choice == "named" and shape.allowed_tools and opener == "{":
+                yield from calls.read_arguments(shape.allowed_tools[0])
+                return True
+        if wants_json(self._prompt) and opener:
+            yield from scan_json(reader, self._parts.text, enders)
+            return True
+        if wants_json(self._prompt) and is_fenced:
+            yield from self.plain_text(lambda text: self._parts.text(text.replace("\n", "")), (FENCE, *enders))
+            return True
+        reader.rewind(start)
+        return False

@@ -1,0 +1,113 @@
+"""Arguments that a model does not write as JSON, streamed on as JSON."""
+
+import json
+from typing import Any
+
+from deployments.families.calls import BareArguments, TaggedArguments
+from deployments.postprocess.parser.json_scan import escaped
+from deployments.postprocess.parser.reader import Reader, Reading, Write
+from deployments.postprocess.parser.values import Allowed, allowed_for
+
+
+class _Value:
+    """Gathers a value until its type is known, and streams it from then on."""
+
+    def __init__(self, allowed: Allowed, write: Write) -> None:
+        self._allowed = allowed
+        self._write = write
+        self._room = allowed.patience
+        self._pieces: list[str] | None = []
+
+    def add(self, text: str) -> None:
+        if self._pieces is None:
+            self._write(escaped(text))
+            return
+        self._pieces.append(text)
+        self._room -= len(text)
+        if self._room < 0:
+            self._write('"' + escaped("".join(self._pieces)))
+            self._pieces = None
+
+    def close(self) -> None:
+        self._write('"' if self._pieces is None else self._allowed.json("".join(self._pieces)))
+
+
+def _raw_until(reader: Reader, ends: tuple[str, ...], write: Write) -> Reading[str | None]:
+    """Raw text, in which any other marker is only its spelling."""
+    markers = reader.markers(*ends)
+    while (found := (yield from reader.until(markers, write))) is not None and found not in ends:
+        reader.skip()
+        write(found)
+    return found
+
+
+def read_tagged(
+    reader: Reader, form: TaggedArguments, closers: tuple[str, ...], parameters: dict[str, Any], write: Write
+) -> Reading[None]:
+    ends = (form.frame + form.after_value, form.after_value)
+    # Where values stand on lines of their own, the next tag also ends one whose closing tag is missing.
+    implicit = tuple(form.frame + marker for marker in (form.before_key, *closers)) if form.frame else ()
+    before = "{"
+    while True:
+        yield from reader.space()
+        if not (yield from reader.take(form.before_key)):
+            break
+        key: list[str] = []
+        if (yield from _raw_until(reader, (form.after_key,), key.append)) is None:
+            break
+        reader.skip()
+        name = "".join(key).strip()
+        write(f"{before}{json.dumps(name, ensure_ascii=False)}: ")
+        before = ", "
+        value = _Value((yield from _open_value(reader, form, parameters, name)), write)
+        found = yield from _raw_until(reader, ends + implicit, value.add)
+        if found is None and reader.was_cut:
+            return
+        value.close()
+        if found in ends:
+            reader.skip()
+    if not (reader.is_spent and reader.was_cut):
+        write("{}" if before == "{" else "}")
+
+
+def _open_value(reader: Reader, form: TaggedArguments, parameters: dict[str, Any], key: str) -> Reading[Allowed]:
+    typing = "schema"
+    if form.before_value:
+        yield from reader.space()
+        typing = form.before_value.get((yield from reader.take(*form.before_value)) or "", "schema")
+    if form.frame:
+        yield from reader.take(form.frame)
+    return (
+        allowed_for(parameters, key) if typing == "schema" else Allowed({"string"}) if typing == "string" else Allowed()
+    )
+
+
+def read_bare(reader: Reader, form: BareArguments, closers: tuple[str, ...], write: Write) -> Reading[None]:
+    """The object that comes next."""
+    markers = reader.markers(*"{}[],:", form.quote, *closers)
+    nesting: list[str] = []
+    at_key = False
+    word: list[str] = []
+    while (found := (yield from reader.until(markers, word.append))) is not None and found not in closers:
+        reader.skip()
+        if found == ":" and not at_key:
+            word.append(found)
+            continue
+        if text := "".join(word).strip():
+            write(json.dumps(text.strip('"'), ensure_ascii=False) if at_key else Allowed().json(text))
+        word.clear()
+        if found == form.quote:
+            write('"')
+            if (yield from _raw_until(reader, (form.quote,), lambda text: write(escaped(text)))) is None:
+                return
+            reader.skip()
+            write('"')
+        elif len(found) == 1:
+            write(found + " " if found in ",:" else found)
+            if found in "{[":
+                nesting.append(found)
+            elif found in "}]":
+                nesting.pop()
+            if not nesting:
+                return
+            at_key = found in "{," and nesting[-1] == "{"

@@ -1,0 +1,124 @@
+"""Reading calls in a family's syntax."""
+
+from deployments.families.calls import BareArguments, Calls, Envelope, Pieces, TaggedArguments
+from deployments.postprocess.parser.arguments import read_bare, read_tagged
+from deployments.postprocess.parser.envelopes import Envelopes
+from deployments.postprocess.parser.json_scan import at_json, scan_json
+from deployments.postprocess.parser.names import Names
+from deployments.postprocess.parser.parts import Parts
+from deployments.postprocess.parser.reader import Reader, Reading
+
+
+class CallReader:
+    def __init__(self, syntax: Calls, reader: Reader, parts: Parts, names: Names) -> None:
+        self._syntax = syntax
+        self._reader = reader
+        self._parts = parts
+        self._names = names
+        section = syntax.section or ((), ())
+        self._openers = syntax.spellings(*syntax.opening[:1])
+        self._section_openers = syntax.spellings(*section[0])
+        self._section_closers = syntax.spellings(*section[1])
+        self._closers = syntax.spellings(*syntax.closing, *section[1])
+        self.triggers = self._section_openers + self._openers
+        """What begins calls in the answer."""
+        self.reasoning_enders = self._section_openers or self._openers
+
+    def read(self, trigger: str) -> Reading[None]:
+        """Read on from a trigger that was just found. What turns out to be no call comes back as text."""
+        reader = self._reader
+        start = reader.position
+        if self._syntax.section is None:
+            if (yield from self._call()):
+                return
+        else:
+            if trigger in self._section_openers:
+                reader.skip()
+            while True:
+                yield from reader.space()
+                if (yield from reader.take(*self._section_closers)):
+                    return
+                if not (yield from self._call()):
+                    break
+                start = reader.position
+        # Half a header that the token limit cut off is neither a call nor something to show.
+        if not (reader.is_spent and reader.was_cut):
+            self._parts.text(reader.since(start))
+
+    def read_bare(self) -> Reading[bool]:
+        """Envelopes that no marker announces. If there are none, the input is left as it was."""
+        start = self._reader.position
+        found = yield from Envelopes(self._reader, self._parts, self._names, (), bare=True).read()
+        if not found:
+            self._reader.rewind(start)
+        return found
+
+    def read_arguments(self, name: str, enders: Pieces = ()) -> Reading[None]:
+        """A call of which only JSON arguments are left to read."""
+        self._parts.begin_call(self._names.new_call(name))
+        yield from self._json(enders)
+        self._parts.end_call()
+
+    def _call(self) -> Reading[bool]:
+        reader, syntax = self._reader, self._syntax
+        is_opened = yield from reader.take(*self._openers)
+        yield from reader.space()
+        # Whatever their own syntax, models fall back on the commonest.
+        if (yield from at_json(reader, "{", "[")):
+            found = yield from Envelopes(reader, self._parts, self._names, self._closers, bare=False).read()
+        else:
+            found = bool(is_opened) and not isinstance(syntax.arguments, Envelope) and (yield from self._named())
+        if found:
+            yield from self._pieces(syntax.closing)
+        return found
+
+    def _named(self) -> Reading[bool]:
+        reader, syntax = self._reader, self._syntax
+        yield from self._pieces(syntax.opening[1:])
+        header = yield from self._word()
+        if reader.is_spent and (reader.was_cut or header not in self._names.tools):
+            return False
+        if (name := self._names.resolve(header)) is None:
+            return False
+        written_id = (
+            (yield from self._word()) if syntax.id_marker and (yield from reader.take(syntax.id_marker)) else ""
+        )
+        self._parts.begin_call(self._names.new_call(name, written_id))
+        yield from self._pieces(syntax.after_name)
+        yield from reader.space()
+        form, write = syntax.arguments, self._parts.arguments
+        if isinstance(form, TaggedArguments):
+            yield from read_tagged(reader, form, self._closers, self._names.tools.get(name, {}), write)
+        elif isinstance(form, BareArguments) and (yield from at_json(reader, "{")):
+            yield from read_bare(reader, form, self._closers, write)
+        else:
+            yield from self._json(self._closers + self._openers)
+        self._parts.end_call()
+        return True
+
+    def _word(self) -> Reading[str]:
+        syntax = self._syntax
+        following = [piece for piece in syntax.after_name if piece.strip()][:1]
+        ends = ["\n", "{", *syntax.spellings(*following), *self._closers, *self._openers]
+        if isinstance(syntax.arguments, TaggedArguments):
+            ends.append(syntax.arguments.before_key)
+        if syntax.id_marker:
+            ends.append(syntax.id_marker)
+        word: list[str] = []
+        yield from self._reader.space()
+        yield from self._reader.until(self._reader.markers(*ends), word.append)
+        return "".join(word).strip()
+
+    def _json(self, enders: Pieces) -> Reading[None]:
+        reader = self._reader
+        yield from reader.space()
+        if (yield from at_json(reader, "{", "[")):
+            yield from scan_json(reader, self._parts.arguments, enders)
+        elif not (reader.is_spent and reader.was_cut):
+            self._parts.arguments("{}")
+
+    def _pieces(self, pieces: Pieces) -> Reading[None]:
+        for piece in pieces:
+            if piece.strip():
+                yield from self._reader.space()
+                yield from self._reader.take(*self._syntax.spellings(piece))

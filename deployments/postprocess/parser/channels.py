@@ -1,0 +1,66 @@
+"""A reply that is a series of messages, each with a header that names its channel and recipient."""
+
+import re
+
+from deployments.families.harmony import CALL, CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START
+from deployments.postprocess.parser.answer import Answer
+from deployments.postprocess.parser.calls import CallReader
+from deployments.postprocess.parser.json_scan import at_json
+from deployments.postprocess.parser.names import Names
+from deployments.postprocess.parser.parts import Parts
+from deployments.postprocess.parser.reader import Reader, Reading
+
+_BODY_ENDS = (END, CALL, START, CHANNEL)
+_HEADER_STARTS = (START, CHANNEL, CONSTRAIN, MESSAGE, "to=")
+_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
+_ANALYSIS = re.compile(re.escape(CHANNEL) + r"\s*analysis")
+
+
+def read_channels(reader: Reader, parts: Parts, answer: Answer, calls: CallReader, names: Names) -> Reading[None]:
+    while True:
+        start = reader.position
+        yield from reader.space()
+        found = yield from reader.at(reader.markers(*_HEADER_STARTS))
+        if reader.is_spent:
+            return
+        if found in (END, CALL):
+            reader.skip()
+        elif found not in _HEADER_STARTS:
+            reader.rewind(start)
+            yield from answer.read(_BODY_ENDS)
+        elif (header := (yield from _header(reader, parts))) is not None:
+            yield from _body(header, reader, parts, answer, calls, names)
+
+
+def _header(reader: Reader, parts: Parts) -> Reading[str | None]:
+    """None if no body follows. The words then come back as text, unless the token limit cut them off."""
+    start = reader.position
+    words: list[str] = []
+    while (found := (yield from reader.until(reader.markers(), words.append))) is not None:
+        reader.skip()
+        if found == MESSAGE:
+            return reader.since(start)
+        if found in (END, CALL):
+            break
+    if found is not None or not reader.was_cut:
+        parts.text("".join(words).removeprefix("assistant"))
+    return None
+
+
+def _body(header: str, reader: Reader, parts: Parts, answer: Answer, calls: CallReader, names: Names) -> Reading[None]:
+    recipient = match[1] if (match := _RECIPIENT.search(header)) else ""
+    is_function = recipient.startswith(FUNCTIONS) or recipient in names.tools
+    if names.tools and is_function and (name := names.resolve(recipient)):
+        start = reader.position
+        yield from reader.space()
+        if (yield from at_json(reader, "{", END, CALL)) or reader.is_spent:
+            yield from calls.read_arguments(name, _BODY_ENDS)
+            return
+        reader.rewind(start)
+    if _ANALYSIS.search(header):
+        parts.begin_reasoning()
+        yield from answer.plain_text(parts.reasoning, _BODY_ENDS)
+        parts.in_reasoning = False
+    else:
+        parts.begin_text()
+        yield from answer.read(_BODY_ENDS)

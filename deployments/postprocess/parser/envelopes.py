@@ -1,0 +1,108 @@
+"""Calls written as one JSON object: `{"name": "f", "arguments": {…}}`."""
+
+from contextlib import suppress
+
+from deployments.json_text import read_json
+from deployments.postprocess.parser.json_scan import at_json, scan_json
+from deployments.postprocess.parser.names import Names
+from deployments.postprocess.parser.parts import Parts
+from deployments.postprocess.parser.reader import Reader, Reading, Write
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
+
+
+def _string(text: str) -> str | None:
+    with suppress(ValueError):
+        if isinstance(value := read_json(text), str):
+            return value
+    return None
+
+
+class Envelopes:
+    """`bare` means that no marker announced a call, so that only an offered tool's envelope counts as one."""
+
+    def __init__(self, reader: Reader, parts: Parts, names: Names, enders: tuple[str, ...], bare: bool) -> None:
+        self._reader = reader
+        self._parts = parts
+        self._names = names
+        self._enders = enders
+        self._bare = bare
+
+    def read(self) -> Reading[bool]:
+        """One envelope or a list of them. If the first is none, nothing was written and the input is left anywhere."""
+        reader = self._reader
+        is_list = yield from reader.take("[")
+        yield from reader.space()
+        if not (yield from self._one()):
+            return False
+        while is_list or self._bare:
+            start = reader.position
+            yield from reader.space()
+            if is_list and (yield from reader.take("]")):
+                break
+            yield from reader.take(",", ";")
+            yield from reader.space()
+            if not (yield from self._one()):
+                if not (reader.is_spent and reader.was_cut):
+                    reader.rewind(start)
+                break
+        return True
+
+    def _one(self) -> Reading[bool]:
+        reader = self._reader
+        if not (yield from reader.take("{")):
+            return False
+        name: str | None = None
+        arguments: list[str] | None = None
+        streamed = False
+        while (key := (yield from self._key())) is not None:
+            if self._bare and not streamed and key not in _KEYS:
+                return False
+            value: list[str] = []
+            if key in _ARGUMENT_KEYS and name and not streamed and (yield from at_json(reader, "{")):
+                streamed = True
+                self._parts.begin_call(self._names.new_call(name))
+                yield from scan_json(reader, self._parts.arguments, self._enders)
+                continue
+            yield from self._value(value.append)
+            if key in _ARGUMENT_KEYS:
+                arguments = value
+            elif key == "name" and not streamed and (name := self._name("".join(value))) is None:
+                return False
+        is_closed = yield from reader.take("}")
+        if not streamed:
+            if name is None or not is_closed or (self._bare and arguments is None):
+                return False
+            text = "".join(arguments or ()).strip()
+            self._parts.begin_call(self._names.new_call(name))
+            # Some models quote the arguments once more, as the API does.
+            self._parts.arguments(text if text.startswith("{") else _string(text) or "{}")
+        self._parts.end_call()
+        return True
+
+    def _name(self, text: str) -> str | None:
+        name = _string(text) or ""
+        return (name if name in self._names.tools else None) if self._bare else self._names.resolve(name)
+
+    def _key(self) -> Reading[str | None]:
+        reader = self._reader
+        yield from reader.space()
+        yield from reader.take(",")
+        yield from reader.space()
+        if not (yield from at_json(reader, '"')):
+            return None
+        text: list[str] = []
+        yield from scan_json(reader, text.append)
+        yield from reader.space()
+        if not (yield from reader.take(":")):
+            return None
+        yield from reader.space()
+        return _string("".join(text))
+
+    def _value(self, write: Write) -> Reading[None]:
+        reader = self._reader
+        if (yield from at_json(reader, "{", "[", '"')):
+            yield from scan_json(reader, write, self._enders)
+        else:
+            yield from reader.until(reader.markers(",", "}", *self._enders), write)

@@ -1,0 +1,57 @@
+"""Which tool a call names, and the id that the client gets for it."""
+
+import hashlib
+import re
+from collections.abc import Callable
+
+from deployments.contracts.prompt import Prompt
+from deployments.families.calls import Calls
+from deployments.postprocess.parser.parts import Call
+
+_NAME = re.compile(r"[\w.\-]{1,128}")
+_DECORATED = re.compile(r"(?:functions\.)?(.*?)(?::\d+)?")
+_AFTER_NAME = re.compile(r"[:_]?\d*|json")
+_NINE = re.compile(r"[a-zA-Z0-9]{9}")
+
+
+class Names:
+    def __init__(self, syntax: Calls, prompt: Prompt, salt: Callable[[], bytes]) -> None:
+        self.tools = {tool.name: tool.parameters for tool in prompt.shape.callable(prompt.tools)}
+        self._ids = syntax.ids
+        self._index = prompt.past_calls
+        self._salt = salt
+        self._given: set[str] = set()
+
+    def resolve(self, header: str) -> str | None:
+        """The name in a header such as `functions.f:0`. One that was not offered passes, for the client to refuse."""
+        header = header.strip()
+        if header in self.tools:
+            return header
+        if len(header) > 256 or (decorated := _DECORATED.fullmatch(header)) is None:
+            return None
+        name = decorated[1]
+        if name in self.tools:
+            return name
+        if self._ids == "in_name" and name != header and ":" in header:
+            return name if _NAME.fullmatch(name) else None
+        # The header has lost its punctuation, or has its content type glued on.
+        rest = re.sub("^functions[._]?", "", header)
+        if rest != header:
+            for known in sorted(self.tools, key=len, reverse=True):
+                if rest.startswith(known) and _AFTER_NAME.fullmatch(rest, len(known)):
+                    return known
+        elif self._ids == "in_name":
+            # The model imitated a foreign id, which names nothing.
+            return next(iter(self.tools)) if len(self.tools) == 1 and _NAME.fullmatch(header) else None
+        return name if _NAME.fullmatch(name) else None
+
+    def new_call(self, name: str, written_id: str = "") -> Call:
+        index, self._index = self._index, self._index + 1
+        if self._ids == "in_name":
+            return Call(f"functions.{name}:{index}", name)
+        digest = hashlib.sha256(b"%d:%s" % (index, self._salt())).hexdigest()
+        if self._ids == "none":
+            return Call(f"call_{digest[:24]}", name)
+        call_id = written_id if _NINE.fullmatch(written_id) and written_id not in self._given else digest[:9]
+        self._given.add(call_id)
+        return Call(call_id, name)

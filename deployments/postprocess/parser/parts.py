@@ -1,0 +1,117 @@
+"""The parser's output: parts that start, grow and end, without the whitespace that only frames them."""
+
+from dataclasses import dataclass, field
+
+from deployments.contracts.events import Event, PartDelta, PartEnd, PartKind, PartStart
+from deployments.contracts.prompt import Prompt
+from deployments.postprocess.stop_strings import StopStrings
+
+
+@dataclass
+class Call:
+    id: str
+    name: str
+    arguments: list[str] = field(default_factory=list)
+
+
+class _Framed:
+    """One kind of text, with its outer whitespace held back until it is known to stand between words."""
+
+    def __init__(self, trailing: str) -> None:
+        self.leading = ""
+        """The characters to drop before the next word."""
+        self.held: list[str] = []
+        self.begun = False
+        self._trailing = trailing
+
+    def release(self, text: str) -> str:
+        if self.leading:
+            text = text.lstrip(self.leading)
+            self.leading = "" if text else self.leading
+        if not (body := text.rstrip(self._trailing)):
+            self.held += [text] if text else []
+            return ""
+        self.begun = True
+        released = "".join(self.held) + body if self.held else body
+        self.held = [text[len(body) :]] if len(body) < len(text) else []
+        return released
+
+    def new_paragraph(self) -> None:
+        self.leading = "\n"
+        self.held = ["\n"] if self.begun else []
+
+
+class Parts:
+    def __init__(self, prompt: Prompt, expects_calls: bool) -> None:
+        self.events: list[Event] = []
+        self.calls: list[Call] = []
+        self.may_stop = True
+        self.stop: str | None = None
+        """The stop string that ended the answer. Nothing is written after it."""
+        self.in_reasoning = False
+        self._stops = StopStrings(prompt.output.stop, prompt.output.include_stop) if prompt.output.stop else None
+        self._most_calls = None if prompt.shape.parallel_calls else 1
+        self._open: PartKind | None = None
+        self._reasoning = _Framed("\n")
+        self._text = _Framed(" \t\r\n" if expects_calls else "")
+
+    def begin_reasoning(self) -> None:
+        self.in_reasoning = True
+        self._reasoning.new_paragraph()
+
+    def reasoning(self, text: str) -> None:
+        self._write("reasoning", self._reasoning.release(text))
+
+    def begin_text(self) -> None:
+        """After reasoning, or in a message of its own."""
+        self.in_reasoning = False
+        self._text.new_paragraph()
+
+    def text(self, text: str) -> None:
+        self._answer(self._text.release(text))
+
+    def begin_call(self, call: Call) -> None:
+        self.in_reasoning = False
+        self._close()
+        text = self._text
+        text.held = text.held if text.begun else []
+        text.leading = " \t\r\n" if text.held or not text.begun else ""
+        if self.stop is None and len(self.calls) != self._most_calls:
+            self.calls.append(call)
+            self.events.append(PartStart("tool_call", call.id, call.name))
+            self._open = "tool_call"
+
+    def arguments(self, text: str) -> None:
+        if text and self._open == "tool_call":
+            self.calls[-1].arguments.append(text)
+            self.events.append(PartDelta(text))
+
+    def end_call(self) -> None:
+        self._close()
+
+    def finish(self) -> None:
+        if self._open == "text" or not (self.calls or self._reasoning.begun):
+            self._answer("".join(self._text.held))
+        self._close()
+
+    def _answer(self, text: str) -> None:
+        if self._stops is None:
+            self._write("text", text)
+        elif self.stop is None:
+            self._write("text", self._stops.feed(text, self.may_stop))
+            self.stop = self._stops.found
+
+    def _write(self, kind: PartKind, text: str) -> None:
+        if text and self.stop is None:
+            if self._open != kind:
+                self._close(flush=kind != "text")
+                self._open = kind
+                self.events.append(PartStart(kind))
+            self.events.append(PartDelta(text))
+
+    def _close(self, flush: bool = True) -> None:
+        if flush and self._stops is not None:
+            self._write("text", self._stops.flush())
+        if self._open is not None:
+            self._open = None
+            self.events.append(PartEnd())

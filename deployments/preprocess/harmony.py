@@ -1,0 +1,109 @@
+"""Rendering a conversation for gpt-oss with the Harmony library, which its Jinja template does not equal."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import openai_harmony as harmony
+
+from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.prompt import Start
+from deployments.contracts.request import Conversation, Message
+from deployments.families.harmony import CONSTRAIN, FUNCTIONS
+from deployments.model.harmony_tokenizer import HarmonyTokenizer
+from deployments.model.loading import Model
+from deployments.preprocess.chat import template_variables
+from deployments.preprocess.history import answered_calls
+
+_EFFORTS = {
+    **dict.fromkeys(("none", "minimal", "low"), harmony.ReasoningEffort.LOW),  # Its reasoning cannot be turned off.
+    "medium": harmony.ReasoningEffort.MEDIUM,
+    **dict.fromkeys(("high", "xhigh", "max"), harmony.ReasoningEffort.HIGH),
+}
+
+
+def _header(role: harmony.Role, name: str | None = None, **fields: str) -> harmony.Message:
+    return harmony.Message(author=harmony.Author(role=role, name=name), content=[], **fields)
+
+
+def _system(variables: dict[str, Any]) -> harmony.Message:
+    effort = variables.get("reasoning_effort", "low" if variables.get("enable_thinking") is False else "medium")
+    if not isinstance(effort, str) or effort not in _EFFORTS:
+        raise InvalidRequest(f"`reasoning_effort` must be one of {', '.join(_EFFORTS)}.", "reasoning_effort")
+    content = harmony.SystemContent.new().with_reasoning_effort(_EFFORTS[effort])
+    if identity := variables.get("model_identity"):
+        content = content.with_model_identity(str(identity))
+    if date := variables.get("current_date"):
+        content = content.with_conversation_start_date(str(date))
+    return harmony.Message.from_role_and_content(harmony.Role.SYSTEM, content)
+
+
+def _developer(instructions: list[str], conversation: Conversation) -> list[harmony.Message]:
+    if (form := conversation.format) is not None and form.kind == "json_schema":
+        schema = json.dumps(form.value, ensure_ascii=False, separators=(",", ":"))
+        instructions = [*instructions, f"# Response Formats\n\n## {form.name or 'answer'}\n\n{schema}"]
+    content = harmony.DeveloperContent.new()
+    if text := "\n\n".join(filter(None, instructions)):
+        content = content.with_instructions(text)
+    if tools := [harmony.ToolDescription.new(t.name, t.description, t.parameters) for t in conversation.tools]:
+        content = content.with_function_tools(tools)
+    return [harmony.Message.from_role_and_content(harmony.Role.DEVELOPER, content)] if text or tools else []
+
+
+def _turns(messages: list[Message], is_open: bool) -> Iterator[tuple[harmony.Message, str]]:
+    """The header and the body of each message."""
+    answered = answered_calls(messages)
+    finished = messages[:-1] if is_open else messages
+    answers = [
+        place for place, message in enumerate(finished) if message.role == "assistant" and not message.tool_calls
+    ]
+    for place, message in enumerate(messages):
+        if message.role == "assistant":
+            # Only the reasoning of the tool loop in progress is kept.
+            yield from _assistant(message, keep_reasoning=not answers or place > answers[-1])
+        elif message.role == "tool":
+            call = messages[answered[place][0]].tool_calls[answered[place][1]] if place in answered else None
+            name = FUNCTIONS + (call.name if call else message.name or "unknown")
+            yield _header(harmony.Role.TOOL, name, channel="commentary", recipient="assistant"), message.content
+        elif message.role == "system":
+            yield _header(harmony.Role.DEVELOPER), f"# Instructions\n\n{message.content}"
+        else:
+            yield _header(harmony.Role.USER, message.name or None), message.content
+
+
+def _assistant(message: Message, keep_reasoning: bool) -> Iterator[tuple[harmony.Message, str]]:
+    role = harmony.Role.ASSISTANT
+    if message.reasoning and keep_reasoning:
+        yield _header(role, channel="analysis"), message.reasoning
+    if message.content or not message.tool_calls:
+        yield _header(role, channel="commentary" if message.tool_calls else "final"), message.content
+    for call in message.tool_calls:
+        recipient = FUNCTIONS + call.name
+        yield _header(role, channel="commentary", recipient=recipient, content_type=f"{CONSTRAIN}json"), call.arguments
+
+
+class HarmonyRenderer:
+    """Client text never passes through a search for markers, so it needs no guard."""
+
+    def __init__(self, model: Model, tokenizer: HarmonyTokenizer) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+
+    def render(self, conversation: Conversation) -> str:
+        return self._tokenizer.decode(self.encode(conversation)[0])
+
+    def encode(self, conversation: Conversation) -> tuple[list[int], Start]:
+        encoding, messages = self._tokenizer.encoding, conversation.messages
+        count = next((place for place, message in enumerate(messages) if message.role != "system"), len(messages))
+        system = _system(template_variables(self._model, conversation))
+        head = [system, *_developer([message.content for message in messages[:count]], conversation)]
+        token_ids = encoding.render_conversation(harmony.Conversation.from_messages(head))
+        for header, body in _turns(messages[count:], conversation.ending == "open_turn"):
+            # The library holds the interpreter lock for a whole call, so bodies are encoded apart, in slices.
+            *opening, end = encoding.render(header)
+            token_ids += [*opening, *self._tokenizer.encode_literal(body), end]
+        if conversation.ending == "open_turn":
+            return token_ids[:-1], "content"
+        if conversation.ending == "new_turn":
+            token_ids += self._tokenizer.encode("<|start|>assistant")
+        return token_ids, "either"

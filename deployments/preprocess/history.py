@@ -1,0 +1,102 @@
+"""Past calls and their results, paired and named as the family's prompts need them."""
+
+import hashlib
+import re
+from collections import defaultdict, deque
+
+from msgspec.structs import replace
+
+from deployments.contracts.request import Message, ToolCall
+from deployments.families.calls import Calls
+
+_IN_NAME = re.compile(r"functions\.(.+):(\d{1,9})")
+_NINE = re.compile(r"[a-zA-Z0-9]{9}")
+
+
+def _nine_characters(call_id: str) -> str:
+    return call_id if _NINE.fullmatch(call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _next_index(call: ToolCall, index: int) -> int:
+    """A history whose start was trimmed has ids that are higher than its count of calls."""
+    return max(index, int(match[2])) + 1 if (match := _IN_NAME.fullmatch(call.id)) else index + 1
+
+
+def next_call_index(messages: list[Message]) -> int:
+    index = 0
+    for message in messages:
+        for call in message.tool_calls:
+            index = _next_index(call, index)
+    return index
+
+
+def answered_calls(messages: list[Message]) -> dict[int, tuple[int, int]]:
+    """For each tool message that answers a call: the places of that call's message, and of the call in it.
+
+    Clients reuse ids across turns and even within one, so a result answers the latest turn's first open call.
+    """
+    answered = {}
+    open_calls: dict[str, deque[tuple[int, int]]] = {}
+    for place, message in enumerate(messages):
+        turn: dict[str, deque[tuple[int, int]]] = defaultdict(deque)
+        for position, call in enumerate(message.tool_calls):
+            turn[call.id].append((place, position))
+        open_calls |= turn
+        if message.role == "tool" and (waiting := open_calls.get(message.tool_call_id or "")):
+            answered[place] = waiting.popleft() if len(waiting) > 1 else waiting[0]
+    return answered
+
+
+def fit_history(messages: list[Message], syntax: Calls) -> list[Message]:
+    """Give calls the family's own kind of id, or where it has none put results in the order of their calls."""
+    answered = answered_calls(messages)
+    if syntax.ids == "none":
+        return _in_call_order(messages, answered)
+    fitted: list[Message] = []
+    index = 0
+    for place, message in enumerate(messages):
+        calls = []
+        for call in message.tool_calls:
+            if syntax.ids == "nine_characters":
+                call_id = _nine_characters(call.id)
+            else:
+                # The template prints the id in place of the name, and the model would imitate a foreign one.
+                is_own = (match := _IN_NAME.fullmatch(call.id)) is not None and match[1] == call.name
+                call_id = call.id if is_own else f"functions.{call.name}:{index}"
+            calls.append(replace(call, id=call_id))
+            index = _next_index(call, index)
+        result_id = message.tool_call_id
+        if place in answered:
+            result_id = fitted[answered[place][0]].tool_calls[answered[place][1]].id
+        elif result_id is not None and syntax.ids == "nine_characters":
+            result_id = _nine_characters(result_id)
+        fitted.append(replace(message, tool_calls=calls, tool_call_id=result_id))
+    return fitted
+
+
+def _in_call_order(messages: list[Message], answered: dict[int, tuple[int, int]]) -> list[Message]:
+    keys = []
+    run = 0
+    for place in range(len(messages)):
+        if place not in answered:
+            run = place
+        keys.append((run, answered.get(place, (-1, 0)), place))
+    return [messages[place] for *_, place in sorted(keys)]
+
+
+def one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """For a template that refuses two calls in a message: each call becomes a turn, followed by its results."""
+    answered = answered_calls(messages)
+    results: dict[tuple[int, int], list[Message]] = defaultdict(list)
+    for place, call in answered.items():
+        results[call].append(messages[place])
+    split = []
+    for place, message in enumerate(messages):
+        for position, single in enumerate(message.tool_calls):
+            turn = (
+                replace(message, tool_calls=[single]) if not position else Message("assistant", "", tool_calls=[single])
+            )
+            split += [turn, *results[place, position]]
+        if not message.tool_calls and place not in answered:
+            split.append(message)
+    return split

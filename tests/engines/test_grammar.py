@@ -1,0 +1,154 @@
+import json
+import random
+
+import jsonschema
+import pytest
+import torch
+
+from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.steps import Step
+from deployments.families import FAMILIES
+from deployments.generate.grammar.builder import build_grammar
+from deployments.generate.stop_tokens import end_token_ids
+from deployments.postprocess.choice import Choice
+from deployments.postprocess.parsed import gather
+from deployments.preprocess.preprocessor import Preprocessor
+from serve_app.api.chat.reader import read_chat
+from tests.support.grammars import accepts, matcher
+from tests.support.models import load
+from tests.support.published import with_markers
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "n": {"type": "integer", "minimum": 0, "maximum": 9},
+        "e": {"enum": ["x", "1"]},
+        "b": {"type": "boolean"},
+    },
+    "required": ["n", "e"],
+}
+TOOLS = {"tools": [{"function": {"name": "f", "parameters": SCHEMA}}, {"function": {"name": "g"}}]}
+NAMED = {"tool_choice": {"type": "function", "function": {"name": "g"}}}
+ONLY_F = {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [TOOLS["tools"][0]]}}}
+JSON = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
+F = '<tool_call>\n{"name": "f", "arguments": {"n": 1, "e": "x"}}\n</tool_call>'
+G = '<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>'
+THOUGHT = "<think>one two three</think>\n\n"
+
+
+def prepare(model, request, start="either"):
+    prompt = Preprocessor(model).prepare(read_chat({"prompt": "Hi"} | request).request("m"))
+    prompt.start = start
+    return prompt
+
+
+@pytest.fixture(scope="module", params=["tokens", "text"])
+def qwen3(request, tmp_path_factory):
+    """With its markers as tokens, and as ordinary text."""
+    return load(
+        with_markers(tmp_path_factory.mktemp("m"), "qwen3") if request.param == "tokens" else None, family="qwen3"
+    )
+
+
+@pytest.mark.parametrize(
+    ("request_", "good", "bad"),
+    [
+        (
+            TOOLS,
+            ["", "Hi {", THOUGHT + "So. " + F + "\n" + G + " Done."],
+            [F.replace("1", "10"), G.replace('"g"', '"h"')],
+        ),
+        (TOOLS | {"parallel_tool_calls": False}, [F], [F + "\n" + G]),
+        (TOOLS | {"tool_choice": "none"}, [THOUGHT + "Hi"], [G]),
+        (TOOLS | {"tool_choice": "required"}, [F + "\n" + G, THOUGHT + G, "<think>a" + G], ["", THOUGHT, "Hi" + G]),
+        (TOOLS | NAMED, [THOUGHT + G], [F, G + "\n" + G]),
+        (TOOLS | ONLY_F, ["Hi", F], [G]),
+        (JSON, ['{"n": 1, "e": "x"}', THOUGHT + '{"n":1,"e":"1"}'], ['{"n": 1}', "Hi", THOUGHT]),
+        (JSON | TOOLS, ['{"n": 1, "e": "x"}', THOUGHT + G], ["Hi"]),
+        ({"response_format": {"type": "json_object"}}, ['{"a": [1]}'], ["[1]", "{" + " " * 50 + "}"]),
+        ({"structured_outputs": {"regex": "a+"}}, ["aa", THOUGHT + "a"], ["b"]),
+        ({"structured_outputs": {"choice": ["ebb", "flood"]}}, [THOUGHT + "flood"], ["eb"]),
+        ({"structured_outputs": {"grammar": 'root ::= "a" | "b"'}}, ["b"], ["c"]),
+        ({"structured_outputs": {"grammar": 'start: "a" | "b"'}}, ["b"], ["c"]),
+        ({"structured_outputs": {"json": json.dumps({"type": "boolean"})}}, ["true"], ["1"]),
+        (
+            {
+                "response_format": {
+                    "type": "structural_tag",
+                    "triggers": ["<a"],
+                    "structures": [{"begin": "<a>", "schema": {"type": "integer"}, "end": "</a>"}],
+                }
+            },
+            ["so <a>1</a>"],
+            ["so <a>x</a>"],
+        ),
+        (
+            {"thinking_token_budget": 4},
+            ["Hi", "<think>one</think> and so on and on"],
+            ["<think>" + "one two " * 4 + "</think>"],
+        ),
+        (TOOLS | {"thinking_token_budget": 4}, ["<think>one</think>So." + G], ["<think>" + "one two " * 4]),
+    ],
+)
+def test_what_a_grammar_allows(qwen3, request_, good, bad):
+    prompt = prepare(qwen3, request_)
+    assert {text: accepts(qwen3, prompt, text) for text in good + bad} == {text: text in good for text in good + bad}
+
+
+def test_open_reasoning_is_closed_before_the_answer_or_skipped_by_json(qwen3):
+    prompt, answer = prepare(qwen3, JSON, "reasoning"), '{"n": 1, "e": "x"}'
+    assert [accepts(qwen3, prompt, text) for text in ("Hm.</think>" + answer, answer, "Hm.")] == [True, True, False]
+    assert not accepts(qwen3, prepare(qwen3, JSON, "content"), THOUGHT + answer)
+
+
+@pytest.mark.parametrize("broken", [{"properties": {"a": {"$ref": "#/$defs/absent"}}}, {"type": "string"}])
+def test_a_schema_that_does_not_compile(qwen3, broken):
+    def tools(**more):
+        return {"tools": [TOOLS["tools"][0], {"function": {"name": "g", "parameters": broken, **more}}]}
+
+    prompt = prepare(qwen3, tools())
+    assert accepts(qwen3, prompt, G.replace("{}", '{"any": [1]}'))
+    assert not accepts(qwen3, prompt, G.replace("{}", "[]"))
+    assert not accepts(qwen3, prompt, F.replace("1", "10"))
+    with pytest.raises(InvalidRequest, match=r"`tools\[1\]` is strict"):
+        build_grammar(qwen3, prepare(qwen3, tools(strict=True)))
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/$defs/absent"}}}},
+        {"structured_outputs": {"regex": "("}},
+        {"structured_outputs": {"grammar": "root ::= absent"}},
+        {"structured_outputs": {"structural_tag": {"format": {"type": "nonsense"}}}},
+    ],
+)
+def test_a_format_that_does_not_compile_is_refused(request_):
+    with pytest.raises(InvalidRequest, match="cannot be compiled") as raised:
+        build_grammar(load(), prepare(load(), request_))
+    assert raised.value.param in request_
+
+
+def random_reply(model, prompt, seed):
+    """What a model with no opinion would write under the grammar."""
+    chance, follower, end_ids = random.Random(seed), matcher(model, prompt), end_token_ids(model)
+    token_ids = []
+    while not token_ids or token_ids[-1] not in end_ids:
+        allowed = (follower.restricted(torch.zeros(model.vocabulary_size)) == 0).nonzero().flatten()
+        token_ids.append(int(allowed[chance.randrange(len(allowed))]))
+        follower.accept(token_ids[-1])
+        assert len(token_ids) < 3000
+    events = Choice(model, prompt, prompt.sequences[0]).feed(Step(0, token_ids, "stop")).events
+    return gather(events, events[-1].reason)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_whatever_the_grammar_allows_parses_and_fits(family, tmp_path):
+    model = load(with_markers(tmp_path, family), family=family)
+    budget = {"thinking_token_budget": 3}
+    for seed, start in enumerate(["either", "reasoning", "either", "content"] * 2):
+        parsed = random_reply(model, prepare(model, TOOLS | budget | {"tool_choice": "required"}, start), seed)
+        assert (parsed.finish_reason, parsed.content) == ("tool_calls", None)
+        for call in parsed.tool_calls:
+            jsonschema.validate(json.loads(call.arguments), {"f": SCHEMA, "g": {"const": {}}}[call.name])
+        jsonschema.validate(json.loads(random_reply(model, prepare(model, JSON | budget, start), seed).content), SCHEMA)

@@ -1,0 +1,71 @@
+"""Every publisher's template as a model that loads."""
+
+import json
+
+from deployments.families import FAMILIES as KNOWN
+from deployments.model.loading import read_templates
+from deployments.model.tokenizer import TokenizerConfig
+from tests.support.models import KIMI, QWEN, load, reference, variant
+
+FAMILIES = {
+    "NousResearch--Hermes-3-Llama-3.1-8B": "hermes",
+    "Qwen--Qwen2.5-7B-Instruct": "hermes",
+    "Qwen--Qwen3-30B-A3B": "qwen3",
+    "Qwen--Qwen3-30B-A3B-Thinking-2507": "qwen3",
+    "Qwen--Qwen3-4B-Instruct-2507": "hermes",
+    "Qwen--Qwen3-Coder-480B-A35B-Instruct": "qwen3_coder",
+    "Qwen--Qwen3.5-0.8B": "qwen3_coder",
+    "Qwen--Qwen3.5-35B-A3B": "qwen3_coder",
+    "deepseek-ai--DeepSeek-R1": "deepseek_r1",
+    "deepseek-ai--DeepSeek-R1-Distill-Qwen-14B": "deepseek_r1",
+    "deepseek-ai--DeepSeek-V3.1": "deepseek_v31",
+    "deepseek-ai--DeepSeek-V3.2": "deepseek_v32",
+    "google--gemma-4-31B-it": "gemma4",
+    "meta-llama--Llama-3.1-8B-Instruct": "llama3",
+    "meta-llama--Llama-3.3-70B-Instruct": "llama3",
+    "mistralai--Ministral-3-14B-Reasoning-2512": "mistral",
+    "mistralai--Mistral-7B-Instruct-v0.3": "mistral",
+    "mistralai--Mistral-Nemo-Instruct-2407": "mistral",
+    "mistralai--Mistral-Small-3.2-24B-Instruct-2506": "mistral",
+    "moonshotai--Kimi-K2-Instruct": "kimi_k2",
+    "moonshotai--Kimi-K2-Thinking": "kimi_k2",
+    "moonshotai--Kimi-K2.5": "kimi_k2",
+    "openai--gpt-oss-20b": "harmony",
+    "zai-org--GLM-4.5": "glm45",
+    "zai-org--GLM-4.6": "glm45",
+    "zai-org--GLM-4.7-Flash": "glm47",
+}
+
+
+def with_markers(folder, family, templates=None, named=None):
+    """SmolLM2's vocabulary with made-up tokens for a family's markers, since most real ones are not at hand."""
+    table, known = KNOWN[family], load().tokenizer
+    added = {
+        known.size + index: {"content": marker, "special": marker in table.end_tokens, "normalized": False}
+        for index, marker in enumerate(m for m in table.markers + table.inner_tokens if m not in known.added)
+    }
+    config = {"eos_token": (*table.end_tokens, "<|im_end|>")[0], **(named or {}), "added_tokens_decoder": added}
+    config["chat_template"] = [
+        {"name": name, "template": text} for name, text in (templates or known_templates()).items()
+    ]
+    return variant(folder, tokenizer_config=config, special_tokens_map=None, config=None, generation_config=None)
+
+
+def known_templates():
+    return load().templates
+
+
+def load_published(name, folder):
+    source = reference(name)
+    templates = read_templates(source)
+    if FAMILIES[name] == "harmony":
+        return load(source)
+    if name.startswith("moonshotai") or (name.startswith("Qwen") and "Qwen3.5" not in name):
+        base = reference(KIMI if name.startswith("moonshotai") else QWEN)
+        own = source if (source / "tokenizer_config.json").exists() else base
+        variant(
+            folder, base, chat_template=None, tokenizer_config=json.loads((own / "tokenizer_config.json").read_bytes())
+        )
+        (folder / "chat_template.jinja").write_text(templates["default"])
+        return load(folder)
+    return load(with_markers(folder, FAMILIES[name], templates, TokenizerConfig(source).named))
