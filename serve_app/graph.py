@@ -18,12 +18,17 @@ logger = logging.getLogger("ray.serve")
 
 Result = TypeVar("Result")
 
+MAX_BACKLOG = 100_000
+"""How many tokens and log-probabilities may wait for a client. No back-pressure reaches the engine."""
+
 
 class Reply:
     """One request's batches of events, gathered until its writer takes them."""
 
-    def __init__(self) -> None:
+    def __init__(self, cancel: Callable[[], None]) -> None:
+        self._cancel = cancel
         self._batches: list[Batch] = []
+        self._backlog = 0
         self._accepted = False
         self._ended = False
         self._error: BatonError | None = None
@@ -34,6 +39,11 @@ class Reply:
             self._accepted = True
         else:
             self._batches.append(item)
+            self._backlog += len(item.token_ids) + (sum(1 + len(e.top) for e in item.logprobs) if item.logprobs else 0)
+            if self._backlog > MAX_BACKLOG:
+                self._batches.clear()
+                self._cancel()
+                self.end(Unavailable("The reply was cancelled, because the client did not read it."))
         self._changed.set()
 
     def end(self, error: BatonError | None) -> None:
@@ -58,7 +68,7 @@ class Reply:
         """Whatever has gathered, which may be nothing. None at the end. A failure is raised after the last batch."""
         if not self._batches and not self._ended:
             await self._change()
-        batches, self._batches = self._batches, []
+        batches, self._batches, self._backlog = self._batches, [], 0
         if batches or not self._ended:
             return batches
         if self._error is not None:
@@ -108,8 +118,8 @@ class Graph:
     @asynccontextmanager
     async def reply(self, prompt: Prompt) -> AsyncIterator[Reply]:
         """Entered once the engine has accepted the prompt. Leaving early cancels the generation."""
-        reply = Reply()
-        key = self._receiver.open(self._reply, prompt, reply)
+        reply = Reply(lambda: self._receiver.cancel(key))
+        key: int = self._receiver.open(self._reply, prompt, reply)
         try:
             await reply.accepted()
             yield reply

@@ -8,6 +8,7 @@ from starlette.applications import Starlette
 
 from deployments.contracts.model import ModelSpec
 from deployments.handles import remote_method
+from serve_app.api.gate import Gate
 from serve_app.api.routes import make_app
 from serve_app.graph import Graph
 from serve_app.readiness import Readiness
@@ -24,6 +25,7 @@ class Ingress:
         postprocess: DeploymentHandle[Any],
     ) -> None:
         self._settings = settings
+        self._gate = Gate()
         self._graph = Graph(
             specs,
             prepare=remote_method(preprocess, "prepare"),
@@ -34,4 +36,7 @@ class Ingress:
         )
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return make_app(self._graph, self._settings)
+        return make_app(self._graph, self._settings, self._gate)
+
+    async def drain(self) -> None:
+        await self._gate.drain()

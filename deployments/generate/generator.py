@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 
 from msgspec.structs import replace
 
+from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, GenerateItem, Step
 from deployments.generate.engines.base import Engine, Job
@@ -21,6 +22,9 @@ class Generator:
 
     async def generate(self, prompt: Prompt, send: Callable[[GenerateItem], None]) -> None:
         """Send `Accepted` once the engine has taken every sequence, and then their steps."""
+        allowed, stop_ids = prompt.decoding.allowed_token_ids, stop_token_ids(self._end_ids, prompt.decoding)
+        if allowed and prompt.decoding.min_tokens and stop_ids.issuperset(allowed):
+            raise InvalidRequest("`allowed_token_ids` has only stop tokens, which `min_tokens` forbids.", "min_tokens")
         grammar = await asyncio.to_thread(self._grammar, prompt) if self._needs_grammar(prompt) else None
         async with AsyncExitStack() as running:
             streams = [

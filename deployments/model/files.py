@@ -27,6 +27,8 @@ def locate(source: str, revision: str | None) -> Location:
     """Pin a folder to its absolute path, or a hub id to the commit that `revision` names now."""
     if (path := Path(source).expanduser()).is_dir():
         return Location(str(path.absolute()))
+    if path.is_file():
+        raise SettingsError(f"{source!r} is a file. Name the model's folder.")
     if source.startswith(("/", ".", "~")):
         raise SettingsError(f"The model folder {source!r} does not exist.")
     return Location(source, _download(source, revision, _SMALL_FILES).name)

@@ -19,6 +19,7 @@ logger = logging.getLogger("ray.serve")
 KEEP_ALIVE_S = 7.5
 """A keep-alive follows each such period in which nothing was sent, so no silence is twice as long."""
 
+_INLINE_BATCHES = 2000
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -51,7 +52,12 @@ async def whole_reply(graph: Graph, prompt: Prompt, writer: Writer) -> Response:
     async with graph.reply(prompt) as reply:
         while (more := await reply.take()) is not None:
             batches += more
-    return Json(writer.whole(batches))
+
+    def respond() -> Response:
+        return Json(writer.whole(batches))
+
+    is_large = len(batches) > _INLINE_BATCHES or prompt.decoding.logprobs is not None
+    return await asyncio.to_thread(respond) if is_large else respond()
 
 
 class StreamedReply(Response):

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -20,6 +21,7 @@ from serve_app.api.chat.reader import ChatBody, read_chat
 from serve_app.api.chat.writer import ChatWriter
 from serve_app.api.completions.reader import CompletionsBody, read_completions
 from serve_app.api.completions.writer import CompletionsWriter
+from serve_app.api.gate import Gate
 from serve_app.api.openai.errors import error_body, error_response
 from serve_app.api.responding import Json, StreamedReply, Writer, whole_reply
 from serve_app.api.tokens import DetokenizeBody, read_tokenize
@@ -105,7 +107,7 @@ async def _on_error(http: Request, error: Exception) -> Response:
     return error_response(error if isinstance(error, BatonError) else BatonError("The server failed on this request."))
 
 
-def make_app(graph: Graph, settings: Settings) -> Starlette:
+def make_app(graph: Graph, settings: Settings, gate: Gate) -> Starlette:
     routes = _Routes(graph, settings)
     return Starlette(
         routes=[
@@ -117,5 +119,6 @@ def make_app(graph: Graph, settings: Settings) -> Starlette:
             Route("/detokenize", routes.detokenize, methods=["POST"]),
             Route("/health", routes.health),
         ],
+        middleware=[Middleware(gate.middleware)],
         exception_handlers=dict.fromkeys((BatonError, HTTPException, Exception), _on_error),
     )

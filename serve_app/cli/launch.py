@@ -1,9 +1,11 @@
 """Deploying a Serve config and following its state. Unlike `serve run`, this notices a failure."""
 
+import asyncio
 import importlib.util
 import time
 import urllib.request
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
 
 from deployments.contracts.errors import SettingsError
 from deployments.model.files import weights
-from serve_app.app import gpus_needed
+from serve_app.app import DRAIN_S, gpus_needed
 from serve_app.cli.serve_config import IMPORT_PATH
 from serve_app.readiness import generate_name
 from serve_app.resolve import default_engine, resolve
@@ -108,10 +110,19 @@ class Launch:
         raise SettingsError("One of Ray's processes has died. Its logs say why.")
 
     def drain(self) -> None:
+        # Serve stops an application's deployments all at once, which would fail a request that is between two.
+        asyncio.run(self._drain_ingress())
         for app in self._config.applications:
             serve.delete(app.name, _blocking=False)
         while serve.status().applications:
             time.sleep(0.2)
+
+    async def _drain_ingress(self) -> None:
+        names = [app.name for app in self._config.applications if app.import_path == IMPORT_PATH]
+        drains = [serve.get_deployment_handle("Ingress", name).broadcast("drain") for name in names]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_S):
+                await asyncio.gather(*(drain.results_async() for drain in drains), return_exceptions=True)
 
     def _check(self, app: ApplicationStatusOverview) -> None:
         for name, stage in app.deployments.items():

@@ -3,6 +3,7 @@
 import argparse
 import signal
 import sys
+from contextlib import suppress
 from typing import Any
 
 from serve_app.cli.cluster import check_port, local_ray, private_settings
@@ -10,13 +11,13 @@ from serve_app.cli.serve_config import serve_config
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    with suppress(OSError):  # The terminal may have closed.
+        print(text, file=sys.stderr, flush=True)
 
 
 def serve(options: argparse.Namespace) -> None:
     config = serve_config(options)
-    signal.signal(signal.SIGINT, _interrupt)
-    signal.signal(signal.SIGTERM, _interrupt)
+    _catch_signals()
     with private_settings() as folder:
         from serve_app.cli.launch import Launch
 
@@ -25,7 +26,7 @@ def serve(options: argparse.Namespace) -> None:
         launch.fetch_models()
         say("Starting Ray")
         with local_ray(folder):
-            signal.signal(signal.SIGTERM, _interrupt)  # Ray has installed a handler that exits at once.
+            _catch_signals()  # Ray has installed a handler for SIGTERM that exits at once.
             try:
                 launch.deploy()
                 launch.wait_until_ready()
@@ -35,6 +36,13 @@ def serve(options: argparse.Namespace) -> None:
                 if launch.is_ready:
                     say("Finishing the running requests. Interrupt again to stop at once.")
                     launch.drain()
+
+
+def _catch_signals() -> None:
+    signal.signal(signal.SIGINT, _interrupt)
+    signal.signal(signal.SIGTERM, _interrupt)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As `nohup` has it.
+        signal.signal(signal.SIGHUP, _interrupt)
 
 
 def _interrupt(*_: Any) -> None:

@@ -48,6 +48,7 @@ async def test_request_cases(graph, case):
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
         (CHAT, {"use_beam_search": True}, "use_beam_search", "not supported"),
         (CHAT, {"modalities": ["text", "audio"]}, "modalities", "not supported"),
+        (CHAT, {"allowed_token_ids": [2], "min_tokens": 2}, "min_tokens", "only stop tokens"),
         (CHAT, {"tool_choice": "any"}, "tool_choice", "'required'"),
         (CHAT, {"tool_choice": {"type": "function"}}, "tool_choice", "is named as"),
         (

@@ -3,8 +3,8 @@ import asyncio
 import openai
 import pytest
 
-from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Decoding, Sampling
+from deployments.contracts.errors import InvalidRequest, Unavailable
+from deployments.contracts.request import Decoding, Request, Sampling
 from serve_app.api import responding
 from tests.support.local import LocalGraph, until
 from tests.support.models import load
@@ -114,6 +114,14 @@ async def test_a_stop_string_frees_its_own_slot_while_another_choice_runs(script
     assert not request.done()
     request.cancel()
     await until(lambda: graph.engine.running() == 0, seconds=1)
+
+
+async def test_a_client_that_stops_reading_is_cancelled(graph, monkeypatch):
+    monkeypatch.setattr("serve_app.graph.MAX_BACKLOG", 50)
+    async with graph.graph.reply(await graph.graph.prepare(Request(model="m", inputs=["other"]))) as reply:
+        await until(lambda: not graph.engine.running())
+        with pytest.raises(Unavailable, match="did not read"):
+            await reply.take()
 
 
 async def test_a_silent_stream_gets_keep_alives(monkeypatch):

@@ -65,6 +65,17 @@ def test_running_jobs_share_each_pass_and_a_long_prompt_stalls_none():
     assert passes[:4] == [[1, 2]] * 4
 
 
+def test_choices_read_their_long_prompt_once():
+    scheduler = Scheduler(choose_runner(tiny("llama"), 1000), max_sequences=4, max_prompt_tokens=8)
+    prompt = list(range(41))
+    slots = [Slot(job(prompt, 6, choice=choice)) for choice in range(3)]
+    for slot in slots:
+        scheduler.add(slot)
+    drain(scheduler)
+    assert [slot.cached for slot in slots] == [0, 40, 40]
+    assert slots[0].token_ids == slots[1].token_ids == slots[2].token_ids
+
+
 def test_the_lowest_priority_number_gets_the_next_slot():
     scheduler = Scheduler(choose_runner(tiny("llama"), 0), max_sequences=1, max_prompt_tokens=8)
     for choice, priority in enumerate([0, 5, -1, 0]):

@@ -1,6 +1,8 @@
 """Starting and stopping. Each test has a graph of its own."""
 
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 import openai
@@ -34,13 +36,20 @@ def test_plain_serve_run_has_the_fast_path(tmp_path):
         assert "haproxy" in {process.name() for process in server.processes()}
 
 
-def test_sigterm_lets_a_stream_finish_and_leaves_no_process():
+def test_sigterm_lets_requests_finish_and_leaves_no_process():
     arguments = ["--name", "m", "--engine", "replay", "--engine-arg", "step-ms=50", "--replicas", 2]
     with Server.baton(smol_folder(), *arguments, "--force-include-usage") as server:
         server.wait_until_ready()
         assert len(server.replicas("Generate-m")) == 2
         chunks = stream(server, max_tokens=160)
+        url = f"{server.url}/v1/completions"
+        huge = {"prompt": "ebb and flow " * 400_000, "truncate_prompt_tokens": 9}
+        in_preprocess = ThreadPoolExecutor().submit(httpx2.post, url, json=huge, timeout=120)
+        time.sleep(1)
         server.process.send_signal(signal.SIGTERM)
+        server.wait_for(lambda: not server.is_healthy())
+        assert httpx2.post(url, json={"prompt": "late"}).json()["error"]["message"] == "The server is shutting down."
+        assert in_preprocess.result().status_code == 200
         assert list(chunks)[-1].usage.completion_tokens == 160
         assert server.process.wait(60) == 0
         psutil.wait_procs(server.processes(), timeout=5)

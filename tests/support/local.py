@@ -15,6 +15,7 @@ from deployments.generate.generator import Generator
 from deployments.postprocess.reply import Reply
 from deployments.preprocess.preprocessor import Preprocessor
 from deployments.relay import Receiver, Sender
+from serve_app.api.gate import Gate
 from serve_app.api.routes import make_app
 from serve_app.graph import Graph
 from serve_app.settings import Settings
@@ -88,7 +89,7 @@ class LocalGraph:
             reply=reply,
             is_ready=is_ready,
         )
-        self.app = make_app(self.graph, Settings(models=[{"source": "unused"}], **settings))
+        self.app = make_app(self.graph, Settings(models=[{"source": "unused"}], **settings), Gate())
         self.http = httpx2.AsyncClient(transport=httpx2.ASGITransport(self.app), base_url="http://baton")
 
     def openai(self):

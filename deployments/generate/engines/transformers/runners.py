@@ -30,7 +30,8 @@ class Runner(Protocol):
     def forward(self, chunks: list[Chunk]) -> list[torch.Tensor]:
         """Advance each state by its chunk, and return each chunk's logits."""
 
-    def end(self, salt: str | None, token_ids: list[int], state: Any) -> None: ...
+    def remember(self, salt: str | None, token_ids: list[int], state: Any) -> None:
+        """Let later sequences reuse the state as it is now."""
 
 
 def _attend(
@@ -101,8 +102,8 @@ class PackedRunner:
             chunk.state.length += len(chunk.token_ids)
         return list(output.logits[0].float().split([chunk.logits for chunk in chunks]))
 
-    def end(self, salt: str | None, token_ids: list[int], state: KeyValues) -> None:
-        self._cache.add(salt, token_ids, state)
+    def remember(self, salt: str | None, token_ids: list[int], state: KeyValues) -> None:
+        self._cache.add(salt, token_ids, state.prefix(state.length))
 
 
 class SerialRunner:
@@ -122,7 +123,7 @@ class SerialRunner:
             logits.append(output.logits[0, len(chunk.token_ids) - chunk.logits :].float())
         return logits
 
-    def end(self, salt: str | None, token_ids: list[int], state: dict[str, Any]) -> None:
+    def remember(self, salt: str | None, token_ids: list[int], state: dict[str, Any]) -> None:
         pass
 
 

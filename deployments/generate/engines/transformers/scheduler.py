@@ -14,6 +14,8 @@ from deployments.generate.engines.transformers.sampler import Sampler, score_tok
 
 logger = logging.getLogger("ray.serve")
 
+_TOKENS_PER_COST = 2048
+
 
 class Slot:
     """A job and its progress."""
@@ -85,6 +87,8 @@ class Scheduler:
             except Exception:
                 logger.exception("Sampling failed.")
                 result = BatonError("The engine failed while generating the reply.")
+            if size > 1 and slot.pending <= 1 and self._waiting:
+                self._remember(slot)
             if result is not None:
                 results.append((slot, result))
                 if isinstance(result, BatonError) or result.finish:
@@ -95,13 +99,23 @@ class Scheduler:
         for slot in [slot for slot in self._active if slot.abandoned]:
             self._release(slot)
         waiting = sorted((slot for slot in self._waiting if not slot.abandoned), key=lambda s: s.job.decoding.priority)
-        room = self._max_sequences - len(self._active)
-        for slot in waiting[:room]:
+        self._waiting = []
+        for slot in waiting:
+            if len(self._active) == self._max_sequences or self._has_twin(slot):
+                self._waiting.append(slot)
+                continue
             # The last token is always run, because its logits are needed. So is a prompt that is scored.
             reusable = [] if slot.job.score_prompt else slot.token_ids[:-1]
             slot.state, slot.cached = self._runner.begin(slot.job.decoding.cache_salt, reusable)
             slot.computed = slot.cached
-        self._active, self._waiting = self._active + waiting[:room], waiting[room:]
+            self._active.append(slot)
+
+    def _has_twin(self, slot: Slot) -> bool:
+        """Whether another choice is reading the same long prompt, which this one can then take from the cache."""
+        prompt_ids = slot.job.sequence.prompt_ids
+        return len(prompt_ids) > self._max_prompt_tokens and any(
+            other.pending > 1 and other.job.sequence.prompt_ids is prompt_ids for other in self._active
+        )
 
     def _plan(self) -> list[tuple[Slot, int]]:
         """One token of each decoding sequence, and a bounded number of prompt tokens, the shortest rest first."""
@@ -109,12 +123,17 @@ class Scheduler:
         budget = self._max_prompt_tokens
         for slot in sorted(self._active, key=lambda slot: (slot.job.decoding.priority, slot.pending)):
             if slot.pending > 1 and budget:
-                size = min(slot.pending, budget)
+                # Attention makes a token dearer the later it stands, and a long pass delays every cancellation.
+                cost = 1 + slot.computed // _TOKENS_PER_COST
+                size = min(slot.pending, max(1, budget // cost))
                 plan.append((slot, size))
-                budget -= size
+                budget = max(0, budget - size * cost)
         return plan
 
     def _release(self, slot: Slot) -> None:
         self._active.remove(slot)
-        self._runner.end(slot.job.decoding.cache_salt, slot.token_ids, slot.state)
+        self._remember(slot)
         slot.state = None
+
+    def _remember(self, slot: Slot) -> None:
+        self._runner.remember(slot.job.decoding.cache_salt, slot.token_ids, slot.state)
