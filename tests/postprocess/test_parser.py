@@ -17,6 +17,7 @@ from deployments.postprocess.parser import Parser
 from deployments.postprocess.parser.values import allowed_for
 from serve_app.cli.parse import Case
 from tests.support.cases import OUTPUTS, check_parse
+from tests.support.server import ROOT
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}, "n": {"type": "integer"}, "o": {"type": "object"}}}
 TOOLS = {"tools": [{"function": {"name": name, "parameters": SCHEMA}} for name in ("f", "a.b-c")]}
@@ -206,3 +207,10 @@ def test_no_input_raises_and_no_cut_changes_the_result(family):
         whole = case.parse([case.output])
         assert case.parse(case.output) == whole, case
         assert case.parse(cuts(case.output, chance)) == whole, case
+
+
+def test_the_manuals_example_family_parses_its_own_sample(monkeypatch):
+    module = {}
+    exec((ROOT / "docs" / "families.md").read_text().split("```python")[1].split("```")[0], module)
+    monkeypatch.setitem(FAMILIES, "harbour", module["FAMILY"])
+    assert parse("harbour", module["__doc__"].split("\n")[2]) == ("THOUGHT", None, [("f", '{"a": "x"}')])
