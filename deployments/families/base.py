@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from deployments.families.calls import Calls
 
+PropertyOrder = Literal["declared", "alphabetical", "required_first"]
+
 
 @dataclass(frozen=True)
 class Reasoning:
@@ -46,8 +48,8 @@ class Family:
 
     tool_variables: Callable[[list[dict[str, Any]], str], dict[str, Any]] | None = None
     """Given the tools and the template's text, the template variables that declare them."""
-    property_order: Literal["declared", "sorted", "required_first"] = "declared"
-    """The order in which prompts show a tool's properties, and so the one that grammars ask for."""
+    property_orders: Mapping[str, PropertyOrder] = field(default_factory=dict)
+    """The order in which a template that holds the key shows a tool's properties, if not as declared."""
 
     @property
     def markers(self) -> tuple[str, ...]:

@@ -15,5 +15,5 @@ FAMILY = Family(
     call_tokens=("<|tool_call>", "<tool_call|>", '<|"|>'),
     reasoning=Reasoning("<|channel>", "<channel|>", label="thought"),
     calls=Calls(opening=("<|tool_call>", "call:"), arguments=BareArguments('<|"|>'), closing=("<tool_call|>",)),
-    property_order="sorted",
+    property_orders={"dictsort": "alphabetical"},
 )

@@ -35,5 +35,5 @@ FAMILY = Family(
         },
     ),
     tool_variables=tool_variables,
-    property_order="required_first",
+    property_orders={"tools_ts_str": "required_first"},
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import ModelSpec
 from deployments.families import FAMILIES
-from deployments.families.base import Family
+from deployments.families.base import Family, PropertyOrder
 from deployments.families.calls import Calls
 from deployments.model.config import ModelConfig
 from deployments.model.files import read_object, small_files
@@ -33,6 +33,11 @@ class Model:
         """The syntax that this model writes."""
         variants = self.family.call_variants
         return next((variants[clue] for clue in variants if clue in self.template_text), self.family.calls)
+
+    @cached_property
+    def property_order(self) -> PropertyOrder:
+        orders = self.family.property_orders
+        return next((orders[clue] for clue in orders if clue in self.template_text), "declared")
 
     @cached_property
     def control_tokens(self) -> dict[str, int]:

@@ -93,6 +93,17 @@ class HarmonyRenderer:
         return self._tokenizer.decode(self.encode(conversation)[0])
 
     def encode(self, conversation: Conversation) -> tuple[list[int], Start]:
+        try:
+            return self._encode(conversation)
+        except BaseException as error:
+            # The library's panics, as on a huge run of spaces, have a class that cannot be imported.
+            if isinstance(error, ValueError | RuntimeError) or type(error).__name__ == "PanicException":
+                raise InvalidRequest(
+                    f"Harmony cannot render the conversation: {str(error)[:200]}", "messages"
+                ) from None
+            raise
+
+    def _encode(self, conversation: Conversation) -> tuple[list[int], Start]:
         encoding, messages = self._tokenizer.encoding, conversation.messages
         count = next((place for place, message in enumerate(messages) if message.role != "system"), len(messages))
         system = _system(template_variables(self._model, conversation))

@@ -8,6 +8,7 @@ import torch
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.steps import Step
 from deployments.families import FAMILIES
+from deployments.families.spelling import spell_calls
 from deployments.generate.grammar.builder import build_grammar
 from deployments.generate.stop_tokens import end_token_ids
 from deployments.postprocess.choice import Choice
@@ -93,6 +94,58 @@ def qwen3(request, tmp_path_factory):
 def test_what_a_grammar_allows(qwen3, request_, good, bad):
     prompt = prepare(qwen3, request_)
     assert {text: accepts(qwen3, prompt, text) for text in good + bad} == {text: text in good for text in good + bad}
+
+
+def properties(required=(), **schemas):
+    return {"type": "object", "properties": schemas, "required": list(required)}
+
+
+TEXT = {"type": "string"}
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_coder"])
+@pytest.mark.parametrize(
+    ("parameters", "arguments"),
+    [
+        (properties(a=TEXT | {"minLength": 1, "maxLength": 65536}), {"a": 'say "hi"\nthen go'}),
+        (properties(["path"], path=TEXT, offset=TEXT, limit=TEXT), {"path": "a", "limit": "1", "offset": "2"}),
+        (properties(a=TEXT | {"pattern": "^https?://"}), {"a": "https://x"}),
+        (properties(a={"type": "array"}, b=properties()), {"a": [1, "x"], "b": {"k": 1}}),
+        (properties(["a"]), {"a": 1}),
+        (properties(a={"type": "number", "minimum": 0, "maximum": 90}), {"a": 48.8566141}),
+        (properties(a={"type": "integer", "nullable": True}), {"a": None}),
+        (properties(a=TEXT, b=TEXT) | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"b": "x"}),
+        (properties(pattern=TEXT, items=TEXT, type=TEXT), {"pattern": "a", "items": "b", "type": "c"}),
+    ],
+)
+def test_the_grammar_never_forbids_a_right_call(family, parameters, arguments):
+    model = load(family=family)
+    prompt = prepare(model, {"tools": [{"function": {"name": "f", "parameters": parameters}}]})
+    assert accepts(model, prompt, spell_calls(model.calls, [("f", arguments)]))
+    assert not accepts(
+        model, prompt, spell_calls(model.calls, [("f", arguments)]).replace("{", "5", 2).replace("=f>", "=f>5")
+    )
+
+
+@pytest.mark.parametrize(("text", "fits"), [("https://x", True), ("ftp://x", False)])
+def test_a_strict_pattern_may_match_a_part(text, fits):
+    tool = {"name": "f", "strict": True, "parameters": properties(["a"], a=TEXT | {"pattern": "^https?://"})}
+    prompt = prepare(load(), {"tools": [{"function": tool}]})
+    assert accepts(load(), prompt, spell_calls(load().calls, [("f", {"a": text})])) == fits
+
+
+@pytest.mark.parametrize(("template", "order"), [("{{ tools }}", "z B a"), ("Tools: {{ tools_ts_str }}", "a z B")])
+def test_a_forced_call_has_the_order_of_the_prompt(template, order):
+    model = load(family="kimi_k2", chat_template=template)
+    tools = [{"function": {"name": "f", "parameters": properties(["z", "a"], z=TEXT, B=TEXT, a=TEXT)}}]
+    prompt = prepare(model, {"tools": tools, "tool_choice": "required"})
+    calls = [spell_calls(model.calls, [("f", dict.fromkeys(keys, "x"))]) for keys in (order.split(), "Baz")]
+    assert [accepts(model, prompt, call) for call in calls] == [True, False]
+
+
+def test_a_scalar_answer_cannot_skip_open_reasoning(qwen3):
+    prompt = prepare(qwen3, {"structured_outputs": {"json": {"type": "boolean"}}}, "reasoning")
+    assert [accepts(qwen3, prompt, text) for text in ("true", "</think>true")] == [False, True]
 
 
 def test_open_reasoning_is_closed_before_the_answer_or_skipped_by_json(qwen3):

@@ -80,6 +80,20 @@ def test_what_is_no_call_comes_back_as_text(family, output, content):
         ("kimi_k2", KIMI_CALL.format(" functions.a.b-c:7 "), "a.b-c", "{}"),
         ("kimi_k2", '<|func_start|>functions.f:0<|func_start|> {"n":1} <|func_end|>', "f", '{"n":1}'),
         ("mistral", '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "abc123XYZ"}]', "f", "{}"),
+        ("hermes", '<tool_call>{"name": "f", "args": {"n": 1}}</tool_call>', "f", '{"n": 1}'),
+        ("hermes", '<tool_call>{"name": "f", "a": "x", "n": 1}</tool_call>', "f", '{"a": "x", "n": 1}'),
+        ("kimi_k2", KIMI_CALL.format("f").replace("{}", '```json\n{"n": 1}\n```'), "f", '{"n": 1}'),
+        ("kimi_k2", KIMI_CALL.format("f").replace("{}", '"{\\"n\\": 1}"'), "f", '{"n": 1}'),
+        ("deepseek_v32", '<｜DSML｜invoke name="f">\n{"n": 1}\n</｜DSML｜invoke>', "f", '{"n": 1}'),
+        ("deepseek_v32", '<｜DSML｜invoke name="f"><｜DSML｜parameter name="n">1</｜DSML｜parameter>', "f", '{"n": 1}'),
+        (
+            "qwen3_coder",
+            "<function=f><parameter=a>\nx\n</function>\ny\n</parameter>",
+            "f",
+            '{"a": "x\\n</function>\\ny"}',
+        ),
+        ("gemma4", '<|tool_call>call:f{dc:title:<|"|>x<|"|>,a:b:1}<tool_call|>', "f", '{"dc:title": "x", "a:b": 1}'),
+        ("gemma4", '<|tool_call>call:f{"a": "x, y"}<tool_call|>', "f", '{"a": "x, y"}'),
         ("mistral", "[TOOL_CALLS]f[CALL_ID]abc123XYZ[ARGS]{}", "f", "{}"),
         ("harmony", " to=functions.f<|channel|>commentary json<|message|>{}", "f", "{}"),
         (
@@ -113,6 +127,13 @@ def test_json_at_the_start_of_open_reasoning(output, request_, expected):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_json_answer_loses_its_fence_and_what_follows(family):
     assert parse(family, '```json\n[{"a": "]"}]\n```\nMore?', JSON) == (None, '[{"a": "]"}]', [])
+
+
+@pytest.mark.parametrize("before", ["1. ```bash\n   ls\n   ```", "```\nnever closed", "````\n```\n````", "Use ``` so."])
+def test_a_call_after_a_fence_is_real(before):
+    arguments = '{"a": "\\n```"}'
+    output = before + '\n<tool_call>{"name": "f", "arguments": ' + arguments + "}</tool_call>"
+    assert parse("hermes", output) == (None, before, [("f", arguments)])
 
 
 def test_only_framing_whitespace_is_dropped():

@@ -1,6 +1,7 @@
 import openai_harmony as harmony
 import pytest
 
+from deployments.contracts.errors import InvalidRequest
 from deployments.generate.stop_tokens import end_token_ids
 from deployments.preprocess.preprocessor import Preprocessor
 from serve_app.api.chat.reader import read_chat
@@ -88,6 +89,11 @@ def test_a_spelled_marker_stays_text_in_every_field(model):
 )
 def test_the_settings_reach_the_prompt(model, request_, text):
     assert text in rendered(model, **request_)
+
+
+def test_what_the_library_cannot_render_is_a_refusal(model):
+    with pytest.raises(InvalidRequest, match="cannot render"):
+        prepare(model, tools=[{"function": {"name": "f", "parameters": {"maximum": 10**400}}}])
 
 
 def test_an_open_turn(model):

@@ -4,7 +4,6 @@ import json
 import logging
 import re
 from functools import lru_cache
-from typing import Any
 
 import xgrammar
 
@@ -15,6 +14,7 @@ from deployments.families.calls import BareArguments, TaggedArguments
 from deployments.generate.grammar.channels import channels_grammar
 from deployments.generate.grammar.formats import Format, either, json_value, regex, text
 from deployments.generate.grammar.inline import InlineGrammar
+from deployments.generate.grammar.schemas import Adapter
 from deployments.model.loading import Model
 
 logger = logging.getLogger("ray.serve")
@@ -38,7 +38,7 @@ def _fault(tag: str) -> str | None:
 def _answer(form: request.Format) -> Format:
     match form.kind:
         case "json_schema":
-            return json_value(form.value)
+            return json_value(Adapter("strict").adapt(form.value))
         case "regex":
             return regex(form.value)
         case "choice":
@@ -49,29 +49,19 @@ def _answer(form: request.Format) -> Format:
             return dict(form.value)
 
 
-def _reordered(schema: Any, order: str) -> Any:
-    """A grammar takes properties only in its schema's order, which must be the one that the model was shown."""
-    if isinstance(schema, list):
-        return [_reordered(item, order) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    result = {key: value if key in ("const", "enum") else _reordered(value, order) for key, value in schema.items()}
-    if isinstance(properties := result.get("properties"), dict):
-        first = schema.get("required") if order == "required_first" else None
-        names = sorted(properties, key=lambda name: (isinstance(first, list) and name not in first, name))
-        result["properties"] = {name: properties[name] for name in names}
-    return result
-
-
-def _arguments(model: Model, tool: request.Tool, param: str) -> Format:
+def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str) -> Format:
     form = model.calls.arguments
     style = form.style if isinstance(form, TaggedArguments) else "gemma" if isinstance(form, BareArguments) else "json"
-    schema = _ANY_OBJECT | tool.parameters
-    if model.family.property_order != "declared":
-        schema = _reordered(schema, model.family.property_order)
-    fault = _fault(_tag(json_value(schema, style))) if schema["type"] == "object" else "its type is not object"
-    if fault is None:
-        return json_value(schema, style)
+    adapter = Adapter(
+        "strict" if tool.strict else "forced" if is_forced else "loose", style == "json", model.property_order
+    )
+    value = json_value(adapter.arguments(tool.parameters), style)
+    # In a fixed order, a model that skips ahead can never write the optional property that it skipped.
+    # In a free one, xgrammar no longer insists on the required ones.
+    value["any_order"] = adapter.rigour == "loose" and adapter.saw_optional
+    is_object = tool.parameters.get("type", "object") == "object"
+    if (fault := _fault(_tag(value)) if is_object else "its type is not object") is None:
+        return value
     if tool.strict:
         raise InvalidRequest(f"`{param}` is strict, but its schema cannot be compiled: {fault}", param)
     logger.info("The arguments of the tool %r are held only to be an object: %r", tool.name, fault)
@@ -92,7 +82,10 @@ def build_grammar(model: Model, prompt: Prompt) -> str:
     callable_names = {tool.name for tool in shape.callable(prompt.tools)}
     arguments = {
         tool.name: _arguments(
-            model, tool if model.spec.constrain_tools else request.Tool(tool.name, "", {}), f"tools[{index}]"
+            model,
+            tool if model.spec.constrain_tools else request.Tool(tool.name, "", {}),
+            shape.must_call,
+            f"tools[{index}]",
         )
         for index, tool in enumerate(prompt.tools)
         if tool.name in callable_names

@@ -50,9 +50,10 @@ class InlineGrammar:
             return either(
                 body, sequence(words.pieces("\n", form.opener, *filter(None, [form.label, form.label and "\n"])), rest)
             )
-        # The parser takes JSON that skips the open reasoning as the answer.
-        is_json = self._shape.format is not None and self._shape.format.kind == "json_schema"
-        return either(rest, answer) if is_json and answer else rest
+        # The parser takes an object or array that skips the open reasoning as the answer.
+        schema = answer.get("json_schema") if answer and answer["type"] == "json_schema" else None
+        is_container = isinstance(schema, dict) and schema.get("type") in ("object", "array")
+        return either(rest, answer) if answer and is_container else rest
 
     def _free(self, arguments: dict[str, Format] | None, without: list[str]) -> Format:
         words, trigger = self._vocabulary, self._syntax.trigger

@@ -1,26 +1,20 @@
 """Reading the answer: text with calls in it, or one JSON value."""
 
+import re
+
 from deployments.contracts.prompt import Prompt
 from deployments.families.base import Family
 from deployments.postprocess.parser.calls import CallReader
-from deployments.postprocess.parser.json_scan import at_json, scan_json
+from deployments.postprocess.parser.json_scan import FENCE, at_json, open_fence, scan_json
 from deployments.postprocess.parser.parts import Parts
 from deployments.postprocess.parser.reader import Reader, Reading, Write, ignore
 
-FENCE = "```"
+_BEFORE_FENCE = re.compile(r"[ \t>]{0,20}(?:(?:[-*+]|\d{1,3}[.)]) {1,4})?")  # An indent, or a list's marker.
+_LINE_START = 32
 
 
 def wants_json(prompt: Prompt) -> bool:
     return prompt.shape.format is not None and prompt.shape.format.kind == "json_schema"
-
-
-def open_fence(reader: Reader) -> Reading[bool]:
-    """Consume the opening of a code fence around JSON, if one comes next."""
-    if not (yield from reader.take(FENCE)):
-        return False
-    yield from reader.take("json", "JSON")
-    yield from reader.space()
-    return True
 
 
 class Answer:
@@ -34,7 +28,9 @@ class Answer:
         self._triggers = calls.triggers if calls else ()
         self._in_fence = False
         self._in_quoted_reasoning = False
-        self._line_is_blank = True
+        self._fence_end = -1
+        self._fences_close = True
+        self._line = ""
         self._last = ""
 
     def read(self, enders: tuple[str, ...] = ()) -> Reading[None]:
@@ -47,15 +43,38 @@ class Answer:
         fences = (FENCE,) if self._calls and not shape.must_call else ()
         markers = reader.markers_by_id(*self._triggers, *fences)
         while (found := (yield from reader.until(markers, self._text))) is not None and found not in enders:
+            if found in self._triggers and self._in_fence and reader.position > self._fence_end:
+                self._in_fence = yield from self._fence_closes()
+                continue
             if self._calls and found in self._triggers and not self._in_fence:
                 yield from self._calls.read(found)
-                self._line_is_blank = True
+                self._line = ""
                 continue
             reader.skip()
             if found == FENCE:
-                self._in_fence = self._line_is_blank and not self._in_fence
+                self._in_fence = self._fences_close and not self._in_fence and bool(_BEFORE_FENCE.fullmatch(self._line))
             if found == FENCE or found in self._triggers or self._is_quoted(found) or self.keeps(found):
                 self._text(found)
+
+    def _fence_closes(self) -> Reading[bool]:
+        """Whether a later line closes the open fence. If none does, it was no example, and its calls are real."""
+        reader = self._reader
+        start = reader.position
+        at_line_start = False
+
+        def follow(text: str) -> None:
+            nonlocal at_line_start
+            _, newline, last = text.rpartition("\n")
+            at_line_start = (at_line_start or bool(newline)) and not last.strip(" \t>")
+
+        while (found := (yield from reader.until(reader.literally(FENCE), follow))) is not None:
+            if found == FENCE and at_line_start:
+                break
+            reader.skip()
+            at_line_start = False
+        self._fence_end, self._fences_close = reader.position, found is not None
+        reader.rewind(start)
+        return self._fences_close
 
     def plain_text(self, write: Write, enders: tuple[str, ...]) -> Reading[str | None]:
         """Pass on text, without the control tokens that mean nothing, up to one of `enders`."""
@@ -86,7 +105,7 @@ class Answer:
     def _text(self, text: str) -> None:
         self._parts.text(text)
         _, newline, line = text.rpartition("\n")
-        self._line_is_blank = (self._line_is_blank or bool(newline)) and not line.strip()
+        self._line = (line if newline else self._line + line)[:_LINE_START]
         self._last = text[-1] if self._last or text.strip() else ""
 
     def _whole_reply(self, enders: tuple[str, ...]) -> Reading[bool]:

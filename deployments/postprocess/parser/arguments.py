@@ -46,7 +46,7 @@ def read_tagged(
 ) -> Reading[None]:
     ends = (form.frame + form.after_value, form.after_value)
     # Where values stand on lines of their own, the next tag also ends one whose closing tag is missing.
-    implicit = tuple(form.frame + marker for marker in (form.before_key, *closers)) if form.frame else ()
+    implicit = tuple(form.frame + marker for marker in (form.before_key, *closers[:1])) if form.frame else ()
     before = "{"
     while True:
         yield from reader.space()
@@ -61,6 +61,10 @@ def read_tagged(
         before = ", "
         value = _Value((yield from _open_value(reader, form, parameters, name)), write)
         found = yield from _raw_until(reader, ends + implicit, value.add)
+        while found in implicit[1:] and not (yield from _ends_the_call(reader, implicit[1], closers)):
+            reader.skip()
+            value.add(implicit[1])
+            found = yield from _raw_until(reader, ends + implicit, value.add)
         if found is None and reader.was_cut:
             return
         value.close()
@@ -70,11 +74,23 @@ def read_tagged(
         write("{}" if before == "{" else "}")
 
 
+def _ends_the_call(reader: Reader, tag: str, closers: tuple[str, ...]) -> Reading[bool]:
+    """Whether the closing tag just found is the call's own, and not a line of the value. It stays unconsumed."""
+    start = reader.position
+    reader.skip()
+    yield from reader.space()
+    is_end = reader.is_spent or (yield from reader.take(*closers[1:])) is not None
+    reader.rewind(start)
+    yield from reader.at(reader.literally(tag))
+    return is_end
+
+
 def _open_value(reader: Reader, form: TaggedArguments, parameters: dict[str, Any], key: str) -> Reading[Allowed]:
     typing = "schema"
     if form.before_value:
         yield from reader.space()
-        typing = form.before_value.get((yield from reader.take(*form.before_value)) or "", "schema")
+        # A tag whose type attribute is missing has only its bracket left.
+        typing = form.before_value.get((yield from reader.take(*form.before_value, ">")) or "", "schema")
     if form.frame:
         yield from reader.take(form.frame)
     return (
@@ -84,17 +100,12 @@ def _open_value(reader: Reader, form: TaggedArguments, parameters: dict[str, Any
 
 def read_bare(reader: Reader, form: BareArguments, closers: tuple[str, ...], write: Write) -> Reading[None]:
     """The object that comes next."""
-    markers = reader.markers(*"{}[],:", form.quote, *closers)
+    markers = reader.markers(*"{}[],", form.quote, *closers)
     nesting: list[str] = []
-    at_key = False
     word: list[str] = []
     while (found := (yield from reader.until(markers, word.append))) is not None and found not in closers:
         reader.skip()
-        if found == ":" and not at_key:
-            word.append(found)
-            continue
-        if text := "".join(word).strip():
-            write(json.dumps(text.strip('"'), ensure_ascii=False) if at_key else Allowed().json(text))
+        _write_word("".join(word), nesting[-1:] == ["{"], write)
         word.clear()
         if found == form.quote:
             write('"')
@@ -103,11 +114,19 @@ def read_bare(reader: Reader, form: BareArguments, closers: tuple[str, ...], wri
             reader.skip()
             write('"')
         elif len(found) == 1:
-            write(found + " " if found in ",:" else found)
+            write(", " if found == "," else found)
             if found in "{[":
                 nesting.append(found)
             elif found in "}]":
                 nesting.pop()
             if not nesting:
                 return
-            at_key = found in "{," and nesting[-1] == "{"
+
+
+def _write_word(text: str, in_object: bool, write: Write) -> None:
+    """What stands between two delimiters: a key and its colon, a bare value, or both. A key may hold colons."""
+    if in_object and ":" in text:
+        key, _, text = text.rpartition(":")
+        write((json.dumps(key.strip(), ensure_ascii=False) if key.strip() else "") + ": ")
+    if text.strip():
+        write(Allowed().json(text.strip()))

@@ -3,7 +3,7 @@
 from deployments.families.calls import BareArguments, Calls, Envelope, Pieces, TaggedArguments
 from deployments.postprocess.parser.arguments import read_bare, read_tagged
 from deployments.postprocess.parser.envelopes import Envelopes
-from deployments.postprocess.parser.json_scan import at_json, scan_json
+from deployments.postprocess.parser.json_scan import FENCE, at_json, open_fence, scan_json, unquoted
 from deployments.postprocess.parser.names import Names
 from deployments.postprocess.parser.parts import Parts
 from deployments.postprocess.parser.reader import Reader, Reading
@@ -87,7 +87,9 @@ class CallReader:
         yield from self._pieces(syntax.after_name)
         yield from reader.space()
         form, write = syntax.arguments, self._parts.arguments
-        if isinstance(form, TaggedArguments):
+        if (yield from self._is_json()):
+            yield from self._json(self._closers + self._openers)
+        elif isinstance(form, TaggedArguments):
             yield from read_tagged(reader, form, self._closers, self._names.tools.get(name, {}), write)
         elif isinstance(form, BareArguments) and (yield from at_json(reader, "{")):
             yield from read_bare(reader, form, self._closers, write)
@@ -95,6 +97,16 @@ class CallReader:
             yield from self._json(self._closers + self._openers)
         self._parts.end_call()
         return True
+
+    def _is_json(self) -> Reading[bool]:
+        """Whether an object with a quoted key comes next, which models of any family write at times."""
+        reader = self._reader
+        start = reader.position
+        if is_json := bool((yield from reader.take("{"))):
+            yield from reader.space()
+            is_json = bool((yield from at_json(reader, '"')))
+        reader.rewind(start)
+        return is_json
 
     def _word(self) -> Reading[str]:
         syntax = self._syntax
@@ -112,8 +124,16 @@ class CallReader:
     def _json(self, enders: Pieces) -> Reading[None]:
         reader = self._reader
         yield from reader.space()
-        if (yield from at_json(reader, "{", "[")):
+        is_fenced = FENCE not in self._closers and (yield from open_fence(reader))
+        opener = yield from at_json(reader, "{", "[", '"')
+        if opener == '"':
+            pieces: list[str] = []
+            yield from scan_json(reader, pieces.append)
+            self._parts.arguments(unquoted("".join(pieces)) or "{}")
+        elif opener:
             yield from scan_json(reader, self._parts.arguments, enders)
+            if is_fenced:
+                yield from self._pieces((FENCE,))
         elif not (reader.is_spent and reader.was_cut):
             self._parts.arguments("{}")
 

@@ -1,22 +1,12 @@
 """Calls written as one JSON object: `{"name": "f", "arguments": {…}}`."""
 
-from contextlib import suppress
-
-from deployments.json_text import read_json
-from deployments.postprocess.parser.json_scan import at_json, scan_json
+from deployments.postprocess.parser.json_scan import at_json, escaped, scan_json, unquoted
 from deployments.postprocess.parser.names import Names
 from deployments.postprocess.parser.parts import Parts
 from deployments.postprocess.parser.reader import Reader, Reading, Write
 
-_ARGUMENT_KEYS = ("arguments", "parameters")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
-
-
-def _string(text: str) -> str | None:
-    with suppress(ValueError):
-        if isinstance(value := read_json(text), str):
-            return value
-    return None
 
 
 class Envelopes:
@@ -55,6 +45,7 @@ class Envelopes:
             return False
         name: str | None = None
         arguments: list[str] | None = None
+        others: list[str] = []
         streamed = False
         while (key := (yield from self._key())) is not None:
             if self._bare and not streamed and key not in _KEYS:
@@ -68,21 +59,24 @@ class Envelopes:
             yield from self._value(value.append)
             if key in _ARGUMENT_KEYS:
                 arguments = value
+            elif key not in _KEYS:
+                others.append(f'"{escaped(key)}": {"".join(value)}')
             elif key == "name" and not streamed and (name := self._name("".join(value))) is None:
                 return False
         is_closed = yield from reader.take("}")
         if not streamed:
             if name is None or not is_closed or (self._bare and arguments is None):
                 return False
-            text = "".join(arguments or ()).strip()
+            # Without a key for the arguments, they may stand beside the name.
+            text = "{" + ", ".join(others) + "}" if arguments is None else "".join(arguments).strip()
             self._parts.begin_call(self._names.new_call(name))
             # Some models quote the arguments once more, as the API does.
-            self._parts.arguments(text if text.startswith("{") else _string(text) or "{}")
+            self._parts.arguments(text if text.startswith("{") else unquoted(text) or "{}")
         self._parts.end_call()
         return True
 
     def _name(self, text: str) -> str | None:
-        name = _string(text) or ""
+        name = unquoted(text) or ""
         return (name if name in self._names.tools else None) if self._bare else self._names.resolve(name)
 
     def _key(self) -> Reading[str | None]:
@@ -98,7 +92,7 @@ class Envelopes:
         if not (yield from reader.take(":")):
             return None
         yield from reader.space()
-        return _string("".join(text))
+        return unquoted("".join(text))
 
     def _value(self, write: Write) -> Reading[None]:
         reader = self._reader

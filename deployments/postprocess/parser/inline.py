@@ -3,8 +3,8 @@
 from deployments.contracts.prompt import Prompt
 from deployments.families.base import Reasoning
 from deployments.json_text import read_json
-from deployments.postprocess.parser.answer import Answer, open_fence, wants_json
-from deployments.postprocess.parser.json_scan import at_json, scan_json
+from deployments.postprocess.parser.answer import Answer, wants_json
+from deployments.postprocess.parser.json_scan import at_json, open_fence, scan_json
 from deployments.postprocess.parser.parts import Parts
 from deployments.postprocess.parser.reader import Reader, Reading
 

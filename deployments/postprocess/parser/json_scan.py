@@ -1,9 +1,12 @@
 """Following JSON as it streams, without building it."""
 
 import json
+from contextlib import suppress
 
+from deployments.json_text import read_json
 from deployments.postprocess.parser.reader import Reader, Reading, Write
 
+FENCE = "```"
 _RAW_CONTROLS = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
 _IN_STRING = Reader.literally('"', "\\")
 
@@ -17,6 +20,23 @@ def at_json(reader: Reader, *openers: str) -> Reading[str | None]:
     """Which of these characters comes next, unless it begins a marker such as `[EOS]`."""
     found = yield from reader.at(reader.markers(*openers))
     return found if found in openers else None
+
+
+def unquoted(text: str) -> str | None:
+    """The value of a JSON string. None for anything else."""
+    with suppress(ValueError):
+        if isinstance(value := read_json(text), str):
+            return value
+    return None
+
+
+def open_fence(reader: Reader) -> Reading[bool]:
+    """Consume the opening of a code fence around JSON, if one comes next."""
+    if not (yield from reader.take(FENCE)):
+        return False
+    yield from reader.take("json", "JSON")
+    yield from reader.space()
+    return True
 
 
 def scan_json(reader: Reader, write: Write, enders: tuple[str, ...] = ()) -> Reading[bool]:
