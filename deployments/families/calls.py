@@ -4,11 +4,20 @@ A run of *pieces* is fixed text. A piece is a marker, a word or layout (whitespa
 forgives a missing piece, and accepts any whitespace between two.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 Pieces = tuple[str, ...]
+
+NINE_CHARACTERS = re.compile("[a-zA-Z0-9]{9}")
+"""A call id of the kind "nine_characters"."""
+
+
+def id_in_name(name: str, index: int | str) -> str:
+    """A call id of the kind "in_name"."""
+    return f"functions.{name}:{index}"
 
 
 @dataclass(frozen=True)

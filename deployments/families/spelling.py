@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from deployments.families.calls import BareArguments, Calls, Envelope, TaggedArguments
+from deployments.families.calls import BareArguments, Calls, Envelope, TaggedArguments, id_in_name
 
 
 def _json(value: Any) -> str:
@@ -36,7 +36,7 @@ def _call(syntax: Calls, index: int, name: str, arguments: dict[str, Any]) -> st
     if isinstance(form, Envelope):
         body = _json({"name": name, form.key: arguments})
     else:
-        body = (f"functions.{name}:{index}" if syntax.ids == "in_name" else name) + "".join(syntax.after_name)
+        body = (id_in_name(name, index) if syntax.ids == "in_name" else name) + "".join(syntax.after_name)
         if isinstance(form, TaggedArguments):
             body += _tagged(form, arguments)
         else:

@@ -28,7 +28,7 @@ class Generator:
         grammar = await asyncio.to_thread(self._grammar, prompt) if self._needs_grammar(prompt) else None
         async with AsyncExitStack() as running:
             streams = [
-                await running.enter_async_context(self._engine.run(self._job(prompt, s, grammar)))
+                await running.enter_async_context(self._engine.run(_job(prompt, s, stop_ids, grammar)))
                 for s in prompt.sequences
             ]
             send(Accepted())
@@ -54,15 +54,16 @@ class Generator:
 
         return build_grammar(self._model, prompt)
 
-    def _job(self, prompt: Prompt, sequence: Sequence, grammar: str | None) -> Job:
-        return Job(
-            sequence=sequence if sequence.max_tokens else replace(sequence, max_tokens=1),
-            sampling=prompt.sampling,
-            decoding=prompt.decoding,
-            stop_token_ids=stop_token_ids(self._end_ids, prompt.decoding),
-            score_prompt=prompt.output.echo and prompt.decoding.logprobs is not None and not sequence.generated_ids,
-            grammar=grammar,
-        )
+
+def _job(prompt: Prompt, sequence: Sequence, stop_ids: frozenset[int], grammar: str | None) -> Job:
+    return Job(
+        sequence=sequence if sequence.max_tokens else replace(sequence, max_tokens=1),
+        sampling=prompt.sampling,
+        decoding=prompt.decoding,
+        stop_token_ids=stop_ids,
+        score_prompt=prompt.output.echo and prompt.decoding.logprobs is not None and not sequence.generated_ids,
+        grammar=grammar,
+    )
 
 
 async def _pump(sequence: Sequence, steps: AsyncIterator[Step], send: Callable[[Step], None]) -> None:

@@ -7,14 +7,13 @@ from collections import defaultdict, deque
 from msgspec.structs import replace
 
 from deployments.contracts.request import Message, ToolCall
-from deployments.families.calls import Calls
+from deployments.families.calls import NINE_CHARACTERS, Calls, id_in_name
 
 _IN_NAME = re.compile(r"functions\.(.+):(\d{1,9})")
-_NINE = re.compile(r"[a-zA-Z0-9]{9}")
 
 
 def _nine_characters(call_id: str) -> str:
-    return call_id if _NINE.fullmatch(call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
+    return call_id if NINE_CHARACTERS.fullmatch(call_id) else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 def _next_index(call: ToolCall, index: int) -> int:
@@ -62,7 +61,7 @@ def fit_history(messages: list[Message], syntax: Calls) -> list[Message]:
             else:
                 # The template prints the id in place of the name, and the model would imitate a foreign one.
                 is_own = (match := _IN_NAME.fullmatch(call.id)) is not None and match[1] == call.name
-                call_id = call.id if is_own else f"functions.{call.name}:{index}"
+                call_id = call.id if is_own else id_in_name(call.name, index)
             calls.append(replace(call, id=call_id))
             index = _next_index(call, index)
         result_id = message.tool_call_id

@@ -4,11 +4,10 @@ import json
 import re
 
 from deployments.contracts.prompt import Prompt
-from deployments.families.calls import Envelope
+from deployments.families.calls import NINE_CHARACTERS, Envelope, id_in_name
 from deployments.generate.grammar.formats import Format, Vocabulary, either, optional, regex, repeated, sequence, text
 from deployments.model.loading import Model
 
-_NINE = "[a-zA-Z0-9]{9}"
 _ENVELOPE_START = '{"name"'
 
 
@@ -98,8 +97,15 @@ class InlineGrammar:
         syntax = self._syntax
         if isinstance(form := syntax.arguments, Envelope):
             head = text(f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{form.key}": ')
-            return sequence(head, arguments, optional(regex(f', "id": "{_NINE}"')) if form.with_id else None, text("}"))
-        header = sequence(text(f"functions.{name}:"), regex("[0-9]{1,6}")) if syntax.ids == "in_name" else text(name)
+            return sequence(
+                head,
+                arguments,
+                optional(regex(f', "id": "{NINE_CHARACTERS.pattern}"')) if form.with_id else None,
+                text("}"),
+            )
+        header = sequence(text(id_in_name(name, "")), regex("[0-9]{1,6}")) if syntax.ids == "in_name" else text(name)
         if syntax.id_marker:
-            header = sequence(header, optional(sequence(self._vocabulary.pieces(syntax.id_marker), regex(_NINE))))
+            header = sequence(
+                header, optional(sequence(self._vocabulary.pieces(syntax.id_marker), regex(NINE_CHARACTERS.pattern)))
+            )
         return sequence(header, self._between(syntax.after_name, arguments, ()))

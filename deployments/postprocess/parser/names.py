@@ -5,13 +5,12 @@ import re
 from collections.abc import Callable
 
 from deployments.contracts.prompt import Prompt
-from deployments.families.calls import Calls
+from deployments.families.calls import NINE_CHARACTERS, Calls, id_in_name
 from deployments.postprocess.parser.parts import Call
 
 _NAME = re.compile(r"[\w.\-]{1,128}")
 _DECORATED = re.compile(r"(?:functions\.)?(.*?)(?::\d+)?")
 _AFTER_NAME = re.compile(r"[:_]?\d*|json")
-_NINE = re.compile(r"[a-zA-Z0-9]{9}")
 
 
 class Names:
@@ -48,10 +47,10 @@ class Names:
     def new_call(self, name: str, written_id: str = "") -> Call:
         index, self._index = self._index, self._index + 1
         if self._ids == "in_name":
-            return Call(f"functions.{name}:{index}", name)
+            return Call(id_in_name(name, index), name)
         digest = hashlib.sha256(b"%d:%s" % (index, self._salt())).hexdigest()
         if self._ids == "none":
             return Call(f"call_{digest[:24]}", name)
-        call_id = written_id if _NINE.fullmatch(written_id) and written_id not in self._given else digest[:9]
+        call_id = written_id if NINE_CHARACTERS.fullmatch(written_id) and written_id not in self._given else digest[:9]
         self._given.add(call_id)
         return Call(call_id, name)
