@@ -3,7 +3,8 @@
 import asyncio
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 WORDS = ["the", "of", "and", "harbour", "water", "boat", "tide", "wall", "small", "wait", "old", "near", "out", "in"]
 
@@ -14,6 +15,7 @@ class Workload:
     rounds: int
     tokens: int
     prompt_words: int = 400
+    fields: dict[str, Any] = field(default_factory=dict)
 
     @property
     def requests(self) -> int:
@@ -30,7 +32,7 @@ async def _read_reply(reader: asyncio.StreamReader) -> bool:
         if not (data := await reader.read(1 << 16)):
             raise RuntimeError("The stream was cut.")
         body += data
-    if b'data: {"error"' in body or b"data: [DONE]" not in body:
+    if b'"error":{' in body or b"data: [DONE]" not in body:
         raise RuntimeError(f"The stream failed: {bytes(body[-300:])!r}")
     return b"connection: close" not in head.lower()
 
@@ -41,7 +43,8 @@ async def _user(port: int, path: str, workload: Workload, seed: int) -> None:
     for _ in range(workload.rounds):
         connection = reader, writer = connection or await asyncio.open_connection("127.0.0.1", port)
         message = {"role": "user", "content": " ".join(chance.choices(WORDS, k=workload.prompt_words))}
-        request = {"messages": [message], "stream": True, "max_tokens": workload.tokens, "ignore_eos": True}
+        messages, limit = ("input", "max_output_tokens") if path == "/v1/responses" else ("messages", "max_tokens")
+        request = {messages: [message], limit: workload.tokens, "stream": True, "ignore_eos": True, **workload.fields}
         body = json.dumps(request)
         writer.write(f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         if not await _read_reply(reader):  # HAProxy closes connections when it reloads.

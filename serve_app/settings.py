@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError,
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import EngineName
 from deployments.families import known_family
+from serve_app.store.url import normal_url
 from serve_app.validation import Lenient, field_path, problem
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -41,6 +42,17 @@ class Settings(Lenient):
     models: list[ModelSettings] = Field(min_length=1)
     force_include_usage: bool = False
     reasoning_field: Literal["reasoning", "reasoning_content"] = "reasoning"
+    replace_media: bool = False
+    store: str | None = None
+    """A URL or "off". None is the file in the data folder of the user who runs Ingress."""
+    response_ttl_days: float = Field(30, gt=0, le=365_000)
+
+    @field_validator("store", mode="before")
+    @classmethod
+    def _store_url(cls, store: Any) -> Any:
+        if store is False or store == "off":  # YAML reads a bare `off` as false.
+            return "off"
+        return normal_url(store) if isinstance(store, str) else store
 
     @field_validator("models")
     @classmethod

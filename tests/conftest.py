@@ -4,9 +4,14 @@ import pytest
 from hypothesis import settings
 
 from serve_app.environment import NO_OUTSIDE_CONTACTS
+from serve_app.keys import API_KEYS
+from serve_app.sealing import SEALING_KEYS
+from tests.support.postgres import Postgres
 from tests.support.published import FAMILIES, load_published
 
 os.environ.update(NO_OUTSIDE_CONTACTS)
+for variable in (API_KEYS, SEALING_KEYS):
+    os.environ.pop(variable, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -16,6 +21,25 @@ settings.load_profile("seeded")
 def published(request, tmp_path_factory):
     """A publisher's template, by name and as a model."""
     return request.param, load_published(request.param, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    return f"sqlite:///{tmp_path}/data/store.db"
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def store(request):
+    """The URL of an empty database."""
+    if request.param == "sqlite":
+        return request.getfixturevalue("sqlite")
+    return request.getfixturevalue("postgres").new_database()
 
 
 def pytest_addoption(parser):

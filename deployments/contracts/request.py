@@ -28,6 +28,8 @@ class Tool(Struct):
     description: str
     parameters: dict[str, Any]
     strict: bool = False
+    param: str | None = None
+    """The request field that declared it, if that is not its own place in `tools`."""
 
 
 class Format(Struct):
@@ -112,7 +114,8 @@ class Output(Struct, kw_only=True):
 class Truncation(Struct):
     tokens: int | None
     """How many prompt tokens to keep. None keeps as many as leave room for the reply."""
-    side: Literal["left", "right"] = "left"
+    side: Literal["left", "right", "turns"] = "left"
+    """Which tokens go. With "turns" it is a conversation's oldest messages, and `tokens` is not used."""
 
 
 Input = Conversation | str | list[int]

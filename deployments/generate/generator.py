@@ -47,6 +47,10 @@ class Generator:
         spec, shape = self._model.spec, prompt.shape
         is_limited = shape.reasoning_budget is not None and prompt.start in ("either", "reasoning")
         is_shaped = shape.format is not None or is_limited or (spec.constrain_tools and bool(prompt.tools))
+        if spec.engine == "vllm" and any(sequence.generated_ids for sequence in prompt.sequences):
+            # vLLM cannot resume under a grammar. Where the request asks for no guarantee, the parser is enough.
+            is_strict = any(tool.strict for tool in shape.callable(prompt.tools))
+            is_shaped &= shape.format is not None or is_limited or shape.must_call or is_strict
         return is_shaped and spec.engine != "replay"
 
     def _grammar(self, prompt: Prompt) -> str:

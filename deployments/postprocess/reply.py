@@ -1,18 +1,25 @@
 """One request in Postprocess: its calls to Generate and its choices."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
 from deployments.contracts.errors import BatonError
 from deployments.contracts.events import PostprocessItem
 from deployments.contracts.prompt import Prompt
-from deployments.contracts.steps import Accepted, GenerateItem, Step
+from deployments.contracts.steps import Accepted, GenerateItem, Score, Step
 from deployments.model.loading import Model
 from deployments.postprocess.choice import Choice
 from deployments.postprocess.parser.parts import Call
 from deployments.relay import Address, Frames, Receiver
+
+
+def _one_by_one(step: Step, scores: list[Score]) -> Iterator[Step]:
+    """So that a writer can tell which part of the reply each log-probability belongs to."""
+    for index, (token_id, score) in enumerate(zip(step.token_ids, scores, strict=True)):
+        finish = step.finish if index == len(scores) - 1 else None
+        yield replace(step, token_ids=[token_id], scores=[score], finish=finish)
 
 
 class Reply:
@@ -65,6 +72,10 @@ class Reply:
             self._settle(error)
 
     def _feed(self, step: Step) -> None:
+        if step.scores is not None and len(step.token_ids) > 1:
+            for single in _one_by_one(step, step.scores):
+                self._feed(single)
+            return
         if (choice := self._choices.get(step.choice)) is None:
             return
         self._send(choice.feed(step))

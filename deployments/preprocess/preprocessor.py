@@ -7,11 +7,12 @@ from msgspec.structs import replace
 
 from deployments.contracts.errors import ContextOverflow, InvalidRequest
 from deployments.contracts.prompt import Prompt, Sequence, Start, Tokenized
-from deployments.contracts.request import Conversation, Input, Request
+from deployments.contracts.request import Conversation, Input, Message, Request
 from deployments.model.loading import Model
 from deployments.preprocess.chat import ChatRenderer
 from deployments.preprocess.history import next_call_index
 from deployments.preprocess.schemas import check_schemas
+from deployments.preprocess.turns import newest_that_fit
 
 
 class _Renderer(Protocol):
@@ -48,7 +49,7 @@ class Preprocessor:
         start: Start = "raw"
         for item in request.inputs:
             token_ids, start = self._encode(item, request.add_special_tokens)
-            token_ids = self._truncate(token_ids, request)
+            token_ids = self._truncate(item, token_ids, request)
             max_tokens = self._max_tokens(
                 token_ids, request, "messages" if isinstance(item, Conversation) else "prompt"
             )
@@ -91,11 +92,25 @@ class Preprocessor:
         token_ids, start = (tokenizer.encode(item), "raw") if isinstance(item, str) else self._chat.encode(item)
         return tokenizer.framed(token_ids) if add_special_tokens else token_ids, start
 
-    def _truncate(self, token_ids: list[int], request: Request) -> list[int]:
+    def _truncate(self, item: Input, token_ids: list[int], request: Request) -> list[int]:
         if (truncation := request.truncation) is None:
             return token_ids
+        if truncation.side == "turns":
+            assert isinstance(item, Conversation)
+            return self._without_old_turns(item, token_ids, request.max_tokens)
         keep = truncation.tokens or max(1, self._model.spec.max_model_len - (request.max_tokens or 1))
         return token_ids[-keep:] if truncation.side == "left" else token_ids[:keep]
+
+    def _without_old_turns(self, conversation: Conversation, token_ids: list[int], max_tokens: int | None) -> list[int]:
+        window = self._model.spec.max_model_len
+        room = window - min(max_tokens or window // 8, window // 2)
+
+        def encode(messages: list[Message]) -> list[int]:
+            return self._chat.encode(replace(conversation, messages=messages))[0]
+
+        if len(token_ids) <= room:
+            return token_ids
+        return encode(newest_that_fit(conversation.messages, lambda messages: len(encode(messages)) <= room))
 
     def _max_tokens(self, token_ids: list[int], request: Request, param: str) -> int:
         if not token_ids:

@@ -34,4 +34,4 @@ def check_schemas(shape: Shape, tools: list[Tool]) -> None:
         _check(shape.format.value, shape.format.param)
     for index, tool in enumerate(tools):
         if tool.strict:
-            _check(tool.parameters, f"tools[{index}]")
+            _check(tool.parameters, tool.param or f"tools[{index}]")

@@ -5,7 +5,7 @@ import asyncio
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.contracts.errors import Unavailable
-from serve_app.api.openai.errors import error_response
+from serve_app.api.errors import error_response
 
 
 class Gate:
@@ -24,7 +24,7 @@ class Gate:
             if scope["type"] != "http":
                 await app(scope, receive, send)
             elif self._is_closed:
-                await error_response(Unavailable("The server is shutting down."))(scope, receive, send)
+                await error_response(scope, Unavailable("The server is shutting down."))(scope, receive, send)
             else:
                 self._running += 1
                 try:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import msgspec
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from deployments.contracts.errors import BatonError
 from deployments.contracts.events import Batch
@@ -27,9 +27,21 @@ _STREAM_HEADERS = [
 ]
 
 
+_encode = msgspec.json.Encoder().encode
+
+
+def stream_start() -> Message:
+    return {"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)}
+
+
+def named_frame(event: dict[str, Any]) -> bytes:
+    """A server-sent event that is named after its `type`."""
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), _encode(event))
+
+
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return msgspec.json.encode(content)
+        return _encode(content)
 
 
 class Writer(Protocol):
@@ -76,7 +88,7 @@ class StreamedReply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._graph.reply(self._prompt) as reply:
-            await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+            await send(stream_start())
             error = None
             try:
                 await self._stream(reply, send)

@@ -16,16 +16,21 @@ from deployments.contracts import request as neutral
 from deployments.contracts.errors import BatonError, InvalidRequest, Unavailable
 from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt
+from serve_app.api.auth import require_key
 from serve_app.api.body import read_body, validated
 from serve_app.api.chat.reader import ChatBody, read_chat
 from serve_app.api.chat.writer import ChatWriter
 from serve_app.api.completions.reader import CompletionsBody, read_completions
 from serve_app.api.completions.writer import CompletionsWriter
+from serve_app.api.errors import error_response
 from serve_app.api.gate import Gate
-from serve_app.api.openai.errors import error_body, error_response
 from serve_app.api.responding import Json, StreamedReply, Writer, whole_reply
+from serve_app.api.responses.conversations import ConversationRoutes
+from serve_app.api.responses.routes import ResponseRoutes
+from serve_app.api.responses.state import State
 from serve_app.api.tokens import DetokenizeBody, read_tokenize
 from serve_app.graph import Graph
+from serve_app.keys import Keys
 from serve_app.settings import Settings
 
 Body = TypeVar("Body", ChatBody, CompletionsBody)
@@ -38,7 +43,7 @@ class _Routes:
         self._started = int(time.time())
 
     async def chat(self, http: Request) -> Response:
-        return await self._generate(http, read_chat, ChatWriter)
+        return await self._generate(http, partial(read_chat, settings=self._settings), ChatWriter)
 
     async def completions(self, http: Request) -> Response:
         return await self._generate(http, read_completions, CompletionsWriter)
@@ -63,7 +68,7 @@ class _Routes:
         )
 
     async def tokenize(self, http: Request) -> Response:
-        body = await read_body(http, read_tokenize)
+        body = await read_body(http, partial(read_tokenize, settings=self._settings))
         model = self._graph.model(body.model)
         result = await self._graph.tokenize(model.name, body.input(), body.add_special_tokens, body.return_token_strs)
         return Json(
@@ -103,11 +108,12 @@ class _Routes:
 async def _on_error(http: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         refusal = InvalidRequest(f"{error.detail}: {http.method} {http.scope['path'][:200]}")
-        return Json(error_body(refusal), error.status_code, error.headers)
-    return error_response(error if isinstance(error, BatonError) else BatonError("The server failed on this request."))
+        return error_response(http.scope, refusal, error.status_code, error.headers)
+    known = error if isinstance(error, BatonError) else BatonError("The server failed on this request.")
+    return error_response(http.scope, known)
 
 
-def make_app(graph: Graph, settings: Settings, gate: Gate) -> Starlette:
+def make_app(graph: Graph, settings: Settings, gate: Gate, state: State, keys: Keys) -> Starlette:
     routes = _Routes(graph, settings)
     return Starlette(
         routes=[
@@ -118,7 +124,9 @@ def make_app(graph: Graph, settings: Settings, gate: Gate) -> Starlette:
             Route("/tokenize", routes.tokenize, methods=["POST"]),
             Route("/detokenize", routes.detokenize, methods=["POST"]),
             Route("/health", routes.health),
+            *ResponseRoutes(graph, settings, state).routes(),
+            *ConversationRoutes(settings, state).routes(),
         ],
-        middleware=[Middleware(gate.middleware)],
+        middleware=[Middleware(require_key, keys), Middleware(gate.middleware)],
         exception_handlers=dict.fromkeys((BatonError, HTTPException, Exception), _on_error),
     )

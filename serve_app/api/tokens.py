@@ -7,6 +7,7 @@ from deployments.contracts.request import Input
 from serve_app.api.body import validated
 from serve_app.api.chat.reader import ConversationFields
 from serve_app.api.openai.unsupported import refuse_unsupported
+from serve_app.settings import Settings
 from serve_app.validation import Lenient
 
 
@@ -33,10 +34,10 @@ class DetokenizeBody(Lenient):
     tokens: list[int]
 
 
-def read_tokenize(data: dict[str, Any]) -> TokenizeText | TokenizeChat:
+def read_tokenize(data: dict[str, Any], settings: Settings) -> TokenizeText | TokenizeChat:
     refuse_unsupported(data, {"chat_template": ()})
     if data.get("messages") is not None:
-        return validated(TokenizeChat, data)
+        return validated(TokenizeChat, data, settings)
     if data.get("prompt") is None:
         raise InvalidRequest("`prompt` or `messages` is required.", "prompt")
     return validated(TokenizeText, data)

@@ -37,6 +37,10 @@ def _parser() -> argparse.ArgumentParser:
     add_model_options(serve)
     serve.add_argument("--replicas", type=int, metavar="N", help="how many Generate replicas run (default: 1)")
     serve.add_argument("--force-include-usage", action="store_true", default=None, help="end every stream with usage")
+    serve.add_argument("--store", metavar="URL", help="postgresql://…, sqlite:///FILE or off (default: a SQLite file)")
+    serve.add_argument(
+        "--api-key", dest="api_keys", action="append", metavar="[NAME=]SECRET", help="require a key (repeatable)"
+    )
     serve.add_argument("--host", help="default: 127.0.0.1")
     serve.add_argument("--port", type=_port, help="default: 8000")
 

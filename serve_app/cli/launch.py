@@ -21,6 +21,7 @@ from serve_app.cli.serve_config import IMPORT_PATH
 from serve_app.readiness import generate_name
 from serve_app.resolve import default_engine, resolve
 from serve_app.settings import checked, read_settings
+from serve_app.store.database import Database
 
 _PROXY_START_S = 60
 
@@ -37,6 +38,16 @@ def _cause(message: str) -> str:
     return "\n".join(lines[errors[-1] if errors else 0 :]).removeprefix(f"{SettingsError.__module__}.SettingsError: ")
 
 
+async def _try_store(url: str) -> None:
+    database = Database(url)
+    try:
+        await database.open()
+    except ConnectionError as error:
+        raise SettingsError(str(error)) from None
+    finally:
+        await database.close()
+
+
 class Launch:
     def __init__(self, config: dict[str, Any], say: Callable[[str], None]) -> None:
         self._config = checked(ServeDeploySchema, config)
@@ -47,6 +58,12 @@ class Launch:
         self.port = self._config.http_options.port
         local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         self.url = f"http://[{local}]:{self.port}" if ":" in local else f"http://{local}:{self.port}"
+
+    def open_stores(self) -> None:
+        """A replica starts while its database is down. Here, that is more likely a wrong URL."""
+        for app in self._config.applications:
+            if app.import_path == IMPORT_PATH and (url := read_settings(app.args).store) not in (None, "off"):
+                asyncio.run(_try_store(url))
 
     def fetch_models(self) -> None:
         """Check the settings and download the files here, where the user sees progress and errors."""

@@ -1,6 +1,7 @@
 """`baton serve`: start the graph, say when it is ready, and drain it on a signal."""
 
 import argparse
+import os
 import signal
 import sys
 from contextlib import suppress
@@ -8,6 +9,8 @@ from typing import Any
 
 from serve_app.cli.cluster import check_port, local_ray, private_settings
 from serve_app.cli.serve_config import serve_config
+from serve_app.keys import API_KEYS, Keys, listed
+from serve_app.sealing import SEALING_KEYS, Sealer
 
 
 def say(text: str) -> None:
@@ -17,12 +20,14 @@ def say(text: str) -> None:
 
 def serve(options: argparse.Namespace) -> None:
     config = serve_config(options)
+    _pass_on_keys(options.api_keys or [])
     _catch_signals()
     with private_settings() as folder:
         from serve_app.cli.launch import Launch
 
         launch = Launch(config, say)
         check_port(launch.host, launch.port)
+        launch.open_stores()
         launch.fetch_models()
         say("Starting Ray")
         with local_ray(folder):
@@ -36,6 +41,14 @@ def serve(options: argparse.Namespace) -> None:
                 if launch.is_ready:
                     say("Finishing the running requests. Interrupt again to stop at once.")
                     launch.drain()
+
+
+def _pass_on_keys(given: list[str]) -> None:
+    """In the environment, which replicas inherit. Serve would show the application's `args` in its status."""
+    entries = listed(API_KEYS) + given
+    Keys(entries)
+    Sealer(listed(SEALING_KEYS))
+    os.environ[API_KEYS] = ",".join(entries)
 
 
 def _catch_signals() -> None:

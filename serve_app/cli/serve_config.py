@@ -15,10 +15,10 @@ IMPORT_PATH = "serve_app:build_app"
 def serve_config(options: argparse.Namespace) -> dict[str, Any]:
     model = model_settings(options)
     if options.config is None:
-        args = {"models": [model], "force_include_usage": options.force_include_usage}
+        args = {"models": [model], "force_include_usage": options.force_include_usage, "store": options.store}
         config = {"applications": [{"name": "baton", "import_path": IMPORT_PATH, "args": args}]}
-    elif model or options.force_include_usage:
-        raise SettingsError("With --config only --host and --port can be given. Put the other settings in the file.")
+    elif model or options.force_include_usage or options.store:
+        raise SettingsError("With --config only --host, --port and --api-key can be given. Put the rest in the file.")
     else:
         config = _read(Path(options.config))
     given = {key: value for key in ("host", "port") if (value := getattr(options, key)) is not None}

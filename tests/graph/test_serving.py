@@ -134,6 +134,22 @@ async def test_real_weights_obey_a_forced_call_and_a_schema(client):
         await ask(client, "real", stream=True, extra_body={"structured_outputs": {"regex": "("}})
 
 
+async def test_real_weights_on_the_responses_api(client):
+    fields = {"model": "real", "temperature": 0, "max_output_tokens": 150}
+    async with client.responses.stream(input="What is the capital of France?", top_logprobs=2, **fields) as stream:
+        first = await stream.get_final_response()
+    assert "Paris" in first.output_text
+    assert "".join(entry.token for entry in first.output[0].content[0].logprobs) == first.output_text
+    fields |= {"previous_response_id": first.id}
+    form = {"format": {"type": "json_schema", "name": "port", "schema": PORT}}
+    second = await client.responses.create(input="Name a port.", text=form, **fields)
+    assert json.loads(second.output_text) in ({"port": "Brest"}, {"port": "Cork"})
+    assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
+    tool = {"type": "function", **TOOLS[0]["function"]}
+    third = await client.responses.create(input="Brest?", tools=[tool], tool_choice="required", **fields)
+    assert json.loads(third.output[0].arguments) in ({"port": "Brest"}, {"port": "Cork"})
+
+
 async def test_a_call_that_misses_its_schema_is_delivered_and_logged(server, client):
     reference(KIMI)
     tools = [{"type": "function", "function": {"name": "get-tide", "parameters": PORT | {"required": ["day"]}}}]

@@ -8,7 +8,7 @@ def read_cases(name):
     return [json.loads(line) for line in (_FOLDER / name).read_bytes().splitlines()]
 
 
-REQUESTS = [case for case in read_cases("requests.jsonl") if case["path"].endswith("/completions")]
+REQUESTS = [case for case in read_cases("requests.jsonl") if "/messages" not in case["path"]]
 
 OUTPUTS = read_cases("outputs.jsonl")
 
@@ -37,6 +37,8 @@ async def check_request(http, case, model):
         assert case.get("mentions", "") in response.json()["error"]["message"].lower()
     elif case.get("body", {}).get("stream"):
         assert response.text.endswith("data: [DONE]\n\n")
-        assert '"error"' not in response.text
+        assert '"error":{' not in response.text
+    elif case["path"] == "/v1/responses":
+        assert response.json()["status"] in ("completed", "incomplete")
     else:
         assert response.json()["choices"][0]["finish_reason"]

@@ -16,9 +16,12 @@ from deployments.postprocess.reply import Reply
 from deployments.preprocess.preprocessor import Preprocessor
 from deployments.relay import Receiver, Sender
 from serve_app.api.gate import Gate
+from serve_app.api.responses.state import State
 from serve_app.api.routes import make_app
 from serve_app.graph import Graph
+from serve_app.keys import Keys
 from serve_app.settings import Settings
+from serve_app.store.database import Database
 
 
 class Call:
@@ -54,7 +57,9 @@ def crossed(value):
 
 
 class LocalGraph:
-    def __init__(self, model, **settings):
+    """With a `store`, enter it. Several on one store are like Ingress replicas, each with an engine of its own."""
+
+    def __init__(self, model, *, store="off", keys=(), sealing_keys=(), **settings):
         self.model = model
         self.engine = start_engine(model)
         self.prompts = []
@@ -89,13 +94,27 @@ class LocalGraph:
             reply=reply,
             is_ready=is_ready,
         )
-        self.app = make_app(self.graph, Settings(models=[{"source": "unused"}], **settings), Gate())
+        settings = Settings(models=[{"source": "unused"}], **settings)
+        self.database = None if store == "off" else Database(store)
+        self.state = State(self.graph, settings, self.database, list(sealing_keys))
+        self.app = make_app(self.graph, settings, Gate(), self.state, Keys(keys))
         self.http = httpx2.AsyncClient(transport=httpx2.ASGITransport(self.app), base_url="http://baton")
 
-    def openai(self):
+    async def __aenter__(self):
+        await self.database.open()
+        self.state.start()
+        return self
+
+    async def __aexit__(self, *_):
+        await self.state.close()
+
+    def last_prompt(self):
+        return self.model.tokenizer.decode(self.prompts[-1].sequences[0].prompt_ids)
+
+    def openai(self, api_key="none"):
         return AsyncOpenAI(
             base_url="http://baton/v1",
-            api_key="none",
+            api_key=api_key,
             http_client=self.http,
             max_retries=0,
             _strict_response_validation=True,
@@ -109,6 +128,14 @@ class LocalGraph:
     async def chat(self, prompt="hello", **body):
         return await self.post("/v1/chat/completions", **{"prompt": prompt} | body)
 
+    async def respond(self, input="hello", **body):
+        return await self.post("/v1/responses", input=input, **body)
+
+    async def get(self, path, status=200, **query):
+        response = await self.http.get(path, params=query)
+        assert response.status_code == status, response.text
+        return events(response.text) if query.get("stream") and status == 200 else response.json()
+
     async def complete(self, prompt="hello", **body):
         return await self.post("/v1/completions", prompt=prompt, **body)
 
@@ -116,7 +143,14 @@ class LocalGraph:
 def events(stream):
     *frames, done, rest = stream.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
-    return [json.loads(frame.removeprefix("data: ")) for frame in frames]
+    return [event(frame) for frame in frames if not frame.startswith(":")]
+
+
+def event(frame):
+    name, _, data = frame.rpartition("\n")
+    payload = json.loads(data.removeprefix("data: "))
+    assert name == (f"event: {payload['type']}" if "type" in payload else "")
+    return payload
 
 
 async def until(condition, seconds=30):

@@ -28,7 +28,8 @@ class Server:
         folder = Path(self._folder.name)
         self._log = folder / "log"
         self._seen = set()
-        env = os.environ | (env(folder) if env else {})
+        # The default store must not be the developer's own.
+        env = os.environ | {"XDG_DATA_HOME": str(folder)} | (env(folder) if env else {})
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True

@@ -85,7 +85,7 @@ def build_grammar(model: Model, prompt: Prompt) -> str:
             model,
             tool if model.spec.constrain_tools else request.Tool(tool.name, "", {}),
             shape.must_call,
-            f"tools[{index}]",
+            tool.param or f"tools[{index}]",
         )
         for index, tool in enumerate(prompt.tools)
         if tool.name in callable_names

@@ -1,66 +1,25 @@
 """Chat's messages and tools."""
 
-import json
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+from pydantic import Field, PlainValidator, ValidationInfo
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Message, Tool, ToolCall
-from deployments.json_text import check_depth, read_json
-from serve_app.api.body import JsonObject
+from serve_app.api.body import JsonObject, replaces_media
+from serve_app.api.calls import Arguments, schema_or_empty
+from serve_app.api.content import content_text
 from serve_app.validation import Lenient
 
-_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_MEDIA = ("image", "audio", "video", "file")
 
-
-def _part_text(part: Any) -> str:
-    if isinstance(part, str):
-        return part
-    if not isinstance(part, dict):
-        raise ValueError("each part must be an object")
-    kind = str(part.get("type") or next((key for key in part if key.startswith(_MEDIA)), "text"))[:40]
-    if any(medium in kind for medium in _MEDIA):
-        raise ValueError(f"it has a part of the type {kind!r}, and Baton reads only text: no images, audio or files")
-    if kind not in _TEXT_KEYS:
-        raise ValueError(f"it has a part of the unknown type {kind!r}")
-    if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
-        raise ValueError(f"a part of the type {kind!r} needs a string in `{_TEXT_KEYS[kind]}`")
-    return text
-
-
-def _content_text(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise ValueError("it must be a string or a list of parts")
-    return "\n".join(map(_part_text, content))
-
-
-def _arguments_text(arguments: Any) -> Any:
-    if isinstance(arguments, dict):
-        check_depth(arguments)
-        return json.dumps(arguments, ensure_ascii=False)
-    return arguments
-
-
-def _object_or_broken(arguments: str) -> str:
-    """Broken JSON passes: a call that was cut off must not fail every later turn."""
-    value: Any = {}
-    with suppress(ValueError):
-        value = read_json(arguments)
-    if value is None or not arguments.strip():
-        return "{}"
-    if not isinstance(value, dict):
-        raise ValueError("it must be a JSON object")
-    return arguments
+def _content_text(content: Any, info: ValidationInfo) -> str:
+    # One screenshot in a tool's result must not fail every later turn.
+    return content_text(content, info.data.get("role") == "tool" or replaces_media(info))
 
 
 class CalledFunction(Lenient):
     name: str = Field(min_length=1)
-    arguments: Annotated[str, BeforeValidator(_arguments_text), AfterValidator(_object_or_broken)] = "{}"
+    arguments: Arguments = "{}"
 
 
 class ChatToolCall(Lenient):
@@ -123,6 +82,6 @@ class ChatTool(Lenient):
         return Tool(
             function.name,
             function.description,
-            function.parameters or {"type": "object", "properties": {}},
+            schema_or_empty(function.parameters),
             function.strict,
         )

@@ -1,17 +1,19 @@
 """Reading a Chat Completions request."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Conversation, Request, Shape
-from serve_app.api.body import JsonObject, validated
+from serve_app.api.body import validated
+from serve_app.api.calls import check_choice
 from serve_app.api.chat.messages import ChatMessage, ChatTool
 from serve_app.api.chat.tool_choice import ToolChoice
-from serve_app.api.openai.fields import MAX_LOGPROBS, GenerationFields
+from serve_app.api.openai.fields import MAX_LOGPROBS, Effort, GenerationFields, TemplateVariables
 from serve_app.api.openai.formats import ResponseFormat
 from serve_app.api.openai.unsupported import COMMON, Unsupported, refuse_unsupported
+from serve_app.settings import Settings
 from serve_app.validation import Lenient
 
 UNSUPPORTED: Unsupported = {
@@ -26,7 +28,6 @@ UNSUPPORTED: Unsupported = {
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 
 
 class ConversationFields(Lenient):
@@ -34,11 +35,11 @@ class ConversationFields(Lenient):
 
     messages: list[ChatMessage] = Field(min_length=1)
     tools: list[ChatTool] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
-    chat_template_kwargs: JsonObject | None = None
+    chat_template_kwargs: TemplateVariables | None = None
     documents: list[dict[str, str]] | None = None
     response_format: ResponseFormat | None = None
 
@@ -48,8 +49,6 @@ class ConversationFields(Lenient):
                 "`continue_final_message` and `add_generation_prompt` cannot both be true.", "continue_final_message"
             )
         variables = self.chat_template_kwargs or {}
-        for name in variables.keys() & _OWN_VARIABLES:
-            raise InvalidRequest(f"`chat_template_kwargs` cannot set `{name}`.", "chat_template_kwargs")
         new_turn = self.add_generation_prompt is not False
         return Conversation(
             messages=[message.neutral(index) for index, message in enumerate(self.messages)],
@@ -73,33 +72,33 @@ class ChatBody(ConversationFields, GenerationFields):
 
     def shape(self) -> Shape:
         choice = self.tool_choice
-        choice.check([tool.function.name for tool in self.tools or ()])
-        return Shape(
+        shape = Shape(
             tool_choice=choice.mode,
             allowed_tools=choice.names,
             parallel_calls=self.parallel_tool_calls,
-            format=self.answer_format(),
+            format=self.format(),
             reasoning_budget=None if self.thinking_token_budget < 0 else self.thinking_token_budget,
         )
+        return check_choice(shape, [tool.function.name for tool in self.tools or ()])
 
     def request(self, model: str) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-        return self.neutral(
+        request = self.neutral(
             model,
             [self.conversation()],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
-            add_special_tokens=self.add_special_tokens,
             shape=self.shape(),
         )
+        return self.with_choices(request, self.add_special_tokens)
 
 
-def read_chat(data: dict[str, Any]) -> ChatBody:
+def read_chat(data: dict[str, Any], settings: Settings | None = None) -> ChatBody:
     if data.get("messages") is None and (prompt := data.get("prompt")) is not None:
         if not isinstance(prompt, str):
             raise InvalidRequest("`prompt` must be a string on this route. Or send `messages`.", "prompt")
         data = data | {"messages": [{"role": "user", "content": prompt}]}
-    body = validated(ChatBody, data)
+    body = validated(ChatBody, data, settings)
     refuse_unsupported(data, UNSUPPORTED)
     return body

@@ -4,8 +4,6 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, model_validator
 
-from deployments.contracts.errors import InvalidRequest
-
 
 def _function_name(entry: Any) -> str:
     function = entry.get("function") if isinstance(entry, dict) else None
@@ -33,9 +31,3 @@ class ToolChoice(BaseModel):
         if not isinstance(tools := allowed.get("tools"), list):
             raise ValueError("`allowed_tools` needs a list of `tools`")
         return {"mode": allowed["mode"], "names": list(map(_function_name, tools))}
-
-    def check(self, offered: list[str]) -> None:
-        if unknown := [name for name in self.names or () if name not in offered]:
-            raise InvalidRequest(f"`tool_choice` names {unknown[0][:100]!r}, which is not in `tools`.", "tool_choice")
-        if self.mode == "required" and not (offered if self.names is None else self.names):
-            raise InvalidRequest("`tool_choice` requires a call, but there are no `tools` to call.", "tool_choice")

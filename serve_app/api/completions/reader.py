@@ -36,15 +36,15 @@ class CompletionsBody(GenerationFields):
     def request(self, model: str) -> Request:
         if self.max_tokens == 0 and not self.echo:
             raise InvalidRequest("`max_tokens` can be 0 only with `echo`.", "max_tokens")
-        return self.neutral(
+        request = self.neutral(
             model,
             list(self.prompt),
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.logprobs,
-            add_special_tokens=self.add_special_tokens,
-            shape=Shape(format=self.answer_format()),
-            echo=self.echo,
+            shape=Shape(format=self.format()),
         )
+        request.output.echo = self.echo
+        return self.with_choices(request, self.add_special_tokens)
 
 
 def read_completions(data: dict[str, Any]) -> CompletionsBody:

@@ -1,1 +1,1 @@
-"""What Chat Completions and Completions have in common."""
+"""What OpenAI's APIs have in common."""

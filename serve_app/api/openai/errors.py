@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from starlette.responses import Response
-
 from deployments.contracts.errors import (
     BatonError,
     ContextOverflow,
@@ -12,11 +10,14 @@ from deployments.contracts.errors import (
     RequestTooLarge,
     Unavailable,
 )
-from serve_app.api.responding import Json
+from serve_app.errors import NotFound, PreviousResponseNotFound, Unauthorized
 
-_KINDS: dict[type[BatonError], tuple[int, str, str | None]] = {
+_KINDS: dict[type, tuple[int, str, str | None]] = {
     InvalidRequest: (400, "invalid_request_error", None),
     ContextOverflow: (400, "invalid_request_error", "context_length_exceeded"),
+    PreviousResponseNotFound: (400, "invalid_request_error", "previous_response_not_found"),
+    Unauthorized: (401, "invalid_request_error", "invalid_api_key"),
+    NotFound: (404, "invalid_request_error", None),
     ModelNotFound: (404, "invalid_request_error", "model_not_found"),
     RequestTooLarge: (413, "invalid_request_error", "request_too_large"),
     Unavailable: (503, "server_error", "server_is_overloaded"),
@@ -24,11 +25,14 @@ _KINDS: dict[type[BatonError], tuple[int, str, str | None]] = {
 }
 
 
+def _kind(error: BatonError) -> tuple[int, str, str | None]:
+    return next(_KINDS[cls] for cls in type(error).__mro__ if cls in _KINDS)
+
+
+def error_status(error: BatonError) -> int:
+    return _kind(error)[0]
+
+
 def error_body(error: BatonError) -> dict[str, Any]:
-    _, kind, code = _KINDS[type(error)]
+    _, kind, code = _kind(error)
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": code}}
-
-
-def error_response(error: BatonError) -> Response:
-    headers = {"retry-after": "1"} if isinstance(error, Unavailable) else None
-    return Json(error_body(error), _KINDS[type(error)][0], headers)

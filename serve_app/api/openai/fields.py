@@ -1,11 +1,13 @@
-"""The request fields that Chat Completions and Completions share."""
+"""The request fields that OpenAI's APIs share, with vLLM's additions."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from msgspec.structs import replace
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Decoding, Format, Input, Output, Request, Sampling, Shape, Truncation
+from serve_app.api.body import JsonObject
 from serve_app.api.openai.formats import ResponseFormat, StructuredOutputs
 from serve_app.validation import Lenient
 
@@ -13,13 +15,22 @@ MAX_CHOICES = 1024
 MAX_LOGPROBS = 20
 _INT32 = 2**31
 _INT64 = 2**63
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _not_our_own(variables: dict[str, Any]) -> dict[str, Any]:
+    for name in variables.keys() & _OWN_VARIABLES:
+        raise ValueError(f"it cannot set `{name}`")
+    return variables
+
+
 StopString = Annotated[str, Field(min_length=1, max_length=4096)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+TemplateVariables = Annotated[JsonObject, AfterValidator(_not_our_own)]
 
 
 class StreamOptions(Lenient):
@@ -27,13 +38,10 @@ class StreamOptions(Lenient):
     continuous_usage_stats: bool = False
 
 
-class GenerationFields(Lenient):
+class SamplingFields(Lenient):
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions | None = None
-    n: int = Field(1, ge=1, le=128)
     seed: int | None = Field(None, ge=-_INT64, lt=_INT64)
-    echo: bool = False
 
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -51,37 +59,19 @@ class GenerationFields(Lenient):
     ignore_eos: bool = False
     min_tokens: int = Field(0, ge=0, lt=_INT32)
     skip_special_tokens: bool = True
-    truncate_prompt_tokens: int | None = Field(None, ge=-1)
-    truncation_side: Literal["left", "right"] = "left"
-
-    response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
 
     priority: int = Field(0, ge=-_INT32, lt=_INT32)
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
-    request_id: str | None = Field(None, min_length=1, max_length=256)
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
 
     def neutral(
-        self,
-        model: str,
-        inputs: list[Input],
-        *,
-        max_tokens: int | None,
-        logprobs: int | None,
-        add_special_tokens: bool,
-        shape: Shape,
-        echo: bool = False,
+        self, model: str, inputs: list[Input], *, max_tokens: int | None, logprobs: int | None, shape: Shape
     ) -> Request:
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise InvalidRequest(f"`min_tokens` is {self.min_tokens}, above the limit of {max_tokens}.", "min_tokens")
-        if len(inputs) * self.n > MAX_CHOICES:
-            raise InvalidRequest(f"`prompt` and `n` ask for more than {MAX_CHOICES} choices.", "prompt")
         return Request(
             model=model,
             inputs=inputs,
-            n=self.n,
             max_tokens=max_tokens,
             seed=None if self.seed == -1 else self.seed,
             sampling=self._sampling(),
@@ -99,25 +89,43 @@ class GenerationFields(Lenient):
                 stop=self.stop or [],
                 include_stop=self.include_stop_str_in_output,
                 skip_special_tokens=self.skip_special_tokens,
-                echo=echo,
             ),
             shape=shape,
-            add_special_tokens=add_special_tokens,
-            truncation=self._truncation(),
         )
 
-    def answer_format(self) -> Format | None:
-        forms = [
-            form for given in (self.response_format, self.structured_outputs) if given and (form := given.neutral())
-        ]
-        if len(forms) > 1:
-            raise InvalidRequest("`response_format` and `structured_outputs` cannot both be set.", "structured_outputs")
-        return forms[0] if forms else None
+    def answer_format(self, own: Format | None) -> Format | None:
+        """`own` is what the API's own field asks for."""
+        other = self.structured_outputs.neutral() if self.structured_outputs else None
+        if own and other:
+            raise InvalidRequest(f"`{own.param}` and `structured_outputs` cannot both be set.", "structured_outputs")
+        return own or other
 
     def _sampling(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in self.model_fields_set.intersection(Sampling.__struct_fields__)}
         # OpenAI allows a `top_p` of 0, which keeps only the likeliest token. vLLM does not.
         return given | {"top_p": 1.0, "top_k": 1} if self.top_p == 0 else given
+
+
+class GenerationFields(SamplingFields):
+    """For the APIs whose replies have `choices`."""
+
+    stream_options: StreamOptions | None = None
+    n: int = Field(1, ge=1, le=128)
+    echo: bool = False
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
+    response_format: ResponseFormat | None = None
+    request_id: str | None = Field(None, min_length=1, max_length=256)
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def with_choices(self, request: Request, add_special_tokens: bool) -> Request:
+        if len(request.inputs) * self.n > MAX_CHOICES:
+            raise InvalidRequest(f"`prompt` and `n` ask for more than {MAX_CHOICES} choices.", "prompt")
+        return replace(request, n=self.n, add_special_tokens=add_special_tokens, truncation=self._truncation())
+
+    def format(self) -> Format | None:
+        return self.answer_format(self.response_format.neutral() if self.response_format else None)
 
     def _truncation(self) -> Truncation | None:
         tokens = self.truncate_prompt_tokens

@@ -10,7 +10,7 @@ from deployments.json_text import read_json
 from serve_app.api.body import JsonObject
 from serve_app.validation import Lenient
 
-_ANY_OBJECT = {"type": "object"}
+ANY_OBJECT = {"type": "object"}
 
 ObjectOrItsText = Annotated[JsonObject, BeforeValidator(lambda v: read_json(v) if isinstance(v, str) else v)]
 Pattern = Annotated[str, Field(min_length=1, pattern="^[^\x00]*$")]
@@ -35,7 +35,7 @@ def _structural_tag(tag: dict[str, Any], param: str) -> Format:
 
 class NamedSchema(Lenient):
     name: str | None = None
-    schema_: JsonObject = Field(default_factory=lambda: dict(_ANY_OBJECT), alias="schema")
+    schema_: JsonObject = Field(default_factory=lambda: dict(ANY_OBJECT), alias="schema")
 
 
 class ResponseFormat(Lenient):
@@ -50,7 +50,7 @@ class ResponseFormat(Lenient):
             case "text":
                 return None
             case "json_object":
-                return Format("json_schema", _ANY_OBJECT, "response_format")
+                return Format("json_schema", ANY_OBJECT, "response_format")
             case "structural_tag":
                 return _structural_tag(dict(self), "response_format")
         if self.json_schema is None:
@@ -74,7 +74,7 @@ class StructuredOutputs(Lenient):
         param = "structured_outputs"
         forms = [
             Format("json_schema", self.json_, param),
-            Format("json_schema", _ANY_OBJECT if self.json_object else None, param),
+            Format("json_schema", ANY_OBJECT if self.json_object else None, param),
             Format("regex", self.regex, param),
             Format("choice", self.choice, param),
             Format("grammar", self.grammar, param),

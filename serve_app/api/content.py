@@ -1,0 +1,41 @@
+"""A message's content, which each API gives as a string or as parts. Baton reads only their text."""
+
+from typing import Any
+
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MEDIA = {
+    "image": "An image",
+    "screenshot": "An image",
+    "audio": "A recording",
+    "video": "A video",
+    "file": "A file",
+    "document": "A document",
+}
+
+
+def part_text(part: Any, replace_media: bool) -> str:
+    """The text, or a `ValueError` that is worded to follow the name of the content's field."""
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, dict):
+        raise ValueError("each part must be an object")
+    kind = str(part.get("type") or next((key for key in part if key.startswith(tuple(_MEDIA))), "text"))[:40]
+    if kind in _TEXT_KEYS:
+        if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
+            raise ValueError(f"a part of the type {kind!r} needs a string in `{_TEXT_KEYS[kind]}`")
+        return text
+    if (what := next((what for medium, what in _MEDIA.items() if medium in kind), None)) is None:
+        raise ValueError(f"it has a part of the unknown type {kind!r}")
+    if not replace_media:
+        raise ValueError(f"it has a part of the type {kind!r}, and Baton reads only text: no images, audio or files")
+    return f"[{what} was left out here, because this model reads only text.]"
+
+
+def parts_of(content: Any) -> list[Any]:
+    if not isinstance(content, str | list):
+        raise ValueError("it must be a string or a list of parts")
+    return [content] if isinstance(content, str) else content
+
+
+def content_text(content: Any, replace_media: bool) -> str:
+    return "\n".join(part_text(part, replace_media) for part in parts_of(content))

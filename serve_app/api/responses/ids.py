@@ -1,0 +1,55 @@
+"""Ids. An item's id holds its response's, so a reference to it needs no index."""
+
+import re
+
+from deployments.contracts.errors import InvalidRequest
+from serve_app.errors import NotFound
+from serve_app.store.records import Item, new_id
+
+_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "function_call_output": "fco",
+    "custom_tool_call": "ctc",
+    "custom_tool_call_output": "ctco",
+}
+_WHAT = {"resp": "response", "conv": "conversation"}
+_STORABLE = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_OF_RESPONSE = re.compile("[a-z]+_([0-9a-f]{32})[0-9a-f]+")
+
+
+def not_found(prefix: str, given: str, param: str | None = None) -> NotFound:
+    return NotFound(f"There is no {_WHAT.get(prefix, 'item')} with the id {given[:100]!r}.", param)
+
+
+def storable(given: str) -> str:
+    """An id as it is looked up. One that a database could refuse, as for a NUL, becomes one that nothing has."""
+    return given if _STORABLE.fullmatch(given) else "?"
+
+
+def checked_id(prefix: str, given: str, param: str) -> str:
+    if not given.startswith(f"{prefix}_"):
+        raise InvalidRequest(f"`{param}` must begin with '{prefix}_', but is {given[:100]!r}.", param)
+    return storable(given)
+
+
+def output_id(kind: str, response_id: str, index: int) -> str:
+    return f"{_PREFIXES[kind]}_{response_id.removeprefix('resp_')}0{index:03x}"
+
+
+def response_of(item_id: str) -> str | None:
+    return f"resp_{match[1]}" if (match := _OF_RESPONSE.fullmatch(item_id)) else None
+
+
+def with_ids(items: list[Item], earlier: list[Item], response_id: str | None = None) -> list[Item]:
+    """Lists are paged by id, so each item needs one that no other has."""
+    taken = {item["id"] for item in earlier}
+    base = (response_id or new_id("resp")).removeprefix("resp_")
+    named = []
+    for index, item in enumerate(items):
+        if item.get("id") in taken or not _STORABLE.fullmatch(item.get("id", "")):
+            item = item | {"id": f"{_PREFIXES[item['type']]}_{base}1{index:03x}"}
+        taken.add(item["id"])
+        named.append(item)
+    return named

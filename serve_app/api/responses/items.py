@@ -1,0 +1,133 @@
+"""Reading input items into the one form in which they are stored, listed and rendered."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, field_validator
+
+from deployments.contracts.errors import InvalidRequest
+from serve_app.api.body import replaces_media, validated
+from serve_app.api.calls import Arguments
+from serve_app.api.content import part_text, parts_of
+from serve_app.sealing import Sealer, is_sealed
+from serve_app.settings import Settings
+from serve_app.store.records import Item
+from serve_app.validation import Lenient, field_path
+
+Name = Annotated[str, Field(min_length=1)]
+
+
+def _as_text_parts(content: Any, replace_media: bool, kind: str) -> list[Item]:
+    extra: Item = {"annotations": []} if kind == "output_text" else {}
+    return [{"type": kind, "text": part_text(part, replace_media), **extra} for part in parts_of(content)]
+
+
+class _Item(Lenient):
+    id: str | None = None
+    status: Annotated[str, BeforeValidator(lambda given: given if given == "incomplete" else "completed")] = "completed"
+
+
+class _Message(_Item):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: list[Item] = Field(None, validate_default=True)
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _parts(cls, content: Any, info: ValidationInfo) -> list[Item]:
+        if info.data.get("role") == "assistant":
+            return _as_text_parts([] if content is None else content, replaces_media(info), "output_text")
+        return _as_text_parts(content, replaces_media(info), "input_text")
+
+
+class _Text(Lenient):
+    text: str = ""
+
+
+class _Reasoning(_Item):
+    summary: list[_Text] = Field(default_factory=list)
+    content: list[_Text] = Field(default_factory=list)
+    encrypted_content: str = ""
+
+
+class _Call(_Item):
+    call_id: Name
+    name: Name
+    namespace: str | None = None
+
+
+class _FunctionCall(_Call):
+    arguments: Arguments = "{}"
+
+
+class _CustomCall(_Call):
+    input: str = ""
+
+
+def _result(output: Any) -> Any:
+    """One screenshot must not fail every later turn, so media in a result always give way to a notice."""
+    return output if isinstance(output, str) else _as_text_parts(output, True, "input_text")
+
+
+class _CallOutput(_Item):
+    call_id: Name
+    output: Annotated[Any, PlainValidator(_result)] = ""
+
+
+class _Reference(Lenient):
+    id: Name
+
+
+_SCHEMAS: dict[str, type[Lenient]] = {
+    "message": _Message,
+    "reasoning": _Reasoning,
+    "function_call": _FunctionCall,
+    "function_call_output": _CallOutput,
+    "custom_tool_call": _CustomCall,
+    "custom_tool_call_output": _CallOutput,
+    "item_reference": _Reference,
+}
+
+
+class ItemReader:
+    def __init__(self, settings: Settings, sealer: Sealer) -> None:
+        self._settings = settings
+        self._sealer = sealer
+
+    def read(self, given: list[Any], field: str) -> list[Item]:
+        """What only names a stored item comes back as an `item_reference`."""
+        return [self._item(entry, (field, index)) for index, entry in enumerate(given)]
+
+    def _item(self, entry: Any, place: tuple[str, int]) -> Item:
+        path = field_path(place)
+        if not isinstance(entry, dict):
+            raise InvalidRequest(f"`{path}` must be an object.", path)
+        is_bare_id = entry.get("id") is not None and entry.get("role") is None and entry.get("content") is None
+        kind = str(entry.get("type") or ("item_reference" if is_bare_id else "message"))
+        if kind not in _SCHEMAS:
+            raise InvalidRequest(f"`{path}` has the type {kind[:50]!r}, which is not supported.", f"{path}.type")
+        item = validated(_SCHEMAS[kind], entry, self._settings, under=place)
+        if isinstance(item, _Reasoning):
+            return self._reasoning(item, path)
+        return {"type": kind, **item.model_dump(exclude_none=True)}
+
+    def _reasoning(self, item: _Reasoning, path: str) -> Item:
+        texts = [part.text for part in item.content if part.text]
+        if not texts and is_sealed(item.encrypted_content):
+            if (text := self._sealer.open(item.encrypted_content)) is None:
+                param = f"{path}.encrypted_content"
+                raise InvalidRequest(f"`{param}` was changed, or sealed with a key that this server lacks.", param)
+            texts = [text]
+        if item.id and not (texts or item.summary or item.encrypted_content):
+            return {"type": "item_reference", "id": item.id}
+        return {
+            "type": "reasoning",
+            **item.model_dump(include={"id", "status"}, exclude_none=True),
+            "summary": [{"type": "summary_text", "text": part.text} for part in item.summary],
+            "content": [{"type": "reasoning_text", "text": text} for text in texts],
+        }
+
+
+def as_history(item: Item) -> Item:
+    """An output item without what no later turn reads."""
+    if item["type"] == "message":
+        return item | {"content": [{k: v for k, v in part.items() if k != "logprobs"} for part in item["content"]]}
+    return {key: value for key, value in item.items() if key != "encrypted_content"}

@@ -1,0 +1,81 @@
+"""The runs that this replica holds. One transaction a tick renews their leases and saves their events."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from deployments.contracts.errors import BatonError
+from serve_app.api.responses.run import Run, Stopped
+from serve_app.store import runs
+from serve_app.store.database import Database, StoreDown
+from serve_app.store.records import Checkpoint, Lease, Progress
+
+TICK_S = 0.1
+"""Between two batches of a background run's events."""
+QUIET_S = 0.4
+"""Between two renewals at most. A cancellation on another replica is noticed by the next one."""
+STALL_S = 1800
+"""A background run fails after this long without a token, as when its model never starts."""
+
+GONE = "The response was deleted or cancelled, or its replica was taken for dead."
+
+
+@dataclass
+class Held:
+    run: Run
+    lease: Lease
+    unsaved: list[Checkpoint] = field(default_factory=list)
+
+    def progress(self) -> Progress:
+        if self.run.is_background:
+            self.unsaved += self.run.checkpoint()
+        return Progress(self.lease, list(self.unsaved), has_begun=self.run.writer.status != "queued")
+
+
+class Leases:
+    def __init__(self, database: Database, lease_s: float, on_saved: Callable[[], None]) -> None:
+        self.held: dict[str, Held] = {}
+        """By response id."""
+        self._database = database
+        self._lease_s = lease_s
+        self._on_saved = on_saved
+        self._has_runs = asyncio.Event()
+
+    def add(self, held: Held) -> None:
+        if earlier := self.held.get(held.run.id):
+            earlier.run.stop(Stopped(GONE))
+        self.held[held.run.id] = held
+        self._has_runs.set()
+
+    def drop(self, held: Held) -> None:
+        if self.held.get(held.run.id) is held:
+            del self.held[held.run.id]
+
+    async def keep(self) -> None:
+        renewed_at = 0.0
+        while True:
+            if not self.held:
+                self._has_runs.clear()
+                await self._has_runs.wait()
+                renewed_at = time.monotonic()
+            await asyncio.sleep(TICK_S)
+            batch = [(held, held.progress()) for held in self.held.values()]
+            has_news = any(progress.checkpoints for _, progress in batch)
+            if batch and (has_news or time.monotonic() - renewed_at >= QUIET_S):
+                renewed_at = time.monotonic()
+                with suppress(StoreDown):  # Generation goes on, and its events wait.
+                    await self._advance(batch)
+                    if has_news:
+                        self._on_saved()
+
+    async def _advance(self, batch: list[tuple[Held, Progress]]) -> None:
+        tokens = await self._database.write(runs.advance, [progress for _, progress in batch], self._lease_s)
+        for held, progress in batch:
+            del held.unsaved[: len(progress.checkpoints)]
+            if held.lease.token not in tokens:
+                self.drop(held)
+                held.run.stop(Stopped(GONE))
+            elif held.run.is_background and time.monotonic() - held.run.moved_at > STALL_S:
+                held.run.stop(BatonError(f"The model gave no token for {STALL_S // 60} minutes."))

@@ -1,0 +1,146 @@
+"""Each kind of output item, with the events inside it."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from serve_app.api.responses.logprobs import Unclaimed
+from serve_app.api.responses.raw_input import RawInput
+from serve_app.sealing import Sealer
+from serve_app.store.records import Item
+
+Emit = Callable[[str, dict[str, Any]], None]
+
+
+class OpenItem:
+    """Opens empty, because clients append the deltas to what `output_item.added` holds."""
+
+    type: ClassVar[str]
+
+    def __init__(self, fields: Item) -> None:
+        self._fields = fields
+        self._pieces: list[str] = []
+        self._place: dict[str, Any] = {}
+
+    def open(self, item_id: str, index: int, emit: Emit) -> None:
+        self._emit, self._index = emit, index
+        self._fields = {"id": item_id, "type": self.type, "status": "in_progress", **self._fields}
+        self._place = {"item_id": item_id, "output_index": index}
+        emit("response.output_item.added", {"output_index": index, "item": self._fields})
+
+    def grow(self, text: str) -> None:
+        raise NotImplementedError
+
+    def so_far(self, status: str) -> Item:
+        return self._fields | {"status": status} | self._filled("".join(self._pieces))
+
+    def close(self, status: str) -> Item:
+        item = self.so_far(status)
+        self._announce(item)
+        self._emit("response.output_item.done", {"output_index": self._index, "item": item})
+        return item
+
+    def _filled(self, text: str) -> Item:
+        raise NotImplementedError
+
+    def _announce(self, item: Item) -> None:
+        raise NotImplementedError
+
+
+class _WithPart(OpenItem):
+    def open(self, item_id: str, index: int, emit: Emit) -> None:
+        super().open(item_id, index, emit)
+        self._place["content_index"] = 0
+        emit("response.content_part.added", {**self._place, "part": self._part("")})
+
+    def _part(self, text: str) -> Item:
+        raise NotImplementedError
+
+    def _filled(self, text: str) -> Item:
+        return {"content": [self._part(text)]}
+
+    def _announce(self, item: Item) -> None:
+        [part] = item["content"]
+        whole = {key: part[key] for key in ("text", "logprobs") if key in part}
+        self._emit(f"response.{part['type']}.done", self._place | whole)
+        self._emit("response.content_part.done", {**self._place, "part": part})
+
+
+class Reasoning(_WithPart):
+    type = "reasoning"
+
+    def __init__(self, sealer: Sealer) -> None:
+        super().__init__({"summary": [], "content": []})
+        self._sealer = sealer
+
+    def grow(self, text: str) -> None:
+        self._pieces.append(text)
+        self._emit("response.reasoning_text.delta", {**self._place, "delta": text})
+
+    def _part(self, text: str) -> Item:
+        return {"type": "reasoning_text", "text": text}
+
+    def _filled(self, text: str) -> Item:
+        blob = self._sealer.seal(text)
+        return super()._filled(text) | ({"encrypted_content": blob} if blob else {})
+
+
+class Message(_WithPart):
+    type = "message"
+
+    def __init__(self, unclaimed: Unclaimed) -> None:
+        super().__init__({"role": "assistant", "content": []})
+        self._unclaimed = unclaimed
+        self._logprobs: list[Item] = []
+
+    def grow(self, text: str) -> None:
+        self._pieces.append(text)
+        logprobs = self._unclaimed.claim(text) if self._unclaimed.tokens else []
+        self._logprobs += logprobs
+        self._emit("response.output_text.delta", {**self._place, "delta": text, "logprobs": logprobs})
+
+    def _part(self, text: str) -> Item:
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
+
+
+class FunctionCall(OpenItem):
+    type = "function_call"
+
+    def __init__(self, names: Item) -> None:
+        super().__init__(names | {"arguments": ""})
+
+    def grow(self, text: str) -> None:
+        self._pieces.append(text)
+        self._emit("response.function_call_arguments.delta", {**self._place, "delta": text})
+
+    def _filled(self, text: str) -> Item:
+        return {"arguments": text}
+
+    def _announce(self, item: Item) -> None:
+        whole = {"name": item["name"], "arguments": item["arguments"]}
+        self._emit("response.function_call_arguments.done", self._place | whole)
+
+
+class CustomCall(OpenItem):
+    type = "custom_tool_call"
+
+    def __init__(self, names: Item) -> None:
+        super().__init__(names | {"input": ""})
+        self._input = RawInput()
+
+    def grow(self, text: str) -> None:
+        self._add(self._input.feed(text))
+
+    def close(self, status: str) -> Item:
+        self._add(self._input.finish())
+        return super().close(status)
+
+    def _add(self, text: str) -> None:
+        if text:
+            self._pieces.append(text)
+            self._emit("response.custom_tool_call_input.delta", {**self._place, "delta": text})
+
+    def _filled(self, text: str) -> Item:
+        return {"input": text}
+
+    def _announce(self, item: Item) -> None:
+        self._emit("response.custom_tool_call_input.done", {**self._place, "input": item["input"]})

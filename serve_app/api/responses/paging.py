@@ -1,0 +1,39 @@
+"""Lists of items."""
+
+from typing import Literal
+
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from serve_app.api.body import validated
+from serve_app.api.responding import Json
+from serve_app.api.responses.ids import storable
+from serve_app.store.records import Item, Page
+from serve_app.validation import Lenient
+
+
+class _Query(Lenient):
+    after: str = ""
+    limit: int = Field(20, ge=1, le=100)
+    order: Literal["asc", "desc"] = "desc"
+
+
+def read_page(http: Request) -> Page:
+    query = validated(_Query, dict(http.query_params))
+    return Page(storable(query.after) if query.after else None, query.limit, query.order == "asc")
+
+
+def rest_of(items: list[Item], page: Page) -> list[Item] | None:
+    """The items from the page's start on. None if `after` is not among them."""
+    items = items if page.ascending else items[::-1]
+    if page.after is None:
+        return items
+    return next((items[index + 1 :] for index, item in enumerate(items) if item["id"] == page.after), None)
+
+
+def item_list(items: list[Item], limit: int) -> Response:
+    data = items[:limit]
+    # The SDK's type has no null for the ids of an empty list.
+    first, last = (data[0]["id"], data[-1]["id"]) if data else ("", "")
+    return Json({"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(items) > limit})

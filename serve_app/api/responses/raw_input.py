@@ -1,0 +1,82 @@
+"""A custom tool takes raw text. Models know only functions, so they see one with a single string parameter."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from deployments.json_text import read_json
+
+PARAMETERS: dict[str, Any] = {
+    "type": "object",
+    "properties": {"input": {"type": "string", "description": "The tool's whole raw input."}},
+    "required": ["input"],
+}
+
+_OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
+_LONGEST_OPENING = 200
+_HIGH, _ANY = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[0-9a-fA-F]{4}"
+_TOKEN = re.compile(rf'{_HIGH}\\u[dD][c-fC-F][0-9a-fA-F]{{2}}|{_ANY}|\\.|"', re.DOTALL)
+_UNFINISHED = re.compile(rf"(?:{_HIGH})?(?:\\(?:u[0-9a-fA-F]{{0,3}})?)?")
+
+
+def as_arguments(text: str) -> str:
+    return json.dumps({"input": text}, ensure_ascii=False)
+
+
+def _unescaped(escape: str) -> str:
+    try:
+        text: str = read_json(f'"{escape}"')
+    except ValueError:
+        return escape
+    return text
+
+
+class RawInput:
+    """Takes the text out of a call's arguments as they arrive."""
+
+    def __init__(self) -> None:
+        self._head: list[str] = []
+        self._head_size = 0
+        self._tail = ""
+        self._is_open = False
+        self._is_closed = False
+
+    def feed(self, text: str) -> str:
+        if self._is_closed:
+            return ""
+        if not self._is_open:
+            self._head.append(text)
+            may_open, self._head_size = self._head_size < _LONGEST_OPENING, self._head_size + len(text)
+            if not may_open or not (opening := _OPENING.match("".join(self._head))):
+                return ""
+            self._is_open, text = True, opening.string[opening.end() :]
+        return self._decode(self._tail + text)
+
+    def finish(self) -> str:
+        """If the model wrote another form: the only string in it, or else all of it."""
+        if self._is_open:
+            return ""
+        text = "".join(self._head)
+        with suppress(ValueError):
+            if isinstance(value := read_json(text), dict):
+                strings = [item for item in value.values() if isinstance(item, str)]
+                found = value.get("input", strings[0] if len(strings) == 1 else None if value else "")
+                return found if isinstance(found, str) else text
+        return text
+
+    def _decode(self, text: str) -> str:
+        pieces, position, self._tail = [], 0, ""
+        for token in _TOKEN.finditer(text):
+            pieces.append(text[position : token.start()])
+            if token[0] == '"':
+                self._is_closed = True
+                return "".join(pieces)
+            if _UNFINISHED.fullmatch(text, token.start()):
+                self._tail = text[token.start() :]
+                return "".join(pieces)
+            pieces.append(_unescaped(token[0]))
+            position = token.end()
+        rest = text[position:]
+        self._tail = "\\" if rest.endswith("\\") else ""
+        return "".join(pieces) + rest.removesuffix("\\")

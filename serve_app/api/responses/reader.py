@@ -1,0 +1,184 @@
+"""Reading a Responses request."""
+
+import time
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from msgspec.structs import replace
+from pydantic import BeforeValidator, Field
+
+from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.request import Conversation, Format, Message, Request, Sampling, Shape, Truncation
+from serve_app.api.body import JsonObject, validated
+from serve_app.api.openai.fields import MAX_LOGPROBS, Effort, SamplingFields, TemplateVariables
+from serve_app.api.openai.formats import ANY_OBJECT
+from serve_app.api.openai.unsupported import COMMON, Unsupported, refuse_unsupported
+from serve_app.api.responses.history import messages_of
+from serve_app.api.responses.items import ItemReader
+from serve_app.api.responses.tools import Toolset
+from serve_app.store.records import Item
+from serve_app.validation import Lenient
+
+UNSUPPORTED: Unsupported = {
+    **COMMON,
+    "context_management": ([],),
+    "enable_response_messages": (False,),
+    "moderation": (),
+    "previous_input_messages": ([],),
+    "prompt": (),
+}
+
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+]
+
+
+def _as_items(given: Any) -> Any:
+    if not isinstance(given, str | list):
+        raise ValueError("it must be a string or a list of items")
+    return [{"role": "user", "content": given}] if isinstance(given, str) else given
+
+
+class _Format(Lenient):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "answer"
+    description: str | None = None
+    schema_: JsonObject | None = Field(default=None, alias="schema")
+    strict: bool = False
+
+    def neutral(self) -> Format | None:
+        if self.type != "json_schema":
+            return None if self.type == "text" else Format("json_schema", ANY_OBJECT, "text.format")
+        if self.schema_ is None:
+            raise InvalidRequest("`text.format.schema` is required.", "text.format.schema")
+        return Format("json_schema", self.schema_, "text.format", self.name)
+
+
+class _TextOptions(Lenient):
+    format: _Format = Field(default_factory=_Format)
+    verbosity: Literal["medium"] = "medium"
+
+
+class _ReasoningOptions(Lenient):
+    effort: Effort | None = None
+
+
+class ResponsesBody(SamplingFields):
+    input: Annotated[list[Any], BeforeValidator(_as_items)] = Field(default_factory=list)
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    conversation: Annotated[str, BeforeValidator(lambda v: v.get("id") if isinstance(v, dict) else v)] | None = None
+    store: bool | None = None
+    background: bool = False
+
+    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    max_tool_calls: int | None = Field(None, ge=1, lt=2**31)
+    text: _TextOptions = Field(default_factory=_TextOptions)
+    reasoning: _ReasoningOptions = Field(default_factory=_ReasoningOptions)
+    thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)
+    chat_template_kwargs: TemplateVariables = Field(default_factory=dict)
+    max_output_tokens: int | None = Field(None, ge=1, lt=2**31)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: list[str] = Field(default_factory=list)
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+
+    metadata: Metadata = Field(default_factory=dict)
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
+    user: str | None = None
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A request, read as far as it can be without the store."""
+
+    body: ResponsesBody
+    input: list[Item]
+    toolset: Toolset
+    shape: Shape
+    tool_choice: Any
+
+    def request(self, model: str, items: list[Item]) -> Request:
+        """`items` are the whole context: the history and the input."""
+        body = self.body
+        if not (messages := messages_of(items)):
+            raise InvalidRequest("`input` is required, and must hold a message.", "input")
+        conversation = Conversation(
+            messages=[Message("system", body.instructions), *messages] if body.instructions else messages,
+            tools=self.toolset.tools,
+            reasoning_effort=body.reasoning.effort,
+            format=body.text.format.neutral(),
+            template_kwargs=body.chat_template_kwargs,
+        )
+        is_scored = body.top_logprobs or "message.output_text.logprobs" in body.include
+        request = body.neutral(
+            model,
+            [conversation],
+            max_tokens=body.max_output_tokens,
+            logprobs=body.top_logprobs if is_scored else None,
+            shape=self.shape,
+        )
+        return replace(request, truncation=Truncation(None, "turns") if body.truncation == "auto" else None)
+
+    def envelope(self, response_id: str, model: str, sampling: Sampling, is_stored: bool) -> dict[str, Any]:
+        """The response object before anything is generated."""
+        body, form = self.body, self.body.text.format
+        echoed_format = form.model_dump(by_alias=True) if form.type == "json_schema" else {"type": form.type}
+        return {
+            "id": response_id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "completed_at": None,
+            "status": "queued" if body.background else "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "model": model,
+            "output": [],
+            "usage": None,
+            "store": is_stored,
+            "conversation": {"id": body.conversation} if body.conversation else None,
+            "tools": self.toolset.echo,
+            "tool_choice": self.tool_choice,
+            "text": {"format": echoed_format, "verbosity": body.text.verbosity},
+            "reasoning": {"effort": body.reasoning.effort, "summary": None},
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p if body.top_p is None else body.top_p,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "service_tier": "default",
+            **{name: getattr(body, name) for name in _ECHOED},
+        }
+
+
+_ECHOED = (
+    "background",
+    "instructions",
+    "max_output_tokens",
+    "max_tool_calls",
+    "metadata",
+    "parallel_tool_calls",
+    "previous_response_id",
+    "prompt_cache_key",
+    "safety_identifier",
+    "top_logprobs",
+    "truncation",
+    "user",
+)
+
+
+def read_responses(data: dict[str, Any], items: ItemReader) -> Asked:
+    body = validated(ResponsesBody, data)
+    refuse_unsupported(data, UNSUPPORTED)
+    if body.previous_response_id and body.conversation:
+        raise InvalidRequest("`previous_response_id` and `conversation` cannot both be set.", "conversation")
+    toolset = Toolset(body.tools)
+    shape, tool_choice = toolset.choose(body.tool_choice)
+    shape = replace(
+        shape,
+        parallel_calls=body.parallel_tool_calls,
+        format=body.answer_format(body.text.format.neutral()),
+        reasoning_budget=None if body.thinking_token_budget < 0 else body.thinking_token_budget,
+    )
+    return Asked(body, items.read(body.input, "input"), toolset, shape, tool_choice)

@@ -1,0 +1,177 @@
+"""The routes under `/v1/responses`."""
+
+import asyncio
+from functools import partial
+
+import msgspec
+from pydantic import Field
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from deployments.contracts import request as neutral
+from deployments.contracts.errors import BatonError, InvalidRequest
+from deployments.contracts.prompt import Prompt
+from serve_app.api.auth import owner
+from serve_app.api.body import read_body, validated
+from serve_app.api.responding import Json
+from serve_app.api.responses.history import check_outputs
+from serve_app.api.responses.ids import checked_id, not_found, with_ids
+from serve_app.api.responses.items import ItemReader
+from serve_app.api.responses.paging import item_list, read_page, rest_of
+from serve_app.api.responses.reader import Asked, read_responses
+from serve_app.api.responses.run import Plan, Run
+from serve_app.api.responses.runner import Ended
+from serve_app.api.responses.state import State
+from serve_app.api.responses.streams import LiveStream, StoredStream
+from serve_app.graph import Graph
+from serve_app.settings import Settings
+from serve_app.store import conversations, responses
+from serve_app.store.database import StoreDown
+from serve_app.store.records import NewResponse, Stored, new_id
+from serve_app.validation import Lenient
+
+
+class _Retrieval(Lenient):
+    stream: bool = False
+    starting_after: int = Field(-1, ge=-1, lt=2**31)
+
+
+def _shown(stored: Stored) -> Response:
+    if stored.is_running:
+        return Json(msgspec.json.decode(stored.body) | {"status": stored.status})
+    return Response(stored.body, media_type="application/json")
+
+
+class ResponseRoutes:
+    def __init__(self, graph: Graph, settings: Settings, state: State) -> None:
+        self._graph = graph
+        self._state = state
+        self._items = ItemReader(settings, state.sealer)
+
+    def routes(self) -> list[BaseRoute]:
+        return [
+            Route("/v1/responses", self.create, methods=["POST"]),
+            Route("/v1/responses/input_tokens", self.input_tokens, methods=["POST"]),
+            Route("/v1/responses/compact", self.compact, methods=["POST"]),
+            Route("/v1/responses/{id}", self.retrieve),
+            Route("/v1/responses/{id}", self.delete, methods=["DELETE"]),
+            Route("/v1/responses/{id}/cancel", self.cancel, methods=["POST"]),
+            Route("/v1/responses/{id}/input_items", self.input_items),
+        ]
+
+    async def create(self, http: Request) -> Response:
+        asked, new, request = await self._read(http)
+        body, state = asked.body, self._state
+        is_stored = state.is_on and body.store is not False
+        if is_stored or body.background:
+            state.database.check()  # Before the engine works for nothing.
+        prompt = await self._prepare(request)
+        envelope = asked.envelope(new.id, request.model, prompt.sampling, is_stored)
+        plan = Plan(envelope, prompt, asked.toolset.callees, new.input if body.conversation else [])
+        run = Run(plan, state.sealer, has_events=body.stream or body.background)
+        if body.background:
+            run.writer.open()
+            await state.runner.begin(run, new)
+            encoded = msgspec.json.encode(envelope)
+            return StoredStream(state.runner.feed, new.id, encoded, -1) if body.stream else Json(envelope)
+        if body.stream:
+            stored_as = (state.runner, new) if is_stored else None
+            return LiveStream(run, self._graph, stored_as, partial(self._conclude, run, None))
+        # Nobody knows the id before the end, so one write is enough.
+        await run.generate(self._graph)
+        response, error = await self._conclude(run, new if is_stored else None, None)
+        if error:
+            raise error
+        return Json(response)
+
+    async def input_tokens(self, http: Request) -> Response:
+        _, _, request = await self._read(http)
+        if request.truncation:
+            count = len((await self._prepare(request)).sequences[0].prompt_ids)
+        else:
+            count = len((await self._graph.tokenize(request.model, request.inputs[0], False, False)).token_ids)
+        return Json({"object": "response.input_tokens", "input_tokens": count})
+
+    async def compact(self, _: Request) -> Response:
+        """Otherwise `compact` would be taken for an id."""
+        raise HTTPException(404)
+
+    async def retrieve(self, http: Request) -> Response:
+        query = validated(_Retrieval, dict(http.query_params))
+        stored = await self._stored(http)
+        if not query.stream:
+            return _shown(stored)
+        if not stored.background:
+            raise InvalidRequest("Only a response that was created with `background` can be streamed again.", "stream")
+        return StoredStream(self._state.runner.feed, self._id(http), stored.body, query.starting_after)
+
+    async def cancel(self, http: Request) -> Response:
+        stored = await self._stored(http)
+        if not stored.background:
+            raise InvalidRequest("Only a response that was created with `background` can be cancelled.")
+        if stored.is_running:
+            await self._state.runner.cancel(self._id(http))
+        # Another cancellation may have taken the run from this one.
+        while (stored := await self._stored(http)).is_running:
+            await asyncio.sleep(0.2)
+            if (await self._stored(http)).is_running:
+                await self._state.runner.cancel(self._id(http))
+        return _shown(stored)
+
+    async def delete(self, http: Request) -> Response:
+        response_id = self._id(http)
+        if not await self._state.database.write(responses.remove, owner(http), response_id):
+            raise not_found("resp", http.path_params["id"])
+        self._state.runner.abandon(response_id)
+        return Json({"id": response_id, "object": "response", "deleted": True})
+
+    async def input_items(self, http: Request) -> Response:
+        page = read_page(http)
+        if (found := await self._state.database.read(responses.context, owner(http), self._id(http))) is None:
+            raise not_found("resp", http.path_params["id"])
+        if (items := rest_of(found[0], page)) is None:
+            raise not_found("item", http.query_params["after"], "after")
+        return item_list(items, page.limit)
+
+    def _id(self, http: Request) -> str:
+        return checked_id("resp", http.path_params["id"], "response_id")
+
+    async def _stored(self, http: Request) -> Stored:
+        response_id = self._id(http)
+        if (stored := await self._state.database.read(responses.get, owner(http), response_id)) is None:
+            raise not_found("resp", http.path_params["id"])
+        return stored
+
+    async def _read(self, http: Request) -> tuple[Asked, NewResponse, neutral.Request]:
+        asked = await read_body(http, partial(read_responses, items=self._items))
+        body, response_id = asked.body, new_id("resp")
+        model = self._graph.model(body.model).name
+        history = await self._state.history(owner(http), body.previous_response_id, body.conversation)
+        items = await self._state.resolved(owner(http), asked.input, "input")
+        check_outputs(history.items, items)
+        items = with_ids(items, history.items, response_id)
+        new = NewResponse(response_id, owner(http), body.background, history, items)
+        return asked, new, asked.request(model, history.items + items)
+
+    async def _prepare(self, request: neutral.Request) -> Prompt:
+        try:
+            return await self._graph.prepare(request)
+        except InvalidRequest as error:
+            error.param = "input" if error.param == "messages" else error.param
+            raise
+
+    async def _conclude(self, run: Run, new: NewResponse | None, error: BatonError | None) -> Ended:
+        """End a foreground response that holds no lease. With `new` it is stored."""
+        response = run.writer.final(error)
+        if new or response["conversation"]:
+            database, ending = self._state.database, run.ending(response, self._state.runner.keep_s)
+            try:
+                if new:
+                    await database.write(responses.save, new, ending)
+                elif ending.conversation_id:
+                    await database.write(conversations.append, ending.conversation_id, ending.conversation_items)
+            except StoreDown as failure:
+                return run.writer.final(failure), failure
+        return response, error

@@ -1,0 +1,214 @@
+"""A stored response's life: beginning it, ending it, and taking it over from a replica that is gone."""
+
+import asyncio
+import contextvars
+import hashlib
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+
+from deployments.contracts.errors import BatonError, Unavailable
+from deployments.contracts.model import ModelSpec
+from serve_app.api.responses.feed import Feed
+from serve_app.api.responses.leases import GONE, Held, Leases
+from serve_app.api.responses.run import Run, Stopped
+from serve_app.graph import Graph
+from serve_app.sealing import Sealer
+from serve_app.store import responses, runs
+from serve_app.store.database import Database, StoreDown
+from serve_app.store.records import Claim, Lease, NewResponse
+
+logger = logging.getLogger("ray.serve")
+
+Result = TypeVar("Result")
+Ended = tuple[dict[str, Any], BatonError | None]
+
+LEASE_S = 10.0
+SWEEP_S = 1.0
+PURGE_S = 60.0
+ABANDONED_S = 600
+"""How long a run waits for a server that has its model."""
+MAX_TAKEOVERS = 5
+"""So that a response which kills its replica cannot take one after another down."""
+RETRY_WAITS_S = (0.5, 1, 2, 4, 8, 16, 30)
+"""Before a background run asks the stages again. A new token starts the series afresh."""
+FOREGROUND_PATIENCE_S = 5
+"""How long a finished stream waits for the store."""
+
+
+def model_key(spec: ModelSpec) -> str:
+    """Equal wherever a run's token ids mean the same."""
+    return hashlib.sha256(msgspec.json.encode([spec.name, spec.source, spec.tokenizer, spec.family])).hexdigest()[:32]
+
+
+class Runner:
+    def __init__(self, database: Database, graph: Graph, sealer: Sealer, keep_s: float) -> None:
+        self.feed = Feed(database)
+        self.keep_s = keep_s
+        self._database = database
+        self._graph = graph
+        self._sealer = sealer
+        self._models = {name: model_key(spec) for name, spec in graph.models.items()}
+        self._leases = Leases(database, LEASE_S, self.feed.poke)
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._loops: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        self._loops = [_detached(_for_ever(loop)) for loop in (self._sweep, self._leases.keep, self.feed.poll)]
+
+    async def close(self) -> None:
+        """Hand the background runs over, so that the next replica need not wait for their leases."""
+        for loop in self._loops:
+            loop.cancel()
+        handed = [held for held in self._leases.held.values() if held.run.is_background]
+        for held in handed:
+            self._leases.drop(held)
+            held.run.stop(Stopped(GONE))
+        if handed:
+            with suppress(StoreDown):
+                await self._database.write(runs.release, [held.progress() for held in handed])
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=FOREGROUND_PATIENCE_S)
+        for task in self._tasks:
+            task.cancel()
+
+    async def begin(self, run: Run, new: NewResponse) -> Held:
+        """Store the response as running. A background one then runs by itself."""
+
+        async def begin() -> Held:
+            held = Held(run, Lease(run.id))
+            model = self._models[run.plan.envelope["model"]] if run.is_background else None
+            body = msgspec.json.encode(run.plan.envelope)
+            await self._database.write(runs.begin, new, body, held.progress(), model, LEASE_S)
+            held.unsaved.clear()
+            self._leases.add(held)
+            if run.is_background:
+                self._spawn(self._drive(held))
+            return held
+
+        # If a foreground client leaves here, the lease is never renewed, and the sweep ends the response.
+        return await (asyncio.shield(self._spawn(begin())) if run.is_background else begin())
+
+    def end(self, held: Held, error: BatonError | None) -> "asyncio.Task[Ended]":
+        """Store the ending, whatever becomes of the caller. Gives the response and the error to tell the client."""
+        self._leases.drop(held)
+        return self._spawn(self._end(held, error))
+
+    async def cancel(self, response_id: str) -> None:
+        """Take the run from whoever holds it, and end it where its stored events end."""
+
+        async def cancel() -> None:
+            if claim := await self._database.write(runs.claim, response_id, LEASE_S, lapsed=False):
+                self.abandon(response_id)
+                ending = self.end(Held(await self._restore(claim), claim.lease), None)
+                await asyncio.wait([ending], timeout=FOREGROUND_PATIENCE_S)
+
+        await asyncio.shield(self._spawn(cancel()))
+
+    def abandon(self, response_id: str) -> None:
+        """For a run that is known to be lost. If another replica holds it, its next tick finds out."""
+        if held := self._leases.held.pop(response_id, None):
+            held.run.stop(Stopped(GONE))
+        self.feed.poke()
+
+    def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        task = _detached(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.remove)
+        return task
+
+    async def _drive(self, held: Held) -> None:
+        run, failures = held.run, 0
+        while True:
+            count = len(run.token_ids)
+            try:
+                await run.generate(self._graph)
+                error = None
+            except Stopped:
+                return
+            except BatonError as failure:
+                error = failure
+            failures = 0 if len(run.token_ids) > count else failures
+            if not isinstance(error, Unavailable) or failures == len(RETRY_WAITS_S):
+                break
+            await asyncio.sleep(RETRY_WAITS_S[failures])
+            failures += 1
+        await self.end(held, error)
+
+    async def _end(self, held: Held, error: BatonError | None) -> Ended:
+        run = held.run
+        response = run.writer.final(error)
+        if run.is_background:
+            run.writer.close(response, error)
+        progress, ending = held.progress(), run.ending(response, self.keep_s)
+        deadline = time.monotonic() + FOREGROUND_PATIENCE_S
+        while True:
+            try:
+                if await self._database.write(runs.end, progress, ending):
+                    self.feed.poke()
+                    return response, error
+                error = Stopped(GONE)
+                break
+            except StoreDown as failure:
+                # A background run that gave up here would be taken over, and its last tokens drawn again.
+                if not run.is_background and time.monotonic() > deadline:
+                    error = failure
+                    break
+                await asyncio.sleep(0.5)
+        return run.writer.final(error), error
+
+    async def _sweep(self) -> None:
+        purged_at = -PURGE_S
+        while True:
+            try:
+                for response_id in await self._database.read(runs.free, list(self._models.values()), ABANDONED_S):
+                    if claim := await self._database.write(runs.claim, response_id, LEASE_S, lapsed=True):
+                        await self._take_over(claim)
+                if time.monotonic() - purged_at >= PURGE_S and not await self._database.write(responses.purge):
+                    purged_at = time.monotonic()
+            except StoreDown:
+                await self._outlast_outage()
+            await asyncio.sleep(SWEEP_S)
+
+    async def _outlast_outage(self) -> None:
+        """Every lease may have lapsed meanwhile, so the living holders get time to renew theirs."""
+        while True:
+            await asyncio.sleep(SWEEP_S)
+            with suppress(StoreDown):
+                await self._database.read(runs.free, [], ABANDONED_S)
+                await asyncio.sleep(2 * SWEEP_S)
+                return
+
+    async def _take_over(self, claim: Claim) -> None:
+        held = Held(await self._restore(claim), claim.lease)
+        if held.run.plan.prompt is None:
+            self.end(held, BatonError("The replica that ran this response is gone."))
+        elif claim.model not in self._models.values():
+            self.end(held, BatonError("The model that began this response is no longer served."))
+        elif claim.takeovers > MAX_TAKEOVERS:
+            self.end(held, BatonError(f"{claim.takeovers} replicas were lost while running this response."))
+        else:
+            logger.info("Taking over %s after %d tokens.", held.run.id, len(held.run.token_ids))
+            self._leases.add(held)
+            self._spawn(self._drive(held))
+
+    async def _restore(self, claim: Claim) -> Run:
+        return await asyncio.to_thread(Run.restored, claim, self._sealer)
+
+
+def _detached(work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+    """Outside the request's context, in which Serve would cancel the task's calls along with the request."""
+    return asyncio.create_task(work, context=contextvars.Context())
+
+
+async def _for_ever(loop: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            await loop()
+        except Exception:
+            logger.exception("A task of the response store failed, and starts again.")
+            await asyncio.sleep(SWEEP_S)

@@ -1,0 +1,79 @@
+"""What the Responses and Conversations routes know between requests."""
+
+from deployments.contracts.errors import InvalidRequest
+from serve_app.api.responses.ids import checked_id, not_found, response_of
+from serve_app.api.responses.runner import Runner
+from serve_app.errors import PreviousResponseNotFound
+from serve_app.graph import Graph
+from serve_app.sealing import Sealer
+from serve_app.settings import Settings
+from serve_app.store import conversations, responses
+from serve_app.store.database import Database
+from serve_app.store.records import History, Item
+
+_MOST_REFERENCED = 10_000
+
+
+class State:
+    def __init__(self, graph: Graph, settings: Settings, database: Database | None, sealing_keys: list[str]) -> None:
+        self.sealer = Sealer(sealing_keys, (lambda: database.facts.get("sealing_key")) if database else None)
+        keep_s = settings.response_ttl_days * 86400
+        self._store = (database, Runner(database, graph, self.sealer, keep_s)) if database else None
+
+    @property
+    def is_on(self) -> bool:
+        return self._store is not None
+
+    @property
+    def database(self) -> Database:
+        return self._needed()[0]
+
+    @property
+    def runner(self) -> Runner:
+        return self._needed()[1]
+
+    def start(self) -> None:
+        if self._store:
+            self.runner.start()
+
+    async def close(self) -> None:
+        if self._store:
+            await self.runner.close()
+            await self.database.close()
+
+    async def history(self, owner: str, previous_id: str | None, conversation_id: str | None) -> History:
+        if conversation_id:
+            key = checked_id("conv", conversation_id, "conversation")
+            if (history := await self.database.read(conversations.history, owner, key)) is None:
+                raise not_found("conv", conversation_id, "conversation")
+            return history
+        if not previous_id:
+            return History()
+        param = "previous_response_id"
+        found = await self.database.read(responses.context, owner, checked_id("resp", previous_id, param))
+        if found is None:
+            message = f"The previous response {previous_id[:100]!r} was not found: it is not stored, or has expired."
+            raise PreviousResponseNotFound(message, param)
+        given, output = found
+        if output is None:
+            raise InvalidRequest(f"The previous response {previous_id!r} is still running.", param)
+        return History(given + output, parent_id=previous_id)
+
+    async def resolved(self, owner: str, items: list[Item], field: str) -> list[Item]:
+        """With each `item_reference` replaced by the item of a stored response."""
+        wanted = {index: item["id"] for index, item in enumerate(items) if item["type"] == "item_reference"}
+        if not wanted:
+            return items
+        if len(ids := set(filter(None, map(response_of, wanted.values())))) > _MOST_REFERENCED:
+            raise InvalidRequest(f"`{field}` refers to more than {_MOST_REFERENCED} responses.", field)
+        stored = await self.database.read(responses.items_of, owner, ids) if ids and self.is_on else []
+        found = {item["id"]: item for item in stored}
+        for index, item_id in wanted.items():
+            if item_id not in found:
+                raise not_found("item", item_id, f"{field}[{index}].id")
+        return [found[wanted[index]] if index in wanted else item for index, item in enumerate(items)]
+
+    def _needed(self) -> tuple[Database, Runner]:
+        if self._store is None:
+            raise InvalidRequest("This request needs the response store, which is turned off on this server.")
+        return self._store

@@ -1,0 +1,99 @@
+"""The two kinds of stream: a foreground response as it is generated, and a background one as it is stored."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from deployments.contracts.errors import BatonError
+from serve_app.api.responding import KEEP_ALIVE_S, stream_start
+from serve_app.api.responses.feed import Feed
+from serve_app.api.responses.leases import Held
+from serve_app.api.responses.run import Run
+from serve_app.api.responses.runner import Ended, Runner
+from serve_app.api.responses.writer import DONE, ResponseWriter
+from serve_app.graph import Graph
+from serve_app.sealing import Sealer
+from serve_app.store.records import NewResponse
+
+
+class LiveStream(Response):
+    """Sends its headers once the engine has accepted the prompt and the response is stored as running."""
+
+    def __init__(
+        self,
+        run: Run,
+        graph: Graph,
+        stored_as: tuple[Runner, NewResponse] | None,
+        conclude: Callable[[BatonError | None], Awaitable[Ended]],
+    ) -> None:
+        """`conclude` ends a response that is not stored."""
+        self._run = run
+        self._graph = graph
+        self._stored_as = stored_as
+        self._conclude = conclude
+        self._held: Held | None = None
+        self._pulse: asyncio.Task[None] | None = None
+        self._sending = asyncio.Lock()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send, writer = send, self._run.writer
+        writer.open()
+        error = None
+        try:
+            await self._run.generate(self._graph, self._flush)
+        except BatonError as failure:
+            if self._pulse is None:
+                raise
+            error = failure
+        finally:
+            # Also when Serve cancels this task, because the client has left.
+            if self._pulse:
+                self._pulse.cancel()
+            ending = self._stored_as[0].end(self._held, error) if self._stored_as and self._held else None
+        writer.close(*await (asyncio.shield(ending) if ending else self._conclude(error)))
+        await send({"type": "http.response.body", "body": writer.take() + DONE})
+
+    async def _flush(self) -> None:
+        if self._pulse is None:
+            if self._stored_as:
+                runner, new = self._stored_as
+                self._held = await runner.begin(self._run, new)
+            await self._send(stream_start())
+            self._pulse = asyncio.create_task(self._keep_alive())
+        async with self._sending:
+            if frames := self._run.frames():
+                await self._send({"type": "http.response.body", "body": frames, "more_body": True})
+
+    async def _keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_S)
+            await self._flush()
+
+
+class StoredStream(Response):
+    """Replays a background response's events and then follows them. The client's leaving changes nothing."""
+
+    def __init__(self, feed: Feed, response_id: str, body: bytes, after: int) -> None:
+        self._feed = feed
+        self._id = response_id
+        self._body = body
+        self._after = after
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send(stream_start())
+        while not (news := await self._feed.next(self._id, self._after, 2 * KEEP_ALIVE_S)).has_ended:
+            self._after = news.last_sequence
+            # The run's own keep-alives are stored events. A comment fills in while nobody can store one.
+            await send({"type": "http.response.body", "body": news.frames or b": waiting\n\n", "more_body": True})
+        last = self._deleted() if news.was_deleted else news.frames
+        await send({"type": "http.response.body", "body": last + DONE})
+
+    def _deleted(self) -> bytes:
+        writer = ResponseWriter(msgspec.json.decode(self._body), {}, Sealer([]), has_events=True)
+        writer.last_sequence = self._after
+        error = BatonError("The response was deleted.")
+        writer.close(writer.final(error), error)
+        return writer.take()

@@ -1,0 +1,161 @@
+"""A request's tools and `tool_choice`. The model sees every tool as a plain function."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from pydantic import Field
+
+from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.request import Shape, Tool
+from serve_app.api.body import JsonObject, validated
+from serve_app.api.calls import check_choice, schema_or_empty
+from serve_app.api.responses import raw_input
+from serve_app.validation import Lenient, field_path
+
+Name = Annotated[str, Field(min_length=1)]
+Place = tuple[str | int, ...]
+
+_HOSTED = (
+    "apply_patch",
+    "clock",
+    "code_interpreter",
+    "computer",
+    "file_search",
+    "image_generation",
+    "local_shell",
+    "programmatic_tool_calling",
+    "shell",
+    "tool_search",
+    "video_read",
+    "web_search",
+)
+"""Coding agents declare these with every request, so one that is not served is left out and not refused."""
+
+
+class Callee(msgspec.Struct):
+    """A tool as the client knows it."""
+
+    kind: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
+
+
+class _Function(Lenient):
+    type: Literal["function"] = "function"
+    name: Name
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool = False
+
+
+class _Grammar(Lenient):
+    type: Literal["text", "grammar"] = "text"
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: str = ""
+
+
+class _Custom(Lenient):
+    type: Literal["custom"]
+    name: Name
+    description: str | None = None
+    format: _Grammar = Field(default_factory=_Grammar)
+
+
+class _Namespace(Lenient):
+    type: Literal["namespace"]
+    name: Name
+    description: str = ""
+    tools: list[dict[str, Any]]
+
+
+class _Chosen(Lenient):
+    type: Name
+    name: Name | None = None
+    namespace: str | None = None
+
+
+class _Allowed(Lenient):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[_Chosen]
+
+
+def flat_name(namespace: str | None, name: str) -> str:
+    """Without a dot, which several call syntaxes would misread."""
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+
+
+class Toolset:
+    def __init__(self, given: list[dict[str, Any]]) -> None:
+        self.tools: list[Tool] = []
+        self.callees: dict[str, Callee] = {}
+        """By the name that the model sees."""
+        self.echo = [echo for index, entry in enumerate(given) if (echo := self._read(entry, ("tools", index)))]
+        """The tools in effect, for the response object."""
+
+    def _read(self, entry: dict[str, Any], place: Place) -> dict[str, Any] | None:
+        kind = str(entry.get("type") or "function")
+        if kind.startswith(_HOSTED):
+            return None
+        if kind != "namespace":
+            return self._add(entry, place)
+        group = validated(_Namespace, entry, under=place)
+        first = len(self.tools)
+        members = [self._add(tool, (*place, "tools", index), group.name) for index, tool in enumerate(group.tools)]
+        if group.description and members:
+            about = f"About all tools named {flat_name(group.name, '*')}: {group.description}"
+            self.tools[first].description = f"{about}\n\n{self.tools[first].description}".rstrip()
+        return group.model_dump() | {"tools": members}
+
+    def _add(self, entry: dict[str, Any], place: Place, namespace: str | None = None) -> dict[str, Any]:
+        path, kind = field_path(place), entry.get("type") or "function"
+        declared: _Function | _Custom
+        if kind == "function":
+            declared = validated(_Function, entry, under=place)
+            tool = Tool("", declared.description or "", schema_or_empty(declared.parameters), declared.strict, path)
+            echo = declared.model_dump()
+        elif kind == "custom":
+            declared = validated(_Custom, entry, under=place)
+            tool = Tool("", declared.description or "", raw_input.PARAMETERS, param=path)
+            echo = declared.model_dump()
+            if (form := declared.format).type == "grammar":
+                tool.description += f"\n\n`input` must follow this {form.syntax} grammar:\n{form.definition}"
+            else:
+                echo["format"] = {"type": "text"}
+        else:
+            raise InvalidRequest(f"`{path}` has the type {str(kind)[:50]!r}, which is not supported.", f"{path}.type")
+        tool.name = flat_name(namespace, declared.name)
+        callee = Callee(declared.type, declared.name, namespace)
+        if self.callees.setdefault(tool.name, callee) != callee:
+            raise InvalidRequest(f"`{path}` and another tool would both be named {tool.name[:100]!r}.", path)
+        self.tools.append(tool)
+        return echo
+
+    def choose(self, given: Any) -> tuple[Shape, Any]:
+        """The shape that a `tool_choice` asks for, and its echo."""
+        if given in ("auto", "none", "required"):
+            shape, echo = Shape(tool_choice=given), given
+        elif not isinstance(given, dict):
+            raise InvalidRequest("`tool_choice` must be 'auto', 'none', 'required' or an object.", "tool_choice")
+        elif given.get("type") == "allowed_tools":
+            allowed = validated(_Allowed, given, under=("tool_choice",))
+            names = [name for tool in allowed.tools if not tool.type.startswith(_HOSTED) for name in self._names(tool)]
+            shape, echo = Shape(tool_choice=allowed.mode, allowed_tools=names), allowed.model_dump(exclude_none=True)
+        else:
+            chosen = validated(_Chosen, given, under=("tool_choice",))
+            names = self._names(chosen, whole_namespace=False)
+            shape, echo = Shape(tool_choice="named", allowed_tools=names), chosen.model_dump(exclude_none=True)
+        return check_choice(shape, list(self.callees)), echo
+
+    def _names(self, chosen: _Chosen, whole_namespace: bool = True) -> list[str]:
+        is_group = whole_namespace and chosen.type == "namespace"
+        if not is_group and chosen.type not in ("function", "custom"):
+            raise InvalidRequest(f"`tool_choice` asks for {chosen.type[:50]!r}, which is not served.", "tool_choice")
+        if chosen.name is None:
+            raise InvalidRequest("`tool_choice` needs the tool's `name`.", "tool_choice")
+        if is_group:
+            return [name for name, callee in self.callees.items() if callee.namespace == chosen.name] or [chosen.name]
+        name = flat_name(chosen.namespace, chosen.name)
+        # The SDK's types have no place for a namespace here, so a bare name counts where only one tool has it.
+        alike = [flat for flat, callee in self.callees.items() if callee.name == name]
+        return alike if name not in self.callees and len(alike) == 1 else [name]

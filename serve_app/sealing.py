@@ -1,0 +1,57 @@
+"""Sealing reasoning, so that a client can carry it from turn to turn."""
+
+import base64
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESSIV
+
+from deployments.contracts.errors import SettingsError, Unavailable
+
+SEALING_KEYS = "BATON_SEALING_KEYS"
+
+_PREFIX = "baton1."
+_SHORTEST_KEY = 16
+
+
+@lru_cache(maxsize=64)
+def _cipher(secret: str) -> AESSIV:
+    # SIV needs no nonce, so a replica that takes a run over seals its reasoning to the same bytes.
+    return AESSIV(hashlib.sha512(secret.encode()).digest())
+
+
+def is_sealed(blob: str) -> bool:
+    """Whether Baton made it. Clients also replay what other servers gave them."""
+    return blob.startswith(_PREFIX)
+
+
+class Sealer:
+    """The first key seals, and all open. The store's own key comes after the operator's."""
+
+    def __init__(self, secrets: Sequence[str], stored: Callable[[], str | None] | None = None) -> None:
+        """`stored` gives None until the store has been reached."""
+        if any(len(secret) < _SHORTEST_KEY for secret in secrets):
+            raise SettingsError(f"Each key in {SEALING_KEYS} needs at least {_SHORTEST_KEY} characters.")
+        self._secrets = secrets
+        self._stored = stored
+
+    def _keys(self) -> list[str]:
+        return [*self._secrets, *filter(None, [self._stored and self._stored()])]
+
+    def seal(self, text: str) -> str | None:
+        """None if there is no key."""
+        if not (keys := self._keys()):
+            return None
+        return _PREFIX + base64.urlsafe_b64encode(_cipher(keys[0]).encrypt(text.encode(), None)).decode()
+
+    def open(self, blob: str) -> str | None:
+        """None if no key fits."""
+        for key in self._keys():
+            with suppress(InvalidTag, ValueError):
+                return _cipher(key).decrypt(base64.urlsafe_b64decode(blob.removeprefix(_PREFIX)), None).decode()
+        if self._stored and not self._stored():
+            raise Unavailable("The key that opens sealed reasoning is in the response store, which is unavailable.")
+        return None

@@ -1,0 +1,170 @@
+"""Running transactions, and telling when the database is down."""
+
+import asyncio
+import logging
+import sqlite3
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
+
+from deployments.contracts.errors import SettingsError, Unavailable
+from serve_app.store.dialects import create_file, make_engine
+from serve_app.store.migrate import migrate
+from serve_app.store.url import shown, sqlite_file
+
+logger = logging.getLogger("ray.serve")
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+TIMEOUT_S = 8.0
+_ATTEMPTS = 3
+_DEADLOCK = "40P01"
+_WRONG_SETTING = ("28", "3D", "3F", "42")
+"""PostgreSQL's classes of errors that waiting does not cure: credentials, names and rights."""
+
+
+class StoreDown(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("The response store is unavailable. Requests with `store: false` do not need it.")
+
+
+def _cause(error: BaseException) -> BaseException:
+    return error.orig or error if isinstance(error, DBAPIError) else error
+
+
+def _is_outage(error: Exception) -> bool:
+    # asyncpg's errors while connecting pass through SQLAlchemy unwrapped.
+    from_driver = type(error).__module__.startswith("asyncpg")
+    return from_driver or isinstance(error, SQLAlchemyError | sqlite3.Error | OSError)
+
+
+def _may_pass(error: DBAPIError) -> bool:
+    """A connection that died in the pool, or a race with a deletion. A second attempt sees the new state."""
+    lost_race = isinstance(error, IntegrityError) or getattr(error.orig, "sqlstate", None) == _DEADLOCK
+    return lost_race or error.connection_invalidated
+
+
+class Database:
+    """A transaction runs to its end even if its caller is cancelled. Every failure is a `StoreDown`."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.engine = make_engine(url)
+        self.facts: dict[str, str] = {}
+        """Empty until the database has been reached."""
+        self._file = sqlite_file(url)
+        # SQLite makes a second writer sleep and try again, which is far slower than a queue.
+        self._writing: AbstractAsyncContextManager[Any] = asyncio.Lock() if self._file else nullcontext()
+        self._opening: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._is_down = False
+
+    async def open(self) -> None:
+        """Connect and migrate. A `SettingsError` if it never can, a `ConnectionError` if it may later."""
+        try:
+            async with asyncio.timeout(60):
+                await asyncio.shield(self._opened())
+        except Exception as error:
+            if not _is_outage(error) and not isinstance(error, SettingsError | ValueError):
+                raise
+            self._is_down = True
+            cause = _cause(error)
+            state = str(getattr(cause, "sqlstate", ""))
+            is_final = self._file or isinstance(error, SettingsError | ValueError) or state.startswith(_WRONG_SETTING)
+            # The driver's complaint about a URL quotes a part of it, which may be the password.
+            reason = "its URL is malformed" if isinstance(error, ValueError) else str(cause) or "it does not answer"
+            message = f"The store {shown(self.url)} cannot be used: {reason}."
+            raise (SettingsError if is_final else ConnectionError)(message) from None
+
+    async def close(self) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=TIMEOUT_S)
+        await self.engine.dispose()
+
+    def check(self) -> None:
+        """Raise if the latest transaction failed. A replica's sweep makes one every second."""
+        if self._is_down:
+            raise StoreDown
+
+    async def read(
+        self,
+        work: Callable[Concatenate[Connection, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        """Each statement sees the latest state, so what must be consistent belongs in one."""
+        return await self._bounded(lambda connection: work(connection, *args, **kwargs), writes=False)
+
+    async def write(
+        self,
+        work: Callable[Concatenate[Connection, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        return await self._bounded(lambda connection: work(connection, *args, **kwargs), writes=True)
+
+    async def _bounded(self, work: Callable[[Connection], Result], writes: bool) -> Result:
+        async def run() -> Result:
+            if not self.facts:
+                await asyncio.shield(self._opened())
+            return await self._transaction(work, writes)
+
+        task = self._spawn(run())
+        # Not `wait_for`, which would also wait for the driver to tell a silent server of the cancellation.
+        await asyncio.wait([task], timeout=TIMEOUT_S)
+        try:
+            if task.cancel():
+                raise TimeoutError("it does not answer")
+            result = task.result()
+        except Exception as error:
+            if not _is_outage(error) and self.facts:
+                raise
+            if not self._is_down:
+                logger.error("The store %s failed: %s", shown(self.url), _cause(error))
+            self._is_down = True
+            raise StoreDown from None
+        if self._is_down:
+            logger.warning("The store %s is back.", shown(self.url))
+        self._is_down = False
+        return result
+
+    def _opened(self) -> asyncio.Task[None]:
+        async def open_once() -> None:
+            if self._file:
+                await asyncio.to_thread(create_file, self._file)
+            self.facts = await self._transaction(migrate, writes=True)
+
+        if self._opening is None or self._opening.done():
+            self._opening = self._spawn(open_once())
+        return self._opening
+
+    def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        def forget(task: asyncio.Task[Result]) -> None:
+            self._tasks.remove(task)
+            if not task.cancelled():
+                task.exception()  # Its caller may be gone, and asyncio would log it as unseen.
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(forget)
+        return task
+
+    async def _transaction(self, work: Callable[[Connection], Result], writes: bool, attempt: int = 1) -> Result:
+        async with self._writing if writes else nullcontext(), self.engine.connect() as connection:
+            try:
+                if writes and self._file:
+                    await connection.exec_driver_sql("BEGIN IMMEDIATE")
+                elif not writes and not self._file:
+                    await connection.execution_options(isolation_level="AUTOCOMMIT")
+                result = await connection.run_sync(work)
+            except DBAPIError as error:
+                if attempt == _ATTEMPTS or not _may_pass(error):
+                    raise
+            else:
+                await connection.commit()  # Never repeated: it may have taken effect.
+                return result
+        return await self._transaction(work, writes, attempt + 1)

@@ -1,0 +1,104 @@
+"""What SQLite and PostgreSQL do differently."""
+
+import sqlite3
+import time
+from contextlib import closing
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL, BigInteger, Connection, Double, Insert, Table, event, func, literal, select
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from serve_app.store.url import sqlite_file
+
+_WAIT_S = 5
+_POOL: dict[str, Any] = {"pool_size": 8, "max_overflow": 0, "hide_parameters": True}
+
+
+class Now(FunctionElement[float]):
+    """Unix time by the database's clock, the only one that all replicas share."""
+
+    type = Double()
+    inherit_cache = True
+
+
+@compiles(Now, "sqlite")
+def _sqlite_now(*_: Any, **__: Any) -> str:
+    return "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+@compiles(Now, "postgresql")
+def _postgresql_now(*_: Any, **__: Any) -> str:
+    return "date_part('epoch', statement_timestamp())"
+
+
+class Lock(IntEnum):
+    MIGRATION = 0x6261746F6E01
+    DELETION = 0x6261746F6E02
+
+
+def lock(connection: Connection, which: Lock) -> None:
+    """Until the transaction ends. In SQLite, a writing transaction is alone anyway."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(select(func.pg_advisory_xact_lock(literal(int(which), BigInteger))))
+
+
+def insert_new(connection: Connection, table: Table) -> Insert:
+    """Skips the rows that are there already."""
+    if connection.dialect.name == "postgresql":
+        return postgresql.insert(table).on_conflict_do_nothing()
+    return sqlite.insert(table).on_conflict_do_nothing()
+
+
+def make_engine(url: str) -> AsyncEngine:
+    """It connects only when it is used."""
+    return _sqlite_engine(file) if (file := sqlite_file(url)) else _postgresql_engine(url)
+
+
+def create_file(file: Path) -> None:
+    """Blocks. Only the user can read the file, and its readers never wait for its writer."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if not file.exists():
+        file.touch(0o600)
+    deadline = time.monotonic() + _WAIT_S
+    while True:
+        try:
+            with closing(sqlite3.connect(file, timeout=_WAIT_S)) as connection:
+                connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            # This statement does not wait for another process that is running it too.
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+
+
+def _sqlite_engine(file: Path) -> AsyncEngine:
+    # The driver would begin transactions too late to hold DDL or a read. `Database` begins them itself.
+    options = {"timeout": _WAIT_S, "isolation_level": None}
+    engine = create_async_engine(URL.create("sqlite+aiosqlite", database=str(file)), connect_args=options, **_POOL)
+
+    @event.listens_for(engine.sync_engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        with closing(connection.cursor()) as cursor:
+            cursor.execute("PRAGMA foreign_keys = ON")
+            cursor.execute("PRAGMA synchronous = FULL")
+
+    return engine
+
+
+def _postgresql_engine(url: str) -> AsyncEngine:
+    import asyncpg
+
+    async def connect() -> Any:
+        # The driver reads the URL itself, so `sslmode`, several hosts and the PG* variables work as in libpq.
+        connection = await asyncpg.connect(url, timeout=_WAIT_S)
+        # A frozen replica must not keep its runs locked against the one that takes them over.
+        await connection.execute("SET idle_in_transaction_session_timeout = '10s'")
+        return connection
+
+    return create_async_engine("postgresql+asyncpg://", async_creator=connect, **_POOL)

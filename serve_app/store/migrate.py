@@ -1,0 +1,34 @@
+"""Bringing a database to this release's format.
+
+A migration only adds what an older release can ignore, so that both can run during an upgrade. One that
+cannot keep to that raises the fact `oldest_reader`, and older releases then refuse the database.
+"""
+
+from pathlib import Path
+
+from sqlalchemy import Connection, inspect, select, text
+
+from deployments.contracts.errors import SettingsError
+from serve_app.store.dialects import Lock, lock
+from serve_app.store.tables import facts
+
+FORMAT = 1
+"""The newest revision in `migrations/versions`."""
+
+
+def migrate(connection: Connection) -> dict[str, str]:
+    """Returns the database's facts."""
+    lock(connection, Lock.MIGRATION)
+    found = 0
+    if inspect(connection).has_table("format_version"):
+        found = int(connection.scalar(text("SELECT version_num FROM format_version")) or 0)
+    if found < FORMAT:
+        from alembic import command, config  # Slow to import, and seldom needed.
+
+        settings = config.Config(attributes={"connection": connection})
+        settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+        command.upgrade(settings, str(FORMAT))
+    known = {row.name: row.value for row in connection.execute(select(facts))}
+    if int(known["oldest_reader"]) > FORMAT:
+        raise SettingsError(f"it has format {found}, which only a newer release of Baton can use")
+    return known

@@ -1,0 +1,84 @@
+"""The tables as the newest migration leaves them. JSON is kept as bytes, since PostgreSQL's text cannot hold NUL."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy.schema import UniqueConstraint
+
+metadata = MetaData()
+
+facts = Table(
+    "facts",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)
+
+conversations = Table(
+    "conversations",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("metadata", LargeBinary, nullable=False),
+    Column("length", Integer, nullable=False),  # How many items were ever added.
+    Column("deleted", Boolean, nullable=False, index=True),
+)
+
+conversation_items = Table(
+    "conversation_items",
+    metadata,
+    Column("conversation_id", ForeignKey("conversations.id", ondelete="CASCADE"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("id", Text, nullable=False),
+    Column("item", LargeBinary, nullable=False),
+    UniqueConstraint("conversation_id", "id", name="uq_conversation_items_id"),
+)
+
+# What a response added to its context. It outlives the response for as long as a later turn builds on it.
+turns = Table(
+    "turns",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("parent_id", ForeignKey("turns.id"), index=True),
+    Column("conversation_id", ForeignKey("conversations.id"), index=True),
+    Column("conversation_length", Integer),
+    Column("input", LargeBinary, nullable=False),
+    Column("output", LargeBinary),
+)
+
+responses = Table(
+    "responses",
+    metadata,
+    Column("id", ForeignKey("turns.id"), primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("background", Boolean, nullable=False),
+    Column("expires_at", Double, index=True),  # Null while it runs.
+    Column("body", LargeBinary, nullable=False),
+)
+
+event_batches = Table(
+    "event_batches",
+    metadata,
+    Column("response_id", ForeignKey("responses.id", ondelete="CASCADE"), primary_key=True),
+    Column("last_sequence", Integer, primary_key=True),
+    Column("frames", LargeBinary, nullable=False),
+)
+
+# A response has a row here exactly until it ends. Only who knows the token may write to the response.
+runs = Table(
+    "runs",
+    metadata,
+    Column("response_id", ForeignKey("responses.id", ondelete="CASCADE"), primary_key=True),
+    Column("token", Text, nullable=False, index=True),
+    Column("model", Text),  # What a replica must serve to go on with the run. Null if none can.
+    Column("lease_until", Double, nullable=False),
+    Column("takeovers", Integer, nullable=False),
+)
+
+run_steps = Table(
+    "run_steps",
+    metadata,
+    Column("response_id", ForeignKey("runs.response_id", ondelete="CASCADE"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("steps", LargeBinary, nullable=False),
+)

@@ -1,0 +1,43 @@
+import asyncio
+from contextlib import contextmanager
+
+from sqlalchemy import LargeBinary, event, func, select
+
+from serve_app.store.tables import metadata
+
+TABLES = [table for table in metadata.tables.values() if table.name != "facts"]
+
+
+async def row_counts(graph):
+    """Of the tables that are not empty."""
+
+    def count(connection):
+        return {table.name: connection.scalar(select(func.count()).select_from(table)) for table in TABLES}
+
+    return {name: rows for name, rows in (await graph.database.read(count)).items() if rows}
+
+
+async def stored_bytes(graph):
+    columns = [column for table in TABLES for column in table.c if isinstance(column.type, LargeBinary)]
+    return await graph.database.read(
+        lambda connection: sum(connection.scalar(select(func.sum(func.length(c)))) or 0 for c in columns)
+    )
+
+
+@contextmanager
+def statements(graph):
+    seen = []
+
+    def note(_connection, _cursor, statement, *_):
+        seen.append(statement)
+
+    event.listen(graph.database.engine.sync_engine, "before_cursor_execute", note)
+    yield seen
+    event.remove(graph.database.engine.sync_engine, "before_cursor_execute", note)
+
+
+async def settled(graph, response_id, seconds=60):
+    async with asyncio.timeout(seconds):
+        while (response := await graph.get(f"/v1/responses/{response_id}"))["status"] in ("queued", "in_progress"):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+    return response
