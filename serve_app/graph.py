@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from deployments.contracts.errors import BatonError, InvalidRequest, ModelNotFound, Unavailable
@@ -13,6 +14,7 @@ from deployments.contracts.prompt import Prompt, Tokenized
 from deployments.contracts.request import Input, Request
 from deployments.contracts.steps import Accepted
 from deployments.relay import Address, Frames, Receiver
+from serve_app import request_log
 
 logger = logging.getLogger("ray.serve")
 
@@ -33,12 +35,15 @@ class Reply:
         self._ended = False
         self._error: BatonError | None = None
         self._changed = asyncio.Event()
+        self._log = request_log.current.get()
 
     def put(self, item: PostprocessItem) -> None:
         if isinstance(item, Accepted):
             self._accepted = True
         else:
             self._batches.append(item)
+            if self._log:
+                self._log.add_batch(item)
             self._backlog += len(item.token_ids) + (sum(1 + len(e.top) for e in item.logprobs) if item.logprobs else 0)
             if self._backlog > MAX_BACKLOG:
                 self._batches.clear()
@@ -88,6 +93,10 @@ class Graph:
         is_ready: Callable[[], Awaitable[bool]],
     ) -> None:
         self.models = {spec.name: spec for spec in specs}
+        named = [(spec.name, spec) for spec in specs] + [(alias, spec) for spec in specs for alias in spec.aliases]
+        self.names = {name: spec for name, spec in named if "*" not in name or name in self.models}
+        """The models' own names, and then their aliases."""
+        self._patterns = [(name, spec) for name, spec in named if name not in self.names]
         self.is_ready = is_ready
         self._prepare = prepare
         self._tokenize = tokenize
@@ -97,13 +106,16 @@ class Graph:
 
     def model(self, name: str | None) -> ModelSpec:
         """The model that a request names. While only one is served, it need not name it."""
-        if name in self.models:
-            return self.models[name]
+        if name in self.names:
+            return self.names[name]
         if not name and len(self.models) == 1:
             return next(iter(self.models.values()))
         served = ", ".join(map(repr, self.models))
         if not name:
             raise InvalidRequest(f"`model` is required, since several are served: {served}.", "model")
+        for pattern, spec in self._patterns:
+            if fnmatchcase(name, pattern):
+                return spec
         raise ModelNotFound(f"The model {name[:200]!r} does not exist. This server has {served}.", "model")
 
     async def prepare(self, request: Request) -> Prompt:
@@ -118,6 +130,8 @@ class Graph:
     @asynccontextmanager
     async def reply(self, prompt: Prompt) -> AsyncIterator[Reply]:
         """Entered once the engine has accepted the prompt. Leaving early cancels the generation."""
+        if log := request_log.current.get():
+            log.add_prompt(prompt)
         reply = Reply(lambda: self._receiver.cancel(key))
         key: int = self._receiver.open(self._reply, prompt, reply)
         try:

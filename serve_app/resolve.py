@@ -50,6 +50,7 @@ def resolve(settings: ModelSettings, engine: EngineName) -> Model:
     model = load_model(
         ModelSpec(
             name=settings.served_name,
+            aliases=tuple(settings.aliases),
             source=source,
             tokenizer=tokenizer,
             family=settings.family or recognise(templates, config.root.get("model_type")).name,

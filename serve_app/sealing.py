@@ -38,6 +38,10 @@ class Sealer:
         self._secrets = secrets
         self._stored = stored
 
+    @property
+    def has_key(self) -> bool:
+        return bool(self._keys())
+
     def _keys(self) -> list[str]:
         return [*self._secrets, *filter(None, [self._stored and self._stored()])]
 

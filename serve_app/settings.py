@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
@@ -20,6 +20,7 @@ class ModelSettings(Lenient):
 
     source: str = Field(min_length=1)
     name: str | None = Field(None, min_length=1)
+    aliases: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     engine: EngineName | None = None
     engine_args: dict[str, Any] = Field(default_factory=dict)
     family: str | None = None
@@ -33,6 +34,11 @@ class ModelSettings(Lenient):
     def served_name(self) -> str:
         return self.name or self.source
 
+    @field_validator("aliases", mode="before")
+    @classmethod
+    def _one_or_more(cls, aliases: Any) -> Any:
+        return [aliases] if isinstance(aliases, str) else aliases
+
     _known_family = field_validator("family")(known_family)
 
 
@@ -43,6 +49,7 @@ class Settings(Lenient):
     force_include_usage: bool = False
     reasoning_field: Literal["reasoning", "reasoning_content"] = "reasoning"
     replace_media: bool = False
+    log_token_ids: bool = False
     store: str | None = None
     """A URL or "off". None is the file in the data folder of the user who runs Ingress."""
     response_ttl_days: float = Field(30, gt=0, le=365_000)
@@ -57,7 +64,7 @@ class Settings(Lenient):
     @field_validator("models")
     @classmethod
     def _distinct_names(cls, models: list[ModelSettings]) -> list[ModelSettings]:
-        names = [model.served_name for model in models]
+        names = [name for model in models for name in dict.fromkeys([model.served_name, *model.aliases])]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two models are named {repeated[0]!r}")
         return models

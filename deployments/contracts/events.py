@@ -79,5 +79,9 @@ class Batch(Struct, array_like=True, tag=1):
     events: list[Event]
     logprobs: list[TokenLogprob] | None = None
 
+    def is_cut_at(self, index: int) -> bool:
+        """Whether it is the token limit that ends a part with the event at this place."""
+        return index == len(self.events) - 2 and isinstance(last := self.events[-1], Finish) and last.reason == "length"
+
 
 PostprocessItem = Accepted | Batch

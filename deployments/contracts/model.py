@@ -18,6 +18,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     """A model's settings with every default decided, so that stages started at different times agree."""
 
     name: str
+    aliases: tuple[str, ...] = ()
+    """Other names for clients to send. One with `*` is a pattern."""
     source: Location
     tokenizer: Location
     family: str

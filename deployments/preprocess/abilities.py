@@ -20,6 +20,7 @@ class Abilities:
     arguments: Literal["string", "mapping"] | None
     """The form that past calls' arguments must have. None if the template ignores past calls."""
     parallel_calls: bool
+    user_after_result: bool
     thinking_parts: bool
     """Whether past reasoning must be a part of `content`."""
 
@@ -42,13 +43,14 @@ class _Probe:
         places = [text.find(message["content"]) for message in messages]
         return -1 not in places and places == sorted(places)
 
-    def render_call(self, arguments: str | dict[str, str], count: int = 1) -> str:
+    def render_call(self, arguments: str | dict[str, str], count: int = 1, then_user: bool = False) -> str:
         call = {"id": _CALL_ID, "type": "function", "function": {"name": "probe_tool", "arguments": arguments}}
         text = self.render(
             [
                 {"role": "user", "content": "probe"},
                 {"role": "assistant", "content": "", "tool_calls": [call] * count},
                 {"role": "tool", "content": "result", "tool_call_id": _CALL_ID, "name": "probe_tool"},
+                *([{"role": "user", "content": "probe"}] if then_user else []),
             ]
         )
         return text if "probe_value" in text else ""
@@ -81,12 +83,13 @@ def find_abilities(template: Template, needs_tools: bool) -> Abilities:
     """`needs_tools` is for a template that is only ever used with tools, and may fail without them."""
     probe = _Probe(template, _TOOLS if needs_tools else None)
     arguments = probe.arguments()
-    two_calls = probe.render_call('["probe_value"]' if arguments == "string" else {"probe_key": "probe_value"}, 2)
+    sample: str | dict[str, str] = '["probe_value"]' if arguments == "string" else {"probe_key": "probe_value"}
     return Abilities(
         system=probe.system(),
         repeated_roles=probe.keeps_order("user", "user"),
         tools="probe_tool" in probe.render([{"role": "user", "content": "probe"}], _TOOLS),
         arguments=arguments,
-        parallel_calls=two_calls.count("probe_value") > 1,
+        parallel_calls=probe.render_call(sample, 2).count("probe_value") > 1,
+        user_after_result=bool(probe.render_call(sample, then_user=True)),
         thinking_parts=probe.needs_thinking_parts(),
     )

@@ -35,7 +35,9 @@ class Fitter:
             messages = _with_system_text(messages, tool_text.declarations(self._guard.value(tools), self._syntax))
         fitted: list[Message] = []
         for message, is_result in self._with_known_roles(messages):
-            if fitted and self._must_join(last := fitted[-1], message, is_result):
+            if fitted and (fitted[-1].role, message.role) == ("tool", "user") and not abilities.user_after_result:
+                fitted[-1] = replace(fitted[-1], content=f"{fitted[-1].content}\n\n{message.content}")
+            elif fitted and self._must_join(last := fitted[-1], message, is_result):
                 content = "\n\n".join(text for text in (last.content, message.content) if text)
                 fitted[-1] = replace(message, content=content, reasoning=message.reasoning or last.reasoning)
             else:

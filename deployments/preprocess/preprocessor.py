@@ -58,10 +58,13 @@ class Preprocessor:
                 sequences.append(
                     Sequence(choice=len(sequences), prompt_ids=token_ids, max_tokens=max_tokens, seed=seed)
                 )
+        sampling = replace(self._sampling, **request.sampling)
+        if sampling.top_p == 0:  # The APIs allow it, and it keeps only the likeliest token. vLLM refuses it.
+            sampling = replace(sampling, top_p=1.0, top_k=1)
         return Prompt(
             model=request.model,
             sequences=sequences,
-            sampling=replace(self._sampling, **request.sampling),
+            sampling=sampling,
             decoding=decoding,
             output=request.output,
             shape=request.shape,

@@ -4,6 +4,7 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from serve_app import request_log
 from serve_app.api.errors import error_response, route_path
 from serve_app.errors import Unauthorized
 from serve_app.keys import ANYONE, Keys
@@ -34,6 +35,7 @@ def require_key(app: ASGIApp, keys: Keys) -> ASGIApp:
                 await error_response(scope, refusal)(scope, receive, send)
                 return
             scope[_OWNER] = names[0]
+            request_log.note_key(names[0])
         await app(scope, receive, send)
 
     return guarded if keys else app

@@ -39,3 +39,10 @@ def parts_of(content: Any) -> list[Any]:
 
 def content_text(content: Any, replace_media: bool) -> str:
     return "\n".join(part_text(part, replace_media) for part in parts_of(content))
+
+
+def joined(before: str | None, after: str) -> str:
+    """Two texts of one assistant turn. A reply that was split into several parts brings its own whitespace."""
+    if not before or not after or before[-1].isspace() or after[0].isspace():
+        return (before or "") + after
+    return f"{before}\n\n{after}"

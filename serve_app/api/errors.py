@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Scope
 
 from deployments.contracts.errors import BatonError, ModelNotFound
-from serve_app.api.openai.errors import error_body, error_status
+from serve_app import request_log
+from serve_app.api.messages import errors as anthropic
+from serve_app.api.openai import errors as openai
 from serve_app.api.responding import Json
 
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
@@ -21,7 +24,15 @@ def route_path(scope: Scope) -> str:
 def error_response(
     scope: Scope, error: BatonError, status: int | None = None, headers: Mapping[str, str] | None = None
 ) -> Response:
-    if isinstance(error, ModelNotFound) and route_path(scope).startswith("/v1/responses"):
+    path = route_path(scope)
+    if isinstance(error, ModelNotFound) and path.startswith("/v1/responses"):
         status = 400  # There a 404 means that a stored response is missing.
-    status = status or error_status(error)
-    return Json(error_body(error), status, headers or _HEADERS.get(status))
+    status = status or openai.error_status(error)
+    headers = headers or _HEADERS.get(status)
+    request_log.note_error(error)
+    if path.startswith("/v1/messages") or (
+        path.startswith("/v1/models") and "anthropic-version" in Headers(scope=scope)
+    ):
+        body = anthropic.error_body(error, status) | {"request_id": request_log.request_id()}
+        return Json(body, anthropic.OVERLOADED if status == 503 else status, headers)
+    return Json(openai.error_body(error), status, headers)

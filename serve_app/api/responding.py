@@ -12,6 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 from deployments.contracts.errors import BatonError
 from deployments.contracts.events import Batch
 from deployments.contracts.prompt import Prompt
+from serve_app import request_log
 from serve_app.graph import Graph, Reply
 
 logger = logging.getLogger("ray.serve")
@@ -59,17 +60,21 @@ class Writer(Protocol):
         """The same reply, not streamed."""
 
 
-async def whole_reply(graph: Graph, prompt: Prompt, writer: Writer) -> Response:
+async def respond(graph: Graph, prompt: Prompt, writer: Writer, stream: bool) -> Response:
+    return StreamedReply(graph, prompt, writer) if stream else await _whole_reply(graph, prompt, writer)
+
+
+async def _whole_reply(graph: Graph, prompt: Prompt, writer: Writer) -> Response:
     batches: list[Batch] = []
     async with graph.reply(prompt) as reply:
         while (more := await reply.take()) is not None:
             batches += more
 
-    def respond() -> Response:
+    def write() -> Response:
         return Json(writer.whole(batches))
 
     is_large = len(batches) > _INLINE_BATCHES or prompt.decoding.logprobs is not None
-    return await asyncio.to_thread(respond) if is_large else respond()
+    return await asyncio.to_thread(write) if is_large else write()
 
 
 class StreamedReply(Response):
@@ -100,6 +105,7 @@ class StreamedReply(Response):
             finally:
                 if self._timer is not None:
                     self._timer.cancel()
+            request_log.note_error(error)
             await send({"type": "http.response.body", "body": self._writer.close(error)})
 
     async def _stream(self, reply: Reply, send: Send) -> None:

@@ -1,6 +1,5 @@
 """The routes."""
 
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -14,7 +13,6 @@ from starlette.routing import Route
 
 from deployments.contracts import request as neutral
 from deployments.contracts.errors import BatonError, InvalidRequest, Unavailable
-from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt
 from serve_app.api.auth import require_key
 from serve_app.api.body import read_body, validated
@@ -24,13 +22,16 @@ from serve_app.api.completions.reader import CompletionsBody, read_completions
 from serve_app.api.completions.writer import CompletionsWriter
 from serve_app.api.errors import error_response
 from serve_app.api.gate import Gate
-from serve_app.api.responding import Json, StreamedReply, Writer, whole_reply
+from serve_app.api.messages.routes import MessageRoutes
+from serve_app.api.models import ModelRoutes
+from serve_app.api.responding import Json, Writer, respond
 from serve_app.api.responses.conversations import ConversationRoutes
 from serve_app.api.responses.routes import ResponseRoutes
 from serve_app.api.responses.state import State
 from serve_app.api.tokens import DetokenizeBody, read_tokenize
 from serve_app.graph import Graph
 from serve_app.keys import Keys
+from serve_app.request_log import logged
 from serve_app.settings import Settings
 
 Body = TypeVar("Body", ChatBody, CompletionsBody)
@@ -40,7 +41,6 @@ class _Routes:
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self._graph = graph
         self._settings = settings
-        self._started = int(time.time())
 
     async def chat(self, http: Request) -> Response:
         return await self._generate(http, partial(read_chat, settings=self._settings), ChatWriter)
@@ -60,12 +60,7 @@ class _Routes:
 
         body, request = await read_body(http, read_all)
         prompt = await self._graph.prepare(request)
-        writer = make_writer(body, prompt, self._settings)
-        return (
-            StreamedReply(self._graph, prompt, writer)
-            if body.stream
-            else await whole_reply(self._graph, prompt, writer)
-        )
+        return await respond(self._graph, prompt, make_writer(body, prompt, self._settings), body.stream)
 
     async def tokenize(self, http: Request) -> Response:
         body = await read_body(http, partial(read_tokenize, settings=self._settings))
@@ -84,25 +79,10 @@ class _Routes:
         body = await read_body(http, partial(validated, DetokenizeBody))
         return Json({"prompt": await self._graph.detokenize(self._graph.model(body.model).name, body.tokens)})
 
-    async def models(self, _: Request) -> Response:
-        return Json({"object": "list", "data": [self._card(spec) for spec in self._graph.models.values()]})
-
-    async def model(self, http: Request) -> Response:
-        return Json(self._card(self._graph.model(http.path_params["name"])))
-
     async def health(self, _: Request) -> Response:
         if not await self._graph.is_ready():
             raise Unavailable("The server is starting.")
         return Json({"status": "ok"})
-
-    def _card(self, spec: ModelSpec) -> dict[str, Any]:
-        return {
-            "id": spec.name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "baton",
-            "max_model_len": spec.max_model_len,
-        }
 
 
 async def _on_error(http: Request, error: Exception) -> Response:
@@ -119,14 +99,18 @@ def make_app(graph: Graph, settings: Settings, gate: Gate, state: State, keys: K
         routes=[
             Route("/v1/chat/completions", routes.chat, methods=["POST"]),
             Route("/v1/completions", routes.completions, methods=["POST"]),
-            Route("/v1/models", routes.models),
-            Route("/v1/models/{name:path}", routes.model),
             Route("/tokenize", routes.tokenize, methods=["POST"]),
             Route("/detokenize", routes.detokenize, methods=["POST"]),
             Route("/health", routes.health),
             *ResponseRoutes(graph, settings, state).routes(),
+            *MessageRoutes(graph, settings, state.sealer).routes(),
+            *ModelRoutes(graph).routes(),
             *ConversationRoutes(settings, state).routes(),
         ],
-        middleware=[Middleware(require_key, keys), Middleware(gate.middleware)],
+        middleware=[
+            Middleware(logged, settings.log_token_ids),
+            Middleware(require_key, keys),
+            Middleware(gate.middleware),
+        ],
         exception_handlers=dict.fromkeys((BatonError, HTTPException, Exception), _on_error),
     )

@@ -31,12 +31,14 @@ def _parser() -> argparse.ArgumentParser:
     what.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder")
     what.add_argument("--config", metavar="FILE", help="a file for `serve run`")
     serve.add_argument("--name", help="what clients send as `model` (default: MODEL)")
+    serve.add_argument("--alias", dest="aliases", action="append", metavar="NAME", help="another name (repeatable)")
     serve.add_argument(
         "--engine", choices=["vllm", "transformers", "replay"], help="default: vllm on a GPU, else transformers"
     )
     add_model_options(serve)
     serve.add_argument("--replicas", type=int, metavar="N", help="how many Generate replicas run (default: 1)")
     serve.add_argument("--force-include-usage", action="store_true", default=None, help="end every stream with usage")
+    serve.add_argument("--replace-media", action="store_true", default=None, help="put a notice in place of any image")
     serve.add_argument("--store", metavar="URL", help="postgresql://…, sqlite:///FILE or off (default: a SQLite file)")
     serve.add_argument(
         "--api-key", dest="api_keys", action="append", metavar="[NAME=]SECRET", help="require a key (repeatable)"

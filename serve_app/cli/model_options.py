@@ -31,6 +31,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 def model_settings(options: argparse.Namespace) -> dict[str, Any]:
     """The settings that were given, as an entry of `models`."""
-    given = {key: vars(options).get(key) for key in ("name", "engine", "family", "replicas", "chat_template")}
+    given = {
+        key: vars(options).get(key) for key in ("name", "aliases", "engine", "family", "replicas", "chat_template")
+    }
     given |= {"source": options.model, "engine_args": dict(options.engine_args or ()) or None}
     return {key: value for key, value in given.items() if value is not None}

@@ -14,10 +14,11 @@ IMPORT_PATH = "serve_app:build_app"
 
 def serve_config(options: argparse.Namespace) -> dict[str, Any]:
     model = model_settings(options)
+    shared = {key: getattr(options, key) for key in ("force_include_usage", "replace_media", "store")}
     if options.config is None:
-        args = {"models": [model], "force_include_usage": options.force_include_usage, "store": options.store}
+        args = {"models": [model], **shared}
         config = {"applications": [{"name": "baton", "import_path": IMPORT_PATH, "args": args}]}
-    elif model or options.force_include_usage or options.store:
+    elif model or any(shared.values()):
         raise SettingsError("With --config only --host, --port and --api-key can be given. Put the rest in the file.")
     else:
         config = _read(Path(options.config))

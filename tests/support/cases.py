@@ -8,7 +8,7 @@ def read_cases(name):
     return [json.loads(line) for line in (_FOLDER / name).read_bytes().splitlines()]
 
 
-REQUESTS = [case for case in read_cases("requests.jsonl") if "/messages" not in case["path"]]
+REQUESTS = read_cases("requests.jsonl")
 
 OUTPUTS = read_cases("outputs.jsonl")
 
@@ -36,9 +36,12 @@ async def check_request(http, case, model):
     if case["status"] != 200:
         assert case.get("mentions", "") in response.json()["error"]["message"].lower()
     elif case.get("body", {}).get("stream"):
-        assert response.text.endswith("data: [DONE]\n\n")
+        last = '{"type":"message_stop"}' if case["path"] == "/v1/messages" else "[DONE]"
+        assert response.text.endswith(f"data: {last}\n\n")
         assert '"error":{' not in response.text
     elif case["path"] == "/v1/responses":
         assert response.json()["status"] in ("completed", "incomplete")
+    elif case["path"].startswith("/v1/messages"):
+        assert response.json()["stop_reason" if case["path"] == "/v1/messages" else "input_tokens"]
     else:
         assert response.json()["choices"][0]["finish_reason"]

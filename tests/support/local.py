@@ -6,6 +6,7 @@ import pickle
 from functools import partial
 
 import httpx2
+from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
 
 from deployments.contracts.errors import BatonError
@@ -120,6 +121,15 @@ class LocalGraph:
             _strict_response_validation=True,
         )
 
+    def anthropic(self, api_key="none"):
+        return AsyncAnthropic(
+            base_url="http://baton",
+            api_key=api_key,
+            http_client=self.http,
+            max_retries=0,
+            _strict_response_validation=True,
+        )
+
     async def post(self, path, status=200, **body):
         response = await self.http.post(path, json=body)
         assert response.status_code == status, response.text
@@ -141,8 +151,10 @@ class LocalGraph:
 
 
 def events(stream):
-    *frames, done, rest = stream.split("\n\n")
-    assert (done, rest) == ("data: [DONE]", "")
+    *frames, rest = stream.split("\n\n")
+    assert rest == ""
+    if not stream.startswith("event: message_start"):
+        assert frames.pop() == "data: [DONE]"
     return [event(frame) for frame in frames if not frame.startswith(":")]
 
 

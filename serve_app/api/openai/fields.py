@@ -101,9 +101,7 @@ class SamplingFields(Lenient):
         return own or other
 
     def _sampling(self) -> dict[str, Any]:
-        given = {name: getattr(self, name) for name in self.model_fields_set.intersection(Sampling.__struct_fields__)}
-        # OpenAI allows a `top_p` of 0, which keeps only the likeliest token. vLLM does not.
-        return given | {"top_p": 1.0, "top_k": 1} if self.top_p == 0 else given
+        return {name: getattr(self, name) for name in self.model_fields_set.intersection(Sampling.__struct_fields__)}
 
 
 class GenerationFields(SamplingFields):

@@ -2,6 +2,7 @@
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Message, ToolCall
+from serve_app.api.content import joined
 from serve_app.api.responses.raw_input import as_arguments
 from serve_app.api.responses.tools import flat_name
 from serve_app.store.records import Item
@@ -14,18 +15,11 @@ def _text(parts: str | list[Item]) -> str:
     return parts if isinstance(parts, str) else "\n".join(part["text"] for part in parts)
 
 
-def _joined(before: str | None, after: str) -> str:
-    """A reply that was split into several items brings its own whitespace."""
-    if not before or not after or before[-1].isspace() or after[0].isspace():
-        return (before or "") + after
-    return f"{before}\n\n{after}"
-
-
 def _fold(turn: Message, item: Item) -> None:
     if item["type"] == "message":
-        turn.content = _joined(turn.content, _text(item["content"]))
+        turn.content = joined(turn.content, _text(item["content"]))
     elif item["type"] == "reasoning":
-        turn.reasoning = _joined(turn.reasoning, _text(item["content"] or item["summary"])) or None
+        turn.reasoning = joined(turn.reasoning, _text(item["content"] or item["summary"])) or None
     else:
         arguments = item["arguments"] if item["type"] == "function_call" else as_arguments(item["input"])
         name = flat_name(item.get("namespace"), item["name"])

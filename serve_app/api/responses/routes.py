@@ -6,15 +6,17 @@ from functools import partial
 import msgspec
 from pydantic import Field
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import BaseRoute, Route, WebSocketRoute
+from starlette.websockets import WebSocket
 
 from deployments.contracts import request as neutral
 from deployments.contracts.errors import BatonError, InvalidRequest
 from deployments.contracts.prompt import Prompt
 from serve_app.api.auth import owner
 from serve_app.api.body import read_body, validated
+from serve_app.api.errors import error_response
 from serve_app.api.responding import Json
 from serve_app.api.responses.history import check_outputs
 from serve_app.api.responses.ids import checked_id, not_found, with_ids
@@ -53,6 +55,8 @@ class ResponseRoutes:
     def routes(self) -> list[BaseRoute]:
         return [
             Route("/v1/responses", self.create, methods=["POST"]),
+            Route("/v1/responses", self.refuse_upgrade),
+            WebSocketRoute("/v1/responses", self.refuse_socket),
             Route("/v1/responses/input_tokens", self.input_tokens, methods=["POST"]),
             Route("/v1/responses/compact", self.compact, methods=["POST"]),
             Route("/v1/responses/{id}", self.retrieve),
@@ -93,6 +97,14 @@ class ResponseRoutes:
         else:
             count = len((await self._graph.tokenize(request.model, request.inputs[0], False, False)).token_ids)
         return Json({"object": "response.input_tokens", "input_tokens": count})
+
+    async def refuse_upgrade(self, http: HTTPConnection) -> Response:
+        """On a 426 Codex falls back to HTTP at once. On any other status it tries six more times."""
+        refusal = InvalidRequest("WebSocket is not supported. POST the request to this path.")
+        return error_response(http.scope, refusal, 426)
+
+    async def refuse_socket(self, socket: WebSocket) -> None:
+        await socket.send_denial_response(await self.refuse_upgrade(socket))
 
     async def compact(self, _: Request) -> Response:
         """Otherwise `compact` would be taken for an id."""

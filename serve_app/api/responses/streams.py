@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from deployments.contracts.errors import BatonError
+from serve_app import request_log
 from serve_app.api.responding import KEEP_ALIVE_S, stream_start
 from serve_app.api.responses.feed import Feed
 from serve_app.api.responses.leases import Held
@@ -53,7 +54,9 @@ class LiveStream(Response):
             if self._pulse:
                 self._pulse.cancel()
             ending = self._stored_as[0].end(self._held, error) if self._stored_as and self._held else None
-        writer.close(*await (asyncio.shield(ending) if ending else self._conclude(error)))
+        response, error = await (asyncio.shield(ending) if ending else self._conclude(error))
+        request_log.note_error(error)
+        writer.close(response, error)
         await send({"type": "http.response.body", "body": writer.take() + DONE})
 
     async def _flush(self) -> None:

@@ -74,9 +74,7 @@ class ResponseWriter:
             elif isinstance(event, PartStart):
                 self._start(self._item(event))
             elif isinstance(event, PartEnd):
-                after = batch.events[index + 1 : index + 2]
-                was_cut = any(isinstance(last, Finish) and last.reason == "length" for last in after)
-                self._close("incomplete" if was_cut else "completed")
+                self._close("incomplete" if batch.is_cut_at(index) else "completed")
             elif isinstance(event, Finish):
                 self.finish = event
                 if event.reason == "stop" and all(item["type"] == "reasoning" for item in self._output):

@@ -1,0 +1,39 @@
+"""The routes under `/v1/messages`."""
+
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from serve_app.api.body import read_body
+from serve_app.api.messages.reader import read_count, read_messages
+from serve_app.api.messages.writer import MessagesWriter
+from serve_app.api.responding import Json, respond
+from serve_app.graph import Graph
+from serve_app.sealing import Sealer
+from serve_app.settings import Settings
+
+
+class MessageRoutes:
+    def __init__(self, graph: Graph, settings: Settings, sealer: Sealer) -> None:
+        self._graph = graph
+        self._sealer = sealer
+        self._read_messages = partial(read_messages, sealer=sealer, replace_media=settings.replace_media)
+        self._read_count = partial(read_count, sealer=sealer, replace_media=settings.replace_media)
+
+    def routes(self) -> list[BaseRoute]:
+        return [
+            Route("/v1/messages", self.create, methods=["POST"]),
+            Route("/v1/messages/count_tokens", self.count_tokens, methods=["POST"]),
+        ]
+
+    async def create(self, http: Request) -> Response:
+        body, conversation = await read_body(http, self._read_messages)
+        prompt = await self._graph.prepare(body.request(self._graph.model(body.model).name, conversation))
+        return await respond(self._graph, prompt, MessagesWriter(body, prompt, self._sealer), body.stream)
+
+    async def count_tokens(self, http: Request) -> Response:
+        body, conversation = await read_body(http, self._read_count)
+        result = await self._graph.tokenize(self._graph.model(body.model).name, conversation, False, False)
+        return Json({"input_tokens": len(result.token_ids)})

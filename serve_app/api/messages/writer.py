@@ -1,0 +1,143 @@
+"""Writing a Messages reply."""
+
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic_core import from_json
+
+from deployments.contracts.errors import BatonError
+from deployments.contracts.events import Batch, Finish, PartDelta, PartEnd, PartKind, PartStart, Usage
+from deployments.contracts.prompt import Prompt
+from serve_app.api.messages.errors import error_body
+from serve_app.api.messages.reader import MessagesBody
+from serve_app.api.messages.tool_input import ToolInput
+from serve_app.api.openai.errors import error_status
+from serve_app.api.responding import named_frame
+from serve_app.sealing import Sealer
+
+Fields = dict[str, Any]
+
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "tool_call": ("input_json_delta", "partial_json"),
+}
+_UNSEALED = "unsealed"
+"""Some clients drop a thinking block whose signature is empty."""
+
+
+def _usage(usage: Usage) -> Fields:
+    """Here the cached tokens are not a part of `input_tokens`."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "output_tokens": usage.output_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+    }
+
+
+class MessagesWriter:
+    def __init__(self, body: MessagesBody, prompt: Prompt, sealer: Sealer) -> None:
+        [sequence] = prompt.sequences
+        self._sealer = sealer
+        # gpt-oss reasons whatever it is told.
+        self._drops_thinking = body.thinking is not None and body.thinking.type == "disabled"
+        self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted" and sealer.has_key
+        self._window_ends_first = sequence.max_tokens < body.max_tokens
+        self._message: Fields = {
+            "id": f"msg_{uuid.uuid4().hex}",
+            "type": "message",
+            "role": "assistant",
+            "model": prompt.model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(Usage(len(sequence.prompt_ids))),
+        }
+        self._index = -1
+        self._open: PartKind | None = None
+        self._thoughts: list[str] = []
+        self._input = ToolInput()
+
+    def open(self) -> bytes:
+        return named_frame({"type": "message_start", "message": self._message})
+
+    def write(self, batch: Batch) -> bytes:
+        return b"".join(map(named_frame, self._events(batch)))
+
+    def keep_alive(self) -> bytes:
+        return named_frame({"type": "ping"})
+
+    def close(self, error: BatonError | None) -> bytes:
+        return named_frame(error_body(error, error_status(error)) if error else {"type": "message_stop"})
+
+    def whole(self, batches: list[Batch]) -> Fields:
+        message = dict(self._message)
+        blocks: list[tuple[Fields, dict[str, list[str]]]] = []
+        for event in (event for batch in batches for event in self._events(batch)):
+            if event["type"] == "content_block_start":
+                blocks.append((event["content_block"], {}))
+            elif event["type"] == "content_block_delta":
+                _, (key, text) = event["delta"].items()
+                blocks[-1][1].setdefault(key, []).append(text)
+            elif event["type"] == "message_delta":
+                message |= event["delta"] | {"usage": event["usage"]}
+        message["content"] = [block | {key: "".join(texts) for key, texts in more.items()} for block, more in blocks]
+        for block in message["content"]:
+            if arguments := block.pop("partial_json", None):
+                block["input"] = from_json(arguments, allow_partial=True)  # As the SDKs read a call that was cut off.
+        return message
+
+    def _events(self, batch: Batch) -> Iterator[Fields]:
+        for index, event in enumerate(batch.events):
+            if isinstance(event, PartDelta):
+                if self._open == "reasoning":
+                    self._thoughts.append(event.text)
+                if self._open == "tool_call":
+                    yield from self._delta(self._input.feed(event.text))
+                elif self._open == "text" or not self._omits_thinking:
+                    yield from self._delta(event.text)
+            elif isinstance(event, PartStart):
+                if event.kind != "reasoning" or not self._drops_thinking:
+                    yield self._start(event)
+            elif isinstance(event, PartEnd):
+                yield from self._stop(batch.is_cut_at(index))
+            elif isinstance(event, Finish):
+                yield {"type": "message_delta", "delta": self._ending(event), "usage": _usage(event.usage)}
+
+    def _start(self, start: PartStart) -> Fields:
+        self._index += 1
+        self._open, self._thoughts, self._input = start.kind, [], ToolInput()
+        block: Fields = {"type": "text", "text": ""}
+        if start.kind == "reasoning":
+            block = {"type": "thinking", "thinking": "", "signature": ""}
+        elif start.kind == "tool_call":
+            # Clients need ids that are unique across a conversation, even after they have compacted it.
+            block = {"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex[:24]}", "name": start.name, "input": {}}
+        return {"type": "content_block_start", "index": self._index, "content_block": block}
+
+    def _delta(self, text: str, form: tuple[str, str] | None = None) -> Iterator[Fields]:
+        if text and self._open:
+            kind, key = form or _DELTAS[self._open]
+            yield {"type": "content_block_delta", "index": self._index, "delta": {"type": kind, key: text}}
+
+    def _stop(self, was_cut: bool) -> Iterator[Fields]:
+        if self._open == "reasoning":
+            signature = self._sealer.seal("".join(self._thoughts)) or _UNSEALED
+            yield from self._delta(signature, ("signature_delta", "signature"))
+        elif self._open == "tool_call" and not was_cut:  # Closing a cut call would make half of it look whole.
+            yield from self._delta(self._input.finish())
+        if self._open:
+            yield {"type": "content_block_stop", "index": self._index}
+        self._open = None
+
+    def _ending(self, finish: Finish) -> Fields:
+        if finish.reason == "length":
+            reason = "model_context_window_exceeded" if self._window_ends_first else "max_tokens"
+        elif finish.reason == "tool_calls":
+            reason = "tool_use"
+        else:
+            reason = "end_turn" if finish.stop is None else "stop_sequence"
+        return {"stop_reason": reason, "stop_sequence": finish.stop if reason == "stop_sequence" else None}

@@ -1,0 +1,92 @@
+"""`/v1/models`, in one shape that OpenAI's SDKs, Anthropic's and Codex all read."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from deployments.contracts.model import ModelSpec
+from deployments.families import FAMILIES
+from serve_app.api.responding import Json
+from serve_app.graph import Graph
+
+_CODEX_INSTRUCTIONS = """\
+You are a coding agent that works in the user's terminal and repository.
+
+Read the code before you change it, keep to its conventions, and change only what the task needs. Go on until the task \
+is done, check your work with the project's tests where you can, and end with a short account of what you did and what \
+you did not.
+
+Edit files with the `apply_patch` tool. Its `input` is a patch like this one, with paths relative to the working folder:
+
+*** Begin Patch
+*** Update File: src/app.py
+@@ def greet():
+-    print("Hi")
++    print("Hello")
+*** Add File: notes.txt
++Every line of a new file begins with a plus.
+*** Delete File: old.txt
+*** End Patch
+"""
+
+
+def _catalogue_entry(name: str, spec: ModelSpec, priority: int) -> dict[str, Any]:
+    """Codex offers `apply_patch`, and knows when to compact, only for a model that has one."""
+    family = FAMILIES[spec.family]
+    efforts = ["low", "medium", "high"] if family.layout == "channels" else []
+    return {
+        "slug": name,
+        "display_name": name,
+        "context_window": spec.max_model_len,
+        "base_instructions": _CODEX_INSTRUCTIONS,
+        "apply_patch_tool_type": "freeform",
+        "shell_type": "unified_exec",
+        "visibility": "list",
+        "supported_in_api": True,
+        "priority": priority,
+        "supported_reasoning_levels": [{"effort": effort, "description": f"{effort} effort"} for effort in efforts],
+        "support_verbosity": False,
+        "input_modalities": ["text"],
+        "experimental_supported_tools": [],
+        "truncation_policy": {"mode": "tokens", "limit": min(10_000, spec.max_model_len // 4)},
+    }
+
+
+class ModelRoutes:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._started = datetime.now(UTC).replace(microsecond=0)
+
+    def routes(self) -> list[BaseRoute]:
+        return [Route("/v1/models", self.list_all), Route("/v1/models/{name:path}", self.retrieve)]
+
+    async def list_all(self, http: Request) -> Response:
+        names = self._graph.names
+        cards = [self._card(name, spec) for name, spec in names.items()]
+        page = {"object": "list", "data": cards, "has_more": False}
+        page |= {"first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        if "client_version" in http.query_params:
+            page["models"] = [_catalogue_entry(*named, place) for place, named in enumerate(names.items(), start=1)]
+        return Json(page)
+
+    async def retrieve(self, http: Request) -> Response:
+        name = http.path_params["name"]
+        spec = self._graph.model(name)
+        return Json(self._card(name or spec.name, spec))
+
+    def _card(self, name: str, spec: ModelSpec) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": int(self._started.timestamp()),
+            "owned_by": "baton",
+            "max_model_len": spec.max_model_len,
+            "type": "model",
+            "display_name": name,
+            "created_at": self._started,
+            "lifecycle": "active",
+            "max_input_tokens": spec.max_model_len,
+        }
