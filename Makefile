@@ -8,7 +8,7 @@ EXTRAS_cpu := dev
 EXTRAS_vllm := dev,vllm
 INSTALLED := .venv/installed-$(LOCK)
 
-.PHONY: serve test install lint test-vllm lock
+.PHONY: serve test install lint test-clients test-vllm lock
 
 serve: $(INSTALLED)
 	@exec .venv/bin/baton serve '$(MODEL)' --port '$(PORT)' $(ARGS)
@@ -22,6 +22,18 @@ lint: $(INSTALLED)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+# Real agents against the real graph. Needs Linux and Node.js.
+test-clients: $(INSTALLED) .clients/installed
+	tests/clients/offline .venv/bin/pytest tests/clients $(ARGS)
+
+# The frameworks pin SDKs of their own, so they get an environment of their own.
+.clients/installed: tests/clients/package.json tests/clients/requirements.txt
+	$(PYTHON) -m venv .clients/venv
+	.clients/venv/bin/pip install --quiet --requirement tests/clients/requirements.txt
+	cp tests/clients/package.json .clients/
+	npm install --prefix .clients --no-audit --no-fund
+	touch $@
 
 # The engines' contract, and the graph, on vLLM. Needs a GPU.
 test-vllm:
