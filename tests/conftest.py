@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 from hypothesis import settings
@@ -6,8 +7,9 @@ from hypothesis import settings
 from serve_app.environment import NO_OUTSIDE_CONTACTS
 from serve_app.keys import API_KEYS
 from serve_app.sealing import SEALING_KEYS
+from tests.support.models import load
 from tests.support.postgres import Postgres
-from tests.support.published import FAMILIES, load_published
+from tests.support.published import FAMILIES, load_published, with_markers
 
 os.environ.update(NO_OUTSIDE_CONTACTS)
 for variable in (API_KEYS, SEALING_KEYS):
@@ -21,6 +23,12 @@ settings.load_profile("seeded")
 def published(request, tmp_path_factory):
     """A publisher's template, by name and as a model."""
     return request.param, load_published(request.param, tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A model for each family's name."""
+    return cache(lambda family: load(with_markers(tmp_path_factory.mktemp(family), family), family=family))
 
 
 @pytest.fixture(scope="session")

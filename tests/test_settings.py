@@ -12,6 +12,7 @@ from deployments.model.config import ModelConfig
 from serve_app import build_app
 from serve_app.app import generate_deployment
 from serve_app.environment import FAST_PATH
+from serve_app.settings import read_settings
 from tests.support.models import SMOL, load, smol_folder, variant
 from tests.support.server import ROOT
 
@@ -39,6 +40,26 @@ def test_a_wrong_setting_is_named(model, words):
 def test_two_models_cannot_share_a_name():
     with pytest.raises(SettingsError, match="two models are named 'a'"):
         build_app({"models": [{"source": "a"}, {"source": "b", "name": "a"}]})
+
+
+def test_an_alias_cannot_be_another_models_name():
+    with pytest.raises(SettingsError, match="two models are named 'a'"):
+        build_app({"models": [{"source": "a"}, {"source": "b", "aliases": "a"}]})
+
+
+@pytest.mark.parametrize(
+    ("given", "store"),
+    [(False, "off"), ("postgres+asyncpg://db/baton", "postgresql://db/baton"), ("sqlite:////a.db", "sqlite:////a.db")],
+)
+def test_a_store_url(given, store):
+    assert read_settings({"models": [{"source": "a"}], "store": given}).store == store
+
+
+@pytest.mark.parametrize("store", ["mysql://me:hunter2@db/baton", "sqlite:///:memory:", "store.db"])
+def test_a_wrong_store_url_is_not_quoted(store):
+    with pytest.raises(SettingsError, match="`store`") as raised:
+        read_settings({"models": [{"source": "a"}], "store": store})
+    assert store not in str(raised.value)
 
 
 def test_a_hub_id_is_pinned_to_a_commit():

@@ -15,6 +15,8 @@ _CALL_ID = "probeid01"  # Mistral's templates insist on nine characters.
 class Abilities:
     system: Literal["none", "one", "leading", "anywhere"]
     """Which system messages are rendered where they stand."""
+    system_needs_last_user: bool
+    """Whether the system text is dropped unless a user message ends the conversation."""
     repeated_roles: bool
     tools: bool
     arguments: Literal["string", "mapping"] | None
@@ -70,6 +72,11 @@ class _Probe:
             return "one"
         return "anywhere" if self.keeps_order("system", "user", "assistant", "system", "user") else "leading"
 
+    def drops_system_before_a_reply(self) -> bool:
+        turns = [{"role": role, "content": f"probe_{role}"} for role in ("system", "user", "assistant")]
+        text = self.render(turns)
+        return "probe_system" in self.render(turns[:2]) and "probe_user" in text and "probe_system" not in text
+
     def arguments(self) -> Literal["string", "mapping"] | None:
         # The string is better where it works: the model then sees its own spacing again.
         as_string = self.render_call('{"probe_key": "probe_value"}')
@@ -86,6 +93,7 @@ def find_abilities(template: Template, needs_tools: bool) -> Abilities:
     sample: str | dict[str, str] = '["probe_value"]' if arguments == "string" else {"probe_key": "probe_value"}
     return Abilities(
         system=probe.system(),
+        system_needs_last_user=probe.drops_system_before_a_reply(),
         repeated_roles=probe.keeps_order("user", "user"),
         tools="probe_tool" in probe.render([{"role": "user", "content": "probe"}], _TOOLS),
         arguments=arguments,

@@ -42,6 +42,8 @@ class Fitter:
                 fitted[-1] = replace(message, content=content, reasoning=message.reasoning or last.reasoning)
             else:
                 fitted.append(message)
+        if abilities.system_needs_last_user and fitted[0].role == "system" and fitted[-1].role != "user":
+            fitted = _with_system_in_last_user(fitted)
         return list(map(self._entry, fitted))
 
     def _guarded(self, message: Message) -> Message:
@@ -93,6 +95,15 @@ class Fitter:
     def _call_entry(self, call: ToolCall) -> dict[str, Any]:
         arguments = call.arguments if self._abilities.arguments == "string" else tool_text.arguments_of(call)
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _with_system_in_last_user(messages: list[Message]) -> list[Message]:
+    """Where such a template had put it when the tool loop began."""
+    system, *rest = messages
+    if not (users := [place for place, message in enumerate(rest) if message.role == "user"]):
+        return messages
+    rest[users[-1]] = replace(rest[users[-1]], content=f"{system.content}\n\n{rest[users[-1]].content}")
+    return rest
 
 
 def _with_system_text(messages: list[Message], text: str) -> list[Message]:

@@ -6,12 +6,13 @@ import re
 import socket
 import subprocess
 from contextlib import contextmanager
+from itertools import pairwise
 
 import pytest
 import yaml
 
 from tests.clients import speech
-from tests.support.models import KIMI, REFERENCE_MODELS, gpt_oss_folder, smol_folder, smol_weights, write_script
+from tests.support.models import KIMI, REFERENCE_MODELS, gpt_oss_in, smol_folder, smol_weights, write_script
 from tests.support.scripted import TEMPLATE
 from tests.support.server import ROOT, Server
 
@@ -40,7 +41,7 @@ def server(tmp_path_factory, notes):
         scripted("kimi", REFERENCE_MODELS / KIMI, speech.kimi)
         if HAS_KIMI
         else scripted("qwen", smol_folder(), speech.qwen, family="qwen3", chat_template=TEMPLATE),
-        scripted("gpt-oss", gpt_oss_folder(), speech.gpt_oss),
+        scripted("gpt-oss", gpt_oss_in(tmp_path_factory.mktemp("gpt-oss")), speech.gpt_oss),
         {"name": "smol", "source": str(smol_weights()), "engine": "transformers"},
     ]
     app = {"name": "baton", "import_path": "serve_app:build_app", "args": {"models": models, "log_token_ids": True}}
@@ -99,7 +100,7 @@ def turns(server):
         assert [json.dumps(line)[:300] for line in failed] == []
         ids = [(line["prompt_ids"][0], line["output_ids"][0]) for line in lines if "prompt_ids" in line]
         assert len(ids) == count
-        for (prompt, output), (later, _) in zip(ids, ids[1:], strict=False):
+        for (prompt, output), (later, _) in pairwise(ids):
             # A client that drops the reasoning still keeps the prompt, up to the marker that opens reasoning.
             before = prompt + output if keeps_reasoning else prompt[:-1]
             assert later[: len(before)] == before

@@ -6,30 +6,15 @@ import pytest
 from deployments.contracts.request import Tool
 from deployments.contracts.steps import Step
 from deployments.families import FAMILIES
-from deployments.generate.stop_tokens import end_token_ids
 from deployments.postprocess.call_check import check_call
 from deployments.postprocess.choice import Choice
 from deployments.postprocess.parsed import gather
 from deployments.preprocess.preprocessor import Preprocessor
 from serve_app.api.chat.reader import read_chat
-from tests.support.cases import OUTPUTS, check_parse
-from tests.support.models import load
-from tests.support.published import with_markers
+from tests.support.cases import OUTPUTS, check_parse, played
 
 TOOLS = {"tools": [{"function": {"name": "f"}}]}
 CALL = '<tool_call>{"name": "f", "arguments": {}}</tool_call>'
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    loaded = {}
-
-    def model(family):
-        if family not in loaded:
-            loaded[family] = load(with_markers(tmp_path_factory.mktemp(family), family), family=family)
-        return loaded[family]
-
-    return model
 
 
 def prepare(model, request):
@@ -46,12 +31,7 @@ def test_output_cases(models, case):
     model = models(case["family"])
     prompt = prepare(model, case["request"])
     prompt.start = "reasoning" if case["starts_in_reasoning"] else "either"
-    output = case["output"]
-    if case["id"] == "kimi-runs-past-turn-end":
-        output = output.partition("<|im_end|>")[0]  # The engine stops there.
-    is_cut = case["ended"] == "length"
-    token_ids = model.tokenizer.encode(output) + ([] if is_cut else end_token_ids(model)[:1])
-    events = run(model, prompt, token_ids, "length" if is_cut else "stop")
+    events = run(model, prompt, *played(case, model))
     check_parse(case, msgspec.to_builtins(gather(events, events[-1].reason)))
 
 

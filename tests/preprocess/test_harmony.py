@@ -6,7 +6,7 @@ from deployments.generate.stop_tokens import end_token_ids
 from deployments.preprocess.preprocessor import Preprocessor
 from serve_app.api.chat.reader import read_chat
 from tests.support.grammars import accepts
-from tests.support.models import load
+from tests.support.models import gpt_oss_in, load
 
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}}
 TOOLS = [{"function": {"name": name, "description": "Tides.", "parameters": SCHEMA}} for name in ("f", "g")]
@@ -15,10 +15,7 @@ CALL = {"id": "c", "function": {"name": "f", "arguments": '{"port": "Cork"}'}}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Known by its config alone, with no tokenizer or template file."""
-    folder = tmp_path_factory.mktemp("gpt-oss")
-    (folder / "config.json").write_text('{"model_type": "gpt_oss", "eos_token_id": 200002}')
-    return load(folder)
+    return load(gpt_oss_in(tmp_path_factory.mktemp("gpt-oss")))
 
 
 def prepare(model, **request):

@@ -1,6 +1,8 @@
 import json
 from pathlib import Path
 
+from deployments.generate.stop_tokens import end_token_ids
+
 _FOLDER = Path(__file__).parents[1] / "cases"
 
 
@@ -11,6 +13,15 @@ def read_cases(name):
 REQUESTS = read_cases("requests.jsonl")
 
 OUTPUTS = read_cases("outputs.jsonl")
+
+
+def played(case, model):
+    """The token ids and the finish reason that an engine would give."""
+    output = case["output"]
+    if case["id"] == "kimi-runs-past-turn-end":
+        output = output.partition("<|im_end|>")[0]  # The engine stops there.
+    token_ids = model.tokenizer.encode(output)
+    return (token_ids, "length") if case["ended"] == "length" else (token_ids + end_token_ids(model)[:1], "stop")
 
 
 def check_parse(case, parsed):

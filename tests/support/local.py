@@ -141,6 +141,10 @@ class LocalGraph:
     async def respond(self, input="hello", **body):
         return await self.post("/v1/responses", input=input, **body)
 
+    async def message(self, turns="hello", **body):
+        turns = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
+        return await self.post("/v1/messages", messages=turns, **{"max_tokens": 500} | body)
+
     async def get(self, path, status=200, **query):
         response = await self.http.get(path, params=query)
         assert response.status_code == status, response.text

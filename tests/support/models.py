@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from deployments.model.files import locate, small_files
+from deployments.model.files import locate, small_files, weights
 from serve_app.resolve import resolve
 from serve_app.settings import ModelSettings
 
@@ -36,6 +36,16 @@ def reference(name):
 @cache
 def smol_folder():
     return small_files(locate(SMOL, None))
+
+
+def smol_weights():
+    return weights(locate(SMOL, None))
+
+
+def gpt_oss_in(folder):
+    """It is known by its config alone, with no tokenizer or template file."""
+    (folder / "config.json").write_text('{"model_type": "gpt_oss", "eos_token_id": 200002}')
+    return folder
 
 
 def load(source=None, engine="replay", **settings):

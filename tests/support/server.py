@@ -1,7 +1,9 @@
 """A real server in its own processes, on loopback and with no outside contacts."""
 
 import contextlib
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -52,6 +54,14 @@ class Server:
     @property
     def log(self):
         return self._log.read_text(errors="replace")
+
+    def replica_logs(self, deployment=""):
+        folder = Path(re.search("Its logs are in (.+)", self.log)[1]) / "serve"
+        return "".join(file.read_text(errors="replace") for file in sorted(folder.glob(f"replica_*{deployment}*.log")))
+
+    def requests(self):
+        """The request log's lines, from `baton serve`."""
+        return list(map(json.loads, re.findall(r"-- request (\{.*\})\n", self.replica_logs("Ingress"))))
 
     def wait_for(self, condition, timeout=300):
         deadline = time.monotonic() + timeout

@@ -13,7 +13,7 @@ _STRING = re.compile(_CHARACTERS)
 _UNFINISHED_ESCAPE = re.compile(r"(?:\\u[dD][89abAB][0-9a-fA-F]{2})?(?:\\(?:u[0-9a-fA-F]{0,3})?)?")
 
 _SPACE = r"[ \t\r\n]*"
-_NUMBER = r"-?(?:0|[1-9][0-9]{0,999})(?:\.[0-9]+)?(?:[eE][-+]?(?:[0-2]?[0-9]{1,2}|30[0-7]))?"
+_NUMBER = r"-?(?:0|[1-9][0-9]{0,999})(?:\.[0-9]+)?(?:[eE](?:-[0-9]+|\+?(?:[0-2]?[0-9]{1,2}|30[0-7])))?"
 _VALUE = rf'{_SPACE}(?:["{{\[]|(?:{_NUMBER}|true|false|null)(?=[ \t\r\n,\]}}]))'
 _MEMBER = rf'{_SPACE}"{_CHARACTERS}"{_SPACE}:{_VALUE}'
 _ROOT = re.compile(_SPACE + r"\{")
