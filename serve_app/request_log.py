@@ -87,16 +87,16 @@ def note_key(name: str) -> None:
 
 def logged(app: ASGIApp, with_ids: bool) -> ASGIApp:
     async def run(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"].endswith("/health"):
+        if scope["type"] == "lifespan" or scope["path"].endswith("/health"):
             await app(scope, receive, send)
             return
         # Serve makes one unless the client did, and returns it as `x-request-id`.
         given = Headers(scope=scope).get("x-request-id") or uuid.uuid4().hex
-        line = Line(id=given[:200], method=scope["method"], path=scope["path"][:200])
+        line = Line(id=given[:200], method=scope.get("method", "GET"), path=scope["path"][:200])
         entry = Entry(line, with_ids)
 
         async def watch(message: Message) -> None:
-            if message["type"] == "http.response.start":
+            if message["type"].endswith("http.response.start"):  # Also that of a refused WebSocket.
                 line.status = message["status"]
                 message["headers"] = [*message["headers"], (b"request-id", line.id.encode("latin-1"))]  # Anthropic's.
             await send(message)

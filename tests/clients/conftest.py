@@ -91,7 +91,7 @@ def turns(server):
     """Clients recover quietly from many faults, so only the server's log shows that there was none."""
 
     @contextmanager
-    def expect(count, keeps_reasoning=True):
+    def expect(count, replays_output=True):
         start = len(server.requests())
         yield
         server.wait_for(lambda: sum("prompt_ids" in line for line in server.requests()[start:]) >= count, 10)
@@ -101,8 +101,8 @@ def turns(server):
         ids = [(line["prompt_ids"][0], line["output_ids"][0]) for line in lines if "prompt_ids" in line]
         assert len(ids) == count
         for (prompt, output), (later, _) in pairwise(ids):
-            # A client that drops the reasoning still keeps the prompt, up to the marker that opens reasoning.
-            before = prompt + output if keeps_reasoning else prompt[:-1]
+            # A client that changes the output still keeps the prompt, up to the marker that opens reasoning.
+            before = prompt + output if replays_output else prompt[:-1]
             assert later[: len(before)] == before
 
     return expect

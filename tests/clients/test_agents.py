@@ -13,6 +13,11 @@ otel = { exporter = "none", metrics_exporter = "none" }
 features = { plugins = false, remote_plugin = false, apps = false, daemon_auto_start = false, daemon_updates = false }
 """
 QUIET_CLAUDE = "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 DISABLE_TELEMETRY=1 DISABLE_ERROR_REPORTING=1"
+CHANGE_THE_OUTPUT = {
+    ("LangChain", 2): "drops the reasoning",
+    ("pydantic-ai", 0): "writes the arguments again without spaces",
+    ("pydantic-ai", 1): "writes the arguments again without spaces",
+}
 
 
 def test_curl(documented, run):
@@ -70,5 +75,5 @@ def test_a_two_round_tool_loop(documented, run, turns, heading, alternative):
     for _ in range(alternative):
         assert "# model = " in code
         code = code.replace("# model = ", "model = ", 1)
-    with turns(3, keeps_reasoning=(heading, alternative) != ("LangChain", 2)):
+    with turns(3, replays_output=(heading, alternative) not in CHANGE_THE_OUTPUT):
         assert run("python", "-c", code) == ANSWER + "\n"

@@ -70,6 +70,16 @@ async def test_the_sdk_carries_the_reasoning_through_a_tool_loop(graph, display)
     assert len(graph.prompts) == 2, "Counting must not touch Generate."
 
 
+async def test_the_sdks_tool_runner_goes_on_without_a_thread(graph):
+    @anthropic.beta_async_tool
+    async def get_tide(port: str) -> str:
+        return "11:40" if port == "Brest" else "12:10"
+
+    messages = graph.anthropic().beta.messages
+    runner = messages.tool_runner(model="m", max_tokens=200, tools=[get_tide], messages=[user("Both ports?")])
+    assert (await runner.until_done()).content[0].text == "11:40 and 12:10."
+
+
 async def test_without_a_key_omitted_thinking_is_sent_as_text():
     reply = await LocalGraph(scripted_model()).message(thinking={"type": "adaptive", "display": "omitted"})
     assert said(reply) == HELLO

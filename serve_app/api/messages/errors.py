@@ -18,4 +18,8 @@ _TYPES = {
 
 
 def error_body(error: BatonError, status: int) -> dict[str, Any]:
-    return {"type": "error", "error": {"type": _TYPES.get(status, "invalid_request_error"), "message": error.message}}
+    fields: dict[str, Any] = {"type": _TYPES.get(status, "invalid_request_error"), "message": error.message}
+    if error.param == "thread":
+        # The SDK's tool runner asks for a thread by default. On this code it goes on without one.
+        fields["details"] = {"error_code": "thread_unsupported_request", "unsupported": ["thread"]}
+    return {"type": "error", "error": fields}
