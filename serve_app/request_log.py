@@ -4,6 +4,8 @@ import asyncio
 import logging
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 import msgspec
@@ -85,6 +87,21 @@ def note_key(name: str) -> None:
         entry.line.key = name
 
 
+@contextmanager
+def logging_as(line: Line, with_ids: bool = False) -> Iterator[None]:
+    entry = Entry(line, with_ids)
+    token = current.set(entry)
+    try:
+        yield
+    except asyncio.CancelledError:
+        line.status = CLIENT_LEFT
+        raise
+    finally:
+        current.reset(token)
+        line.status, line.ms = line.status or 500, entry.ms()
+        logger.info("request %s", msgspec.json.encode(line).decode())
+
+
 def logged(app: ASGIApp, with_ids: bool) -> ASGIApp:
     async def run(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"].endswith("/health"):
@@ -93,7 +110,6 @@ def logged(app: ASGIApp, with_ids: bool) -> ASGIApp:
         # Serve makes one unless the client did, and returns it as `x-request-id`.
         given = Headers(scope=scope).get("x-request-id") or uuid.uuid4().hex
         line = Line(id=given[:200], method=scope.get("method", "GET"), path=scope["path"][:200])
-        entry = Entry(line, with_ids)
 
         async def watch(message: Message) -> None:
             if message["type"].endswith("http.response.start"):  # Also that of a refused WebSocket.
@@ -101,15 +117,7 @@ def logged(app: ASGIApp, with_ids: bool) -> ASGIApp:
                 message["headers"] = [*message["headers"], (b"request-id", line.id.encode("latin-1"))]  # Anthropic's.
             await send(message)
 
-        token = current.set(entry)
-        try:
+        with logging_as(line, with_ids):
             await app(scope, receive, watch)
-        except asyncio.CancelledError:
-            line.status = CLIENT_LEFT
-            raise
-        finally:
-            current.reset(token)
-            line.status, line.ms = line.status or 500, entry.ms()
-            logger.info("request %s", msgspec.json.encode(line).decode())
 
     return run

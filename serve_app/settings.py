@@ -4,12 +4,13 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import EngineName
 from deployments.families import known_family
 from serve_app.store.url import normal_url
+from serve_app.tools.settings import ServerSettings, checked_url, one_server_each
 from serve_app.validation import Lenient, field_path, problem
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -53,6 +54,11 @@ class Settings(Lenient):
     store: str | None = None
     """A URL or "off". None is the file in the data folder of the user who runs Ingress."""
     response_ttl_days: float = Field(30, gt=0, le=365_000)
+    mcp_servers: Annotated[dict[str, ServerSettings], AfterValidator(one_server_each)] = Field(default_factory=dict)
+    mcp_allowed_urls: list[Annotated[str, AfterValidator(checked_url)]] = Field(default_factory=list)
+    max_tool_rounds: PositiveInt = 30
+    max_tool_output: int = Field(32_000, ge=100)
+    tool_timeout_s: float = Field(150, gt=0, le=1500)
 
     @field_validator("store", mode="before")
     @classmethod
@@ -71,7 +77,9 @@ class Settings(Lenient):
 
 
 def read_settings(args: Mapping[str, Any]) -> Settings:
-    return checked(Settings, args, keys=[*Settings.model_fields, *ModelSettings.model_fields])
+    return checked(
+        Settings, args, keys=[*Settings.model_fields, *ModelSettings.model_fields, *ServerSettings.model_fields]
+    )
 
 
 def checked(schema: type[Schema], values: Any, *, under: tuple[str, ...] = (), keys: Iterable[str] = ()) -> Schema:

@@ -13,6 +13,7 @@ from serve_app import build_app
 from serve_app.app import generate_deployment
 from serve_app.environment import FAST_PATH
 from serve_app.settings import read_settings
+from serve_app.store.url import shown
 from tests.support.models import SMOL, load, smol_folder, variant
 from tests.support.server import ROOT
 
@@ -60,6 +61,13 @@ def test_a_wrong_store_url_is_not_quoted(store):
     with pytest.raises(SettingsError, match="`store`") as raised:
         read_settings({"models": [{"source": "a"}], "store": store})
     assert store not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "url", ["me:hush@db/b", "db/b?password=hush", "db/b?user=me@corp&password=hush", "me:hush?x@db/b", "me:a@hush@db"]
+)
+def test_a_password_is_never_shown(url):
+    assert "hush" not in shown(f"postgresql://{url}")
 
 
 def test_a_hub_id_is_pinned_to_a_commit():

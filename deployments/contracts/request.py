@@ -30,6 +30,8 @@ class Tool(Struct):
     strict: bool = False
     param: str | None = None
     """The request field that declared it, if that is not its own place in `tools`."""
+    native: str | None = None
+    """The name under which gpt-oss was trained on it, such as `browser.open`. `python` takes one string, `code`."""
 
 
 class Format(Struct):

@@ -10,6 +10,8 @@ from deployments.families.calls import Calls
 START, END, MESSAGE = "<|start|>", "<|end|>", "<|message|>"
 CHANNEL, CONSTRAIN, CALL = "<|channel|>", "<|constrain|>", "<|call|>"
 FUNCTIONS = "functions."
+PYTHON = "python"
+"""The one recipient whose body is raw text."""
 
 FAMILY = Family(
     name="harmony",

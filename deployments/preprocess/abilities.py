@@ -18,6 +18,8 @@ class Abilities:
     system_needs_last_user: bool
     """Whether the system text is dropped unless a user message ends the conversation."""
     repeated_roles: bool
+    assistant_first: bool
+    empty_assistant: bool
     tools: bool
     arguments: Literal["string", "mapping"] | None
     """The form that past calls' arguments must have. None if the template ignores past calls."""
@@ -91,11 +93,14 @@ def find_abilities(template: Template, needs_tools: bool) -> Abilities:
     probe = _Probe(template, _TOOLS if needs_tools else None)
     arguments = probe.arguments()
     sample: str | dict[str, str] = '["probe_value"]' if arguments == "string" else {"probe_key": "probe_value"}
+    user = {"role": "user", "content": "probe"}
     return Abilities(
         system=probe.system(),
         system_needs_last_user=probe.drops_system_before_a_reply(),
         repeated_roles=probe.keeps_order("user", "user"),
-        tools="probe_tool" in probe.render([{"role": "user", "content": "probe"}], _TOOLS),
+        assistant_first=probe.keeps_order("assistant", "user"),
+        empty_assistant=bool(probe.render([user, {"role": "assistant", "content": ""}, user])),
+        tools="probe_tool" in probe.render([user], _TOOLS),
         arguments=arguments,
         parallel_calls=probe.render_call(sample, 2).count("probe_value") > 1,
         user_after_result=bool(probe.render_call(sample, then_user=True)),

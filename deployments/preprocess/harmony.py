@@ -8,12 +8,13 @@ import openai_harmony as harmony
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.prompt import Start
-from deployments.contracts.request import Conversation, Message
-from deployments.families.harmony import CONSTRAIN, FUNCTIONS
+from deployments.contracts.request import Conversation, Message, ToolCall
+from deployments.families.harmony import CONSTRAIN, FUNCTIONS, PYTHON
 from deployments.model.harmony_tokenizer import HarmonyTokenizer
 from deployments.model.loading import Model
 from deployments.preprocess.chat import template_variables
 from deployments.preprocess.history import answered_calls
+from deployments.preprocess.tool_text import arguments_of
 
 _EFFORTS = {
     **dict.fromkeys(("none", "minimal", "low"), harmony.ReasoningEffort.LOW),  # Its reasoning cannot be turned off.
@@ -26,7 +27,7 @@ def _header(role: harmony.Role, name: str | None = None, **fields: str) -> harmo
     return harmony.Message(author=harmony.Author(role=role, name=name), content=[], **fields)
 
 
-def _system(variables: dict[str, Any]) -> harmony.Message:
+def _system(variables: dict[str, Any], native: dict[str, str]) -> harmony.Message:
     effort = variables.get("reasoning_effort", "low" if variables.get("enable_thinking") is False else "medium")
     if not isinstance(effort, str) or effort not in _EFFORTS:
         raise InvalidRequest(f"`reasoning_effort` must be one of {', '.join(_EFFORTS)}.", "reasoning_effort")
@@ -35,6 +36,10 @@ def _system(variables: dict[str, Any]) -> harmony.Message:
         content = content.with_model_identity(str(identity))
     if date := variables.get("current_date"):
         content = content.with_conversation_start_date(str(date))
+    if set(native.values()) - {PYTHON}:
+        content = content.with_browser_tool()
+    if PYTHON in native.values():
+        content = content.with_python_tool()
     return harmony.Message.from_role_and_content(harmony.Role.SYSTEM, content)
 
 
@@ -45,12 +50,13 @@ def _developer(instructions: list[str], conversation: Conversation) -> list[harm
     content = harmony.DeveloperContent.new()
     if text := "\n\n".join(filter(None, instructions)):
         content = content.with_instructions(text)
-    if tools := [harmony.ToolDescription.new(t.name, t.description, t.parameters) for t in conversation.tools]:
+    functions = [tool for tool in conversation.tools if not tool.native]
+    if tools := [harmony.ToolDescription.new(t.name, t.description, t.parameters) for t in functions]:
         content = content.with_function_tools(tools)
     return [harmony.Message.from_role_and_content(harmony.Role.DEVELOPER, content)] if text or tools else []
 
 
-def _turns(messages: list[Message], is_open: bool) -> Iterator[tuple[harmony.Message, str]]:
+def _turns(messages: list[Message], is_open: bool, native: dict[str, str]) -> Iterator[tuple[harmony.Message, str]]:
     """The header and the body of each message."""
     answered = answered_calls(messages)
     finished = messages[:-1] if is_open else messages
@@ -60,26 +66,35 @@ def _turns(messages: list[Message], is_open: bool) -> Iterator[tuple[harmony.Mes
     for place, message in enumerate(messages):
         if message.role == "assistant":
             # Only the reasoning of the tool loop in progress is kept.
-            yield from _assistant(message, keep_reasoning=not answers or place > answers[-1])
+            yield from _assistant(message, native, keep_reasoning=not answers or place > answers[-1])
         elif message.role == "tool":
             call = messages[answered[place][0]].tool_calls[answered[place][1]] if place in answered else None
-            name = FUNCTIONS + (call.name if call else message.name or "unknown")
-            yield _header(harmony.Role.TOOL, name, channel="commentary", recipient="assistant"), message.content
+            name = call.name if call else message.name or "unknown"
+            author, channel = (native[name], "analysis") if name in native else (FUNCTIONS + name, "commentary")
+            yield _header(harmony.Role.TOOL, author, channel=channel, recipient="assistant"), message.content
         elif message.role == "system":
             yield _header(harmony.Role.DEVELOPER), f"# Instructions\n\n{message.content}"
         else:
             yield _header(harmony.Role.USER, message.name or None), message.content
 
 
-def _assistant(message: Message, keep_reasoning: bool) -> Iterator[tuple[harmony.Message, str]]:
+def _assistant(message: Message, native: dict[str, str], keep_reasoning: bool) -> Iterator[tuple[harmony.Message, str]]:
     role = harmony.Role.ASSISTANT
     if message.reasoning and keep_reasoning:
         yield _header(role, channel="analysis"), message.reasoning
     if message.content or not message.tool_calls:
         yield _header(role, channel="commentary" if message.tool_calls else "final"), message.content
     for call in message.tool_calls:
-        recipient = FUNCTIONS + call.name
-        yield _header(role, channel="commentary", recipient=recipient, content_type=f"{CONSTRAIN}json"), call.arguments
+        yield _call(call, native.get(call.name))
+
+
+def _call(call: ToolCall, native: str | None) -> tuple[harmony.Message, str]:
+    role = harmony.Role.ASSISTANT
+    if native == PYTHON:
+        code = arguments_of(call).get("code", call.arguments)
+        return _header(role, channel="analysis", recipient=PYTHON, content_type="code"), str(code)
+    channel, recipient = ("analysis", native) if native else ("commentary", FUNCTIONS + call.name)
+    return _header(role, channel=channel, recipient=recipient, content_type=f"{CONSTRAIN}json"), call.arguments
 
 
 class HarmonyRenderer:
@@ -106,10 +121,11 @@ class HarmonyRenderer:
     def _encode(self, conversation: Conversation) -> tuple[list[int], Start]:
         encoding, messages = self._tokenizer.encoding, conversation.messages
         count = next((place for place, message in enumerate(messages) if message.role != "system"), len(messages))
-        system = _system(template_variables(self._model, conversation))
+        native = {tool.name: tool.native for tool in conversation.tools if tool.native}
+        system = _system(template_variables(self._model, conversation), native)
         head = [system, *_developer([message.content for message in messages[:count]], conversation)]
         token_ids = encoding.render_conversation(harmony.Conversation.from_messages(head))
-        for header, body in _turns(messages[count:], conversation.ending == "open_turn"):
+        for header, body in _turns(messages[count:], conversation.ending == "open_turn", native):
             # The library holds the interpreter lock for a whole call, so bodies are encoded apart, in slices.
             *opening, end = encoding.render(header)
             token_ids += [*opening, *self._tokenizer.encode_literal(body), end]

@@ -47,10 +47,11 @@ def answered_calls(messages: list[Message]) -> dict[int, tuple[int, int]]:
 
 
 def fit_history(messages: list[Message], syntax: Calls) -> list[Message]:
-    """Give calls the family's own kind of id, or where it has none put results in the order of their calls."""
-    answered = answered_calls(messages)
+    """Put results behind their calls, and give calls the family's own kind of id."""
+    messages = _results_behind_calls(messages, in_call_order=syntax.ids == "none")
     if syntax.ids == "none":
-        return _in_call_order(messages, answered)
+        return messages
+    answered = answered_calls(messages)
     fitted: list[Message] = []
     index = 0
     for place, message in enumerate(messages):
@@ -73,14 +74,27 @@ def fit_history(messages: list[Message], syntax: Calls) -> list[Message]:
     return fitted
 
 
-def _in_call_order(messages: list[Message], answered: dict[int, tuple[int, int]]) -> list[Message]:
-    keys = []
-    run = 0
-    for place in range(len(messages)):
-        if place not in answered:
-            run = place
-        keys.append((run, answered.get(place, (-1, 0)), place))
-    return [messages[place] for *_, place in sorted(keys)]
+def _results_behind_calls(messages: list[Message], in_call_order: bool) -> list[Message]:
+    """Templates refuse or drop a result if another message stands between it and its call."""
+    answered = answered_calls(messages)
+
+    def key(place: int) -> tuple[int, int]:
+        turn, position = answered.get(place, (place, -1))
+        return turn, position if in_call_order else min(position, 0)
+
+    return [messages[place] for place in sorted(range(len(messages)), key=key)]
+
+
+def with_every_result(messages: list[Message]) -> list[Message]:
+    """A stand-in follows each call that was left unanswered, as one is that the token limit cut off."""
+    answered = set(answered_calls(messages).values())
+    whole = []
+    for place, message in enumerate(messages):
+        whole.append(message)
+        for position, call in enumerate(message.tool_calls if place < len(messages) - 1 else ()):
+            if (place, position) not in answered:
+                whole.append(Message("tool", "This call was not run.", call.name, tool_call_id=call.id))
+    return whole
 
 
 def one_call_a_turn(messages: list[Message]) -> list[Message]:

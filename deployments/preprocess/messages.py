@@ -10,7 +10,7 @@ from deployments.families.calls import Calls
 from deployments.preprocess import tool_text
 from deployments.preprocess.abilities import Abilities
 from deployments.preprocess.guard import Guard
-from deployments.preprocess.history import fit_history, one_call_a_turn
+from deployments.preprocess.history import fit_history, one_call_a_turn, with_every_result
 
 
 class Fitter:
@@ -27,7 +27,7 @@ class Fitter:
 
     def fit(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         abilities = self._abilities
-        messages = fit_history(messages, self._syntax)
+        messages = self._acceptable(fit_history(messages, self._syntax))
         if abilities.arguments and not abilities.parallel_calls:
             messages = one_call_a_turn(messages)
         messages = list(map(self._guarded, messages))
@@ -45,6 +45,18 @@ class Fitter:
         if abilities.system_needs_last_user and fitted[0].role == "system" and fitted[-1].role != "user":
             fitted = _with_system_in_last_user(fitted)
         return list(map(self._entry, fitted))
+
+    def _acceptable(self, messages: list[Message]) -> list[Message]:
+        """A reply that was empty or cut off must not fail every later turn."""
+        abilities = self._abilities
+        if abilities.arguments and not abilities.user_after_result:
+            messages = with_every_result(messages)
+        if not abilities.empty_assistant:
+            messages = [m for m in messages[:-1] if m.role != "assistant" or m.content or m.tool_calls] + messages[-1:]
+        first = next((place for place, message in enumerate(messages) if message.role != "system"), 0)
+        if not abilities.assistant_first and messages[first].role == "assistant":
+            messages = [*messages[:first], Message("user", ""), *messages[first:]]
+        return messages
 
     def _guarded(self, message: Message) -> Message:
         guard = (self._stranger_guard if message.role in ("user", "tool") else self._guard).value

@@ -24,10 +24,15 @@ def part_text(part: Any, replace_media: bool) -> str:
         if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
             raise ValueError(f"a part of the type {kind!r} needs a string in `{_TEXT_KEYS[kind]}`")
         return text
-    if (what := next((what for medium, what in _MEDIA.items() if medium in kind), None)) is None:
+    if not any(medium in kind for medium in _MEDIA):
         raise ValueError(f"it has a part of the unknown type {kind!r}")
     if not replace_media:
         raise ValueError(f"it has a part of the type {kind!r}, and Baton reads only text: no images, audio or files")
+    return media_notice(kind)
+
+
+def media_notice(kind: str) -> str:
+    what = next(what for medium, what in _MEDIA.items() if medium in kind)
     return f"[{what} was left out here, because this model reads only text.]"
 
 

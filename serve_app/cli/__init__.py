@@ -2,8 +2,10 @@
 
 import argparse
 import importlib
+import re
 import sys
 from importlib.metadata import version
+from ipaddress import ip_network
 
 from deployments.contracts.errors import BatonError, SettingsError
 from serve_app.cli.model_options import add_model_options
@@ -56,7 +58,39 @@ def _parser() -> argparse.ArgumentParser:
 
     parse = commands.add_parser("parse", help="parse the model outputs on standard input, one JSON object a line")
     parse.add_argument("--chunk", type=_positive, metavar="N", help="feed N characters at a time (default: all)")
+
+    _add_tools(commands.add_parser("tools", help="run a bundled MCP server"))
     return parser
+
+
+def _url(text: str) -> str:
+    if not re.match("https?://[^/]", text):
+        raise argparse.ArgumentTypeError("it must be an http or https URL")
+    return text
+
+
+def _add_tools(parser: argparse.ArgumentParser) -> None:
+    tools = parser.add_subparsers(dest="tool", required=True, metavar="TOOL")
+    browser = tools.add_parser("browser", help="search through SearXNG, open pages and find in them")
+    browser.add_argument("--search-url", type=_url, required=True, metavar="URL", help="a SearXNG with `json` enabled")
+    browser.add_argument(
+        "--allow", type=ip_network, action="append", metavar="CIDR", help="a private network to open (repeatable)"
+    )
+    python = tools.add_parser("python", help="run code under bubblewrap")
+    python.add_argument("--python", metavar="FILE", help="the interpreter, with its packages (default: Baton's)")
+    for tool, flag, default, meaning in (
+        (browser, "--timeout", 30, "seconds for a call"),
+        (browser, "--max-page-mib", 4, "of a page that are read"),
+        (python, "--timeout", 120, "seconds for a call"),
+        (python, "--memory-mib", 1024, "for each response"),
+        (python, "--processes", 16, "for each response, threads included"),
+        (python, "--max-output", 16_000, "bytes from a call"),
+        (python, "--max-responses", 16, "that have an interpreter at once"),
+    ):
+        tool.add_argument(flag, type=_positive, default=default, metavar="N", help=f"{meaning} (default: {default})")
+    for tool, port in ((browser, 8101), (python, 8102)):
+        tool.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+        tool.add_argument("--port", type=_port, default=port, help=f"default: {port}")
 
 
 def main(arguments: list[str] | None = None) -> int:

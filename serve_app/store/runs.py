@@ -7,7 +7,7 @@ thought dead cannot change a run that has been taken over, cancelled or deleted.
 from collections.abc import Collection
 
 from msgspec import json
-from sqlalchemy import Connection, and_, delete, func, insert, or_, select, update
+from sqlalchemy import Connection, and_, delete, false, func, insert, or_, select, update
 
 from serve_app.store import conversations
 from serve_app.store.dialects import Now, insert_new
@@ -75,6 +75,11 @@ def free(connection: Connection, models: Collection[str], abandoned_s: float) ->
     is_ours = or_(runs.c.model.is_(None), runs.c.model.in_(models))
     is_free = or_(and_(runs.c.lease_until <= Now(), is_ours), runs.c.lease_until <= Now() - abandoned_s)
     return list(connection.scalars(select(runs.c.response_id).where(is_free).limit(_CLAIMED_AT_ONCE)))
+
+
+def probe(connection: Connection) -> None:
+    """Changes nothing, but waits or fails wherever a renewal would."""
+    connection.execute(update(runs).where(false()).values(token=""))
 
 
 def claim(connection: Connection, response_id: str, lease_s: float, *, lapsed: bool) -> Claim | None:

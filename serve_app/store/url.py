@@ -1,7 +1,6 @@
 """The `store` setting. This module imports no database library."""
 
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import platformdirs
 
@@ -33,5 +32,6 @@ def shown(url: str) -> str:
     """For messages: without the credentials, which may also be in the query."""
     if sqlite_file(url):
         return url
-    parts = urlsplit(f"postgresql://{url.removeprefix('postgresql://').rpartition('@')[2]}")
-    return f"postgresql://{parts.netloc}{parts.path}"
+    place, _, query = url.removeprefix("postgresql://").partition("?")
+    # With an `@` after the `?`, either could be a part of the password.
+    return f"postgresql://{'…' if '@' in query else place.rpartition('@')[2]}"

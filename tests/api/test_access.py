@@ -50,7 +50,10 @@ def test_a_bare_key_may_end_in_padding():
     assert (keys.name("c2VjcmV0==")[:4], keys.name("b=c"), keys.name("a=b=c")) == ("key-", "a", None)
 
 
-@pytest.mark.parametrize(("entries", "words"), [(["a=x", "b=x"], "same secret"), (["a", "two words"], "key 2")])
+@pytest.mark.parametrize(
+    ("entries", "words"),
+    [(["a=x", "b=x"], "same secret"), (["a", "two words"], "key 2"), (["pilot="], "lacks"), (["a", "=", "x"], "lacks")],
+)
 def test_a_wrong_key_fails_at_start(entries, words):
     with pytest.raises(SettingsError, match=words):
         Keys(entries)

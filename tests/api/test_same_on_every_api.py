@@ -123,3 +123,21 @@ async def test_every_template_takes_a_tool_loop_from_every_api(published):
         assert others == [first, first]
         for text in ["Cork", "12:10", *(turn["content"] for turn in before + end)]:
             assert text in graph.last_prompt()
+
+
+ASK, GO_ON = ({"role": "user", "content": text} for text in ("Tides?", "Go on."))
+CALL = {"type": "function_call", "call_id": "c1", "name": "get_tide", "arguments": '{"po'}
+RESULT = {"type": "function_call_output", "call_id": "c1", "output": "12:10"}
+
+
+async def test_every_template_survives_an_untidy_history(published):
+    graph = LocalGraph(published[1])
+    for items in [
+        [ASK, CALL, GO_ON],
+        [ASK, {"role": "assistant", "content": ""}, GO_ON],
+        [{"role": "developer", "content": "Be brief."}, {"role": "assistant", "content": "Hello."}, ASK],
+        [ASK, CALL, {"role": "developer", "content": "It is noon."}, RESULT],
+        [ASK, CALL, CALL | {"call_id": "c2"}, RESULT, GO_ON, RESULT | {"call_id": "c2", "output": "11:40"}],
+    ]:
+        await graph.respond(items, tools=[{"name": "get_tide", "parameters": PORT}], max_output_tokens=1)
+        assert [item for item in items if item.get("content", item.get("output", "")) not in graph.last_prompt()] == []

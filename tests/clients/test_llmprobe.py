@@ -13,7 +13,9 @@ EXPECTED_FAILURES = {}
 def test_no_must_fails(server, run):
     options = ["--full", "--no-bench", "--no-save", "--no-color", "--timeout", "120", "--json"]
     # It exits with 1 if a MUST failed, and with 2 if the server died.
-    output = run("llmprobe", f"{server.url}/v1", "--model", "smol", "--api-key", KEY, *options, statuses=(0, 1), timeout=1400)
+    output = run(
+        "llmprobe", f"{server.url}/v1", "--model", "smol", "--api-key", KEY, *options, statuses=(0, 1), timeout=1400
+    )
     open("/tmp/llmprobe.json", "w").write(output)
     conformance = json.loads(output)["conformance"]
     print(f"llmprobe: {conformance['passed']} of {conformance['total']} MUST checks passed.")

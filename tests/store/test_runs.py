@@ -1,18 +1,16 @@
 """Running responses: following, cancelling and taking them over."""
 
 import asyncio
-import contextlib
 
 import pytest
 from sqlalchemy import update
 
 from serve_app.api.responses import runner
 from serve_app.store import runs, tables
-from serve_app.store.database import StoreDown
 from tests.support.local import until
 from tests.support.responses import check_stream, said
 from tests.support.scripted import PORT
-from tests.support.stores import row_counts, settled
+from tests.support.stores import cut_off, row_counts, settled
 
 TOOLS = [{"type": "function", "name": "get_tide", "parameters": PORT}, {"type": "custom", "name": "apply_patch"}]
 SONG = {"input": "Sing.", "tools": TOOLS, "top_logprobs": 1}
@@ -29,23 +27,9 @@ def held(graph):
 
 async def saved(graph, tokens):
     """Wait until the replica's run has stored at least so many tokens."""
-    await until(lambda: held(graph) and len(held(graph)[0].run.token_ids) >= tokens)
+    await until(lambda: held(graph) and held(graph)[0].run.token_count >= tokens)
     position = held(graph)[0].run._position
     await until(lambda: held(graph)[0].run._position > position and not held(graph)[0].unsaved)
-
-
-@contextlib.contextmanager
-def cut_off(graph):
-    """The replica lives on, but the others cannot tell it from a dead one."""
-
-    async def fail(*_, **__):
-        raise StoreDown
-
-    graph.database._bounded = fail
-    try:
-        yield
-    finally:
-        del graph.database._bounded
 
 
 async def test_any_replica_replays_a_background_response_and_follows_it(replica):
@@ -82,7 +66,7 @@ async def test_deleting_a_running_response_stops_it_and_ends_its_streams(replica
     one, other = await replica(step_ms=5), await replica()
     for background in (True, False):
         streaming = asyncio.create_task(one.respond("x", stream=True, background=background))
-        await until(lambda: held(one) and held(one)[0].run.token_ids)
+        await until(lambda: held(one) and held(one)[0].run.token_count)
         await asyncio.sleep(0.3)
         await other.openai().responses.delete(held(one)[0].run.id)
         assert [event["type"] for event in (await streaming)[-2:]] == ["error", "response.failed"]
@@ -93,7 +77,7 @@ async def test_deleting_a_running_response_stops_it_and_ends_its_streams(replica
 async def test_a_foreground_stream_cannot_be_cancelled_and_is_saved_when_its_client_leaves(replica):
     graph = await replica(step_ms=5)
     streaming = asyncio.create_task(graph.respond("x", stream=True))
-    await until(lambda: held(graph) and held(graph)[0].run.token_ids)
+    await until(lambda: held(graph) and held(graph)[0].run.token_count)
     response_id = held(graph)[0].run.id
     await graph.post(f"/v1/responses/{response_id}/cancel", 400)
     await graph.get(f"/v1/responses/{response_id}", 400, stream=True)

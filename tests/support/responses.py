@@ -14,20 +14,41 @@ SPEC = REFERENCE_MODELS.parent / "specs" / "openresponses-2026-04-24.openapi.jso
 TERMINAL = ("response.completed", "response.incomplete", "response.failed")
 
 _EVENT = TypeAdapter(ResponseStreamEvent)
+_SERVER_CALLS = ("mcp_call", "web_search_call", "code_interpreter_call")
 _INNER = {
     "message": ["content_part.added", "output_text.done", "content_part.done"],
     "reasoning": ["content_part.added", "reasoning_text.done", "content_part.done"],
     "function_call": ["function_call_arguments.done"],
     "custom_tool_call": ["custom_tool_call_input.done"],
+    "mcp_approval_request": [],
+    "mcp_list_tools": ["mcp_list_tools.in_progress", "mcp_list_tools.completed"],
+    "mcp_call": ["mcp_call.in_progress", "mcp_call_arguments.done", "mcp_call.completed"],
+    "web_search_call": ["web_search_call.in_progress", "web_search_call.searching", "web_search_call.completed"],
+    "code_interpreter_call": [
+        f"code_interpreter_call{end}" for end in (".in_progress", "_code.done", ".interpreting", ".completed")
+    ],
 }
 
 
 def text_of(item):
-    return item["content"][0]["text"] if "content" in item else item.get("arguments", item.get("input"))
+    return (
+        item["content"][0]["text"]
+        if "content" in item
+        else item.get("arguments", item.get("input", item.get("code", "")))
+    )
 
 
 def said(response):
     return [(item["type"], text_of(item)) for item in response["output"]]
+
+
+def _inner_events(item):
+    kinds = _INNER[item["type"]]
+    if item["status"] == "incomplete" and item["type"] in _SERVER_CALLS:
+        return [kind for kind in kinds if kind.endswith(("in_progress", "done"))]
+    if item["status"] == "failed" or item.get("error"):
+        return kinds[:-1] + [f"{item['type']}.failed"] * item["type"].startswith("mcp")
+    return kinds
 
 
 def check_stream(events):
@@ -41,19 +62,24 @@ def check_stream(events):
     final = events[-1]["response"]
     Response.model_validate(final)
     indexes = [event["output_index"] for event in events if "output_index" in event]
-    assert indexes == sorted(indexes)
-    assert set(indexes) == set(range(len(final["output"])))
+    assert list(dict.fromkeys(indexes)) == list(range(len(final["output"])))
+    # Only a call that the server runs stays open while later items are written.
+    in_turn = [index for index in indexes if final["output"][index]["type"] not in _SERVER_CALLS]
+    assert in_turn == sorted(in_turn)
     for index, item in enumerate(final["output"]):
         added, *inner = [event for event in events if event.get("output_index") == index]
         assert (added["type"], added["item"]["id"]) == ("response.output_item.added", item["id"])
-        assert not any(added["item"].get(key) for key in ("content", "arguments", "input"))
-        assert "".join(event.get("delta", "") for event in inner) == text_of(item)
-        if item is final["output"][-1] and final["status"] in ("failed", "cancelled") and item["status"] != "completed":
+        if item["type"] != "mcp_approval_request":
+            assert not any(added["item"].get(key) for key in ("content", "arguments", "input", "code"))
+            assert "".join(event.get("delta", "") for event in inner) == text_of(item)
+        if final["status"] in ("failed", "cancelled") and item["status"] == "incomplete":
             continue
         assert inner.pop()["item"] == item
-        assert {event["item_id"] for event in inner} == {item["id"]}
-        kinds = [event["type"].removeprefix("response.") for event in inner if "delta" not in event]
-        assert kinds == _INNER[item["type"]]
+        assert {event["item_id"] for event in inner} <= {item["id"]}
+        annotations = [event["annotation"] for event in inner if "annotation" in event]
+        assert annotations == item.get("content", [{}])[0].get("annotations", [])
+        kinds = [event["type"].removeprefix("response.") for event in inner if not {"delta", "annotation"} & set(event)]
+        assert kinds == _inner_events(item)
     return final
 
 

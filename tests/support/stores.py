@@ -3,6 +3,7 @@ from contextlib import contextmanager
 
 from sqlalchemy import LargeBinary, event, func, select
 
+from serve_app.store.database import StoreDown
 from serve_app.store.tables import metadata
 
 TABLES = [table for table in metadata.tables.values() if table.name != "facts"]
@@ -41,3 +42,17 @@ async def settled(graph, response_id, seconds=60):
         while (response := await graph.get(f"/v1/responses/{response_id}"))["status"] in ("queued", "in_progress"):  # noqa: ASYNC110
             await asyncio.sleep(0.02)
     return response
+
+
+@contextmanager
+def cut_off(graph):
+    """The replica lives on, but the others cannot tell it from a dead one."""
+
+    async def fail(*_, **__):
+        raise StoreDown
+
+    graph.database._bounded = fail
+    try:
+        yield
+    finally:
+        del graph.database._bounded

@@ -1,7 +1,7 @@
 """The grammar of a reply that is a series of messages. Its last end token is a stop token, and so is left out."""
 
 from deployments.contracts.prompt import Prompt
-from deployments.families.harmony import CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START
+from deployments.families.harmony import CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, PYTHON, START
 from deployments.generate.grammar.formats import Format, Vocabulary, either, optional, repeated, sequence, text
 from deployments.model.loading import Model
 
@@ -22,9 +22,18 @@ def channels_grammar(model: Model, prompt: Prompt, arguments: dict[str, Format],
     before_body = sequence(content_type, words.pieces(MESSAGE))
     channel = sequence(words.pieces(CHANNEL), either(text("commentary"), text("analysis")))
     endings = [] if shape.must_call else [sequence(words.pieces(CHANNEL, "final"), before_body, body)]
-    for name, value in arguments.items():
-        recipient = text(f" to={FUNCTIONS}{name}")
-        endings.append(sequence(either(sequence(channel, recipient), sequence(recipient, channel)), before_body, value))
+
+    def call(name: str, *rest: Format) -> Format:
+        recipient = text(f" to={name}")
+        return sequence(either(sequence(channel, recipient), sequence(recipient, channel)), *rest)
+
+    endings += [call(FUNCTIONS + name, before_body, value) for name, value in arguments.items()]
+    as_code = sequence(optional(either(text(" code"), words.pieces(" ", CONSTRAIN, "code"))), words.pieces(MESSAGE))
+    for tool in prompt.tools:
+        if tool.native == PYTHON and tool.name in arguments:
+            endings.append(call(PYTHON, as_code, words.free(_STRUCTURE)))
+        elif tool.native and tool.name in arguments:
+            endings.append(call(tool.native, either(before_body, as_code), arguments[tool.name]))
     analysis = message("analysis", shape.reasoning_budget)
     return sequence(
         words.pieces(END, START, "assistant") if prompt.start == "content" else None,

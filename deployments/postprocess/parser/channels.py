@@ -1,8 +1,9 @@
 """A reply that is a series of messages, each with a header that names its channel and recipient."""
 
+import json
 import re
 
-from deployments.families.harmony import CALL, CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START
+from deployments.families.harmony import CALL, CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, PYTHON, START
 from deployments.postprocess.parser.answer import Answer
 from deployments.postprocess.parser.calls import CallReader
 from deployments.postprocess.parser.json_scan import at_json
@@ -47,16 +48,36 @@ def _header(reader: Reader, parts: Parts) -> Reading[str | None]:
     return None
 
 
+def _code(name: str, reader: Reader, parts: Parts, names: Names) -> Reading[None]:
+    """Raw code becomes the arguments that every other family writes."""
+
+    def write(text: str) -> None:
+        parts.arguments(json.dumps(text, ensure_ascii=False)[1:-1])
+
+    parts.begin_call(names.new_call(name))
+    parts.arguments('{"code": "')
+    if (yield from reader.until(reader.markers(*_BODY_ENDS), write)) is not None or not reader.was_cut:
+        parts.arguments('"}')
+    parts.end_call()
+
+
 def _body(header: str, reader: Reader, parts: Parts, answer: Answer, calls: CallReader, names: Names) -> Reading[None]:
     recipient = match[1] if (match := _RECIPIENT.search(header)) else ""
+    name = names.native.get(recipient)
+    if name and recipient == PYTHON and "json" not in header:
+        yield from _code(name, reader, parts, names)
+        return
     is_function = recipient.startswith(FUNCTIONS) or recipient in names.tools
-    if names.tools and is_function and (name := names.resolve(recipient)):
+    if name or (names.tools and is_function and (name := names.resolve(recipient))):
         start = reader.position
         yield from reader.space()
         if (yield from at_json(reader, "{", END, CALL)) or reader.is_spent:
             yield from calls.read_arguments(name, _BODY_ENDS)
             return
         reader.rewind(start)
+        if recipient == PYTHON and recipient in names.native:
+            yield from _code(name, reader, parts, names)
+            return
     if _ANALYSIS.search(header):
         parts.begin_reasoning()
         yield from answer.plain_text(parts.reasoning, _BODY_ENDS)

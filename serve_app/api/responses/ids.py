@@ -13,6 +13,12 @@ _PREFIXES = {
     "function_call_output": "fco",
     "custom_tool_call": "ctc",
     "custom_tool_call_output": "ctco",
+    "mcp_list_tools": "mcpl",
+    "mcp_call": "mcp",
+    "mcp_approval_request": "mcpr",
+    "mcp_approval_response": "mcpa",
+    "web_search_call": "ws",
+    "code_interpreter_call": "ci",
 }
 _WHAT = {"resp": "response", "conv": "conversation"}
 _STORABLE = re.compile(r"[\w.:-]{1,128}", re.ASCII)

@@ -8,6 +8,7 @@ from deployments.contracts.errors import InvalidRequest
 from serve_app.api.body import replaces_media, validated
 from serve_app.api.calls import Arguments
 from serve_app.api.content import part_text, parts_of
+from serve_app.api.responses import server_items
 from serve_app.sealing import Sealer, is_sealed
 from serve_app.settings import Settings
 from serve_app.store.records import Item
@@ -84,6 +85,7 @@ _SCHEMAS: dict[str, type[Lenient]] = {
     "custom_tool_call": _CustomCall,
     "custom_tool_call_output": _CallOutput,
     "item_reference": _Reference,
+    **server_items.SCHEMAS,
 }
 
 
@@ -117,7 +119,7 @@ class ItemReader:
                 raise InvalidRequest(f"`{param}` was changed, or sealed with a key that this server lacks.", param)
             texts = [text]
         if item.id and not (texts or item.summary or item.encrypted_content):
-            return {"type": "item_reference", "id": item.id}
+            return {"type": "item_reference", "id": item.id, "is_reasoning": True}
         return {
             "type": "reasoning",
             **item.model_dump(include={"id", "status"}, exclude_none=True),

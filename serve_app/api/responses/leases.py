@@ -79,3 +79,5 @@ class Leases:
                 held.run.stop(Stopped(GONE))
             elif held.run.is_background and time.monotonic() - held.run.moved_at > STALL_S:
                 held.run.stop(BatonError(f"The model gave no token for {STALL_S // 60} minutes."))
+            elif progress.checkpoints:
+                held.run.mark_saved(progress.checkpoints[-1])

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from serve_app.api.responses.citations import Citations
 from serve_app.api.responses.logprobs import Unclaimed
 from serve_app.api.responses.raw_input import RawInput
 from serve_app.sealing import Sealer
@@ -22,7 +23,7 @@ class OpenItem:
         self._place: dict[str, Any] = {}
 
     def open(self, item_id: str, index: int, emit: Emit) -> None:
-        self._emit, self._index = emit, index
+        self._emit, self.index = emit, index
         self._fields = {"id": item_id, "type": self.type, "status": "in_progress", **self._fields}
         self._place = {"item_id": item_id, "output_index": index}
         emit("response.output_item.added", {"output_index": index, "item": self._fields})
@@ -36,7 +37,7 @@ class OpenItem:
     def close(self, status: str) -> Item:
         item = self.so_far(status)
         self._announce(item)
-        self._emit("response.output_item.done", {"output_index": self._index, "item": item})
+        self._emit("response.output_item.done", {"output_index": self.index, "item": item})
         return item
 
     def _filled(self, text: str) -> Item:
@@ -87,19 +88,34 @@ class Reasoning(_WithPart):
 class Message(_WithPart):
     type = "message"
 
-    def __init__(self, unclaimed: Unclaimed) -> None:
+    def __init__(self, unclaimed: Unclaimed, citations: Citations | None) -> None:
         super().__init__({"role": "assistant", "content": []})
         self._unclaimed = unclaimed
+        self._citations = citations
         self._logprobs: list[Item] = []
+        self._annotations: list[Item] = []
 
     def grow(self, text: str) -> None:
-        self._pieces.append(text)
         logprobs = self._unclaimed.claim(text) if self._unclaimed.tokens else []
-        self._logprobs += logprobs
-        self._emit("response.output_text.delta", {**self._place, "delta": text, "logprobs": logprobs})
+        text, annotations = self._citations.feed(text) if self._citations else (text, [])
+        self._add(text, logprobs)
+        for annotation in annotations:
+            fields = {"annotation_index": len(self._annotations), "annotation": annotation}
+            self._annotations.append(annotation)
+            self._emit("response.output_text.annotation.added", self._place | fields)
+
+    def close(self, status: str) -> Item:
+        self._add(self._citations.finish() if self._citations else "", [])
+        return super().close(status)
+
+    def _add(self, text: str, logprobs: list[Item]) -> None:
+        if text or logprobs:
+            self._pieces.append(text)
+            self._logprobs += logprobs
+            self._emit("response.output_text.delta", {**self._place, "delta": text, "logprobs": logprobs})
 
     def _part(self, text: str) -> Item:
-        return {"type": "output_text", "text": text, "annotations": [], "logprobs": self._logprobs}
+        return {"type": "output_text", "text": text, "annotations": self._annotations, "logprobs": self._logprobs}
 
 
 class FunctionCall(OpenItem):

@@ -13,7 +13,6 @@ PARAMETERS: dict[str, Any] = {
     "required": ["input"],
 }
 
-_OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 _LONGEST_OPENING = 200
 _HIGH, _ANY = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[0-9a-fA-F]{4}"
 _TOKEN = re.compile(rf'{_HIGH}\\u[dD][c-fC-F][0-9a-fA-F]{{2}}|{_ANY}|\\.|"', re.DOTALL)
@@ -35,7 +34,9 @@ def _unescaped(escape: str) -> str:
 class RawInput:
     """Takes the text out of a call's arguments as they arrive."""
 
-    def __init__(self) -> None:
+    def __init__(self, key: str = "input") -> None:
+        self._key = key
+        self._opening = re.compile(rf'\s*\{{\s*"{key}"\s*:\s*"')
         self._head: list[str] = []
         self._head_size = 0
         self._tail = ""
@@ -48,7 +49,7 @@ class RawInput:
         if not self._is_open:
             self._head.append(text)
             may_open, self._head_size = self._head_size < _LONGEST_OPENING, self._head_size + len(text)
-            if not may_open or not (opening := _OPENING.match("".join(self._head))):
+            if not may_open or not (opening := self._opening.match("".join(self._head))):
                 return ""
             self._is_open, text = True, opening.string[opening.end() :]
         return self._decode(self._tail + text)
@@ -61,7 +62,7 @@ class RawInput:
         with suppress(ValueError):
             if isinstance(value := read_json(text), dict):
                 strings = [item for item in value.values() if isinstance(item, str)]
-                found = value.get("input", strings[0] if len(strings) == 1 else None if value else "")
+                found = value.get(self._key, strings[0] if len(strings) == 1 else None if value else "")
                 return found if isinstance(found, str) else text
         return text
 

@@ -17,6 +17,7 @@ from serve_app.api.responses.history import messages_of
 from serve_app.api.responses.items import ItemReader
 from serve_app.api.responses.tools import Toolset
 from serve_app.store.records import Item
+from serve_app.tools.directory import Directory
 from serve_app.validation import Lenient
 
 UNSUPPORTED: Unsupported = {
@@ -24,6 +25,7 @@ UNSUPPORTED: Unsupported = {
     "context_management": ([],),
     "enable_response_messages": (False,),
     "moderation": (),
+    "n": (1,),
     "previous_input_messages": ([],),
     "prompt": (),
 }
@@ -168,12 +170,12 @@ _ECHOED = (
 )
 
 
-def read_responses(data: dict[str, Any], items: ItemReader) -> Asked:
+def read_responses(data: dict[str, Any], items: ItemReader, directory: Directory) -> Asked:
     body = validated(ResponsesBody, data)
     refuse_unsupported(data, UNSUPPORTED)
     if body.previous_response_id and body.conversation:
         raise InvalidRequest("`previous_response_id` and `conversation` cannot both be set.", "conversation")
-    toolset = Toolset(body.tools)
+    toolset = Toolset(body.tools, directory)
     shape, tool_choice = toolset.choose(body.tool_choice)
     shape = replace(
         shape,

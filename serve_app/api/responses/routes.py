@@ -13,7 +13,7 @@ from starlette.websockets import WebSocket
 
 from deployments.contracts import request as neutral
 from deployments.contracts.errors import BatonError, InvalidRequest
-from deployments.contracts.prompt import Prompt
+from serve_app import request_log
 from serve_app.api.auth import owner
 from serve_app.api.body import read_body, validated
 from serve_app.api.errors import error_response
@@ -23,7 +23,7 @@ from serve_app.api.responses.ids import checked_id, not_found, with_ids
 from serve_app.api.responses.items import ItemReader
 from serve_app.api.responses.paging import item_list, read_page, rest_of
 from serve_app.api.responses.reader import Asked, read_responses
-from serve_app.api.responses.run import Plan, Run
+from serve_app.api.responses.run import Plan, Run, prepare
 from serve_app.api.responses.runner import Ended
 from serve_app.api.responses.state import State
 from serve_app.api.responses.streams import LiveStream, StoredStream
@@ -32,6 +32,9 @@ from serve_app.settings import Settings
 from serve_app.store import conversations, responses
 from serve_app.store.database import StoreDown
 from serve_app.store.records import NewResponse, Stored, new_id
+from serve_app.tools.loop import ToolLoop
+from serve_app.tools.records import LoopPlan
+from serve_app.tools.session import Session
 from serve_app.validation import Lenient
 
 
@@ -71,10 +74,12 @@ class ResponseRoutes:
         is_stored = state.is_on and body.store is not False
         if is_stored or body.background:
             state.database.check()  # Before the engine works for nothing.
-        prompt = await self._prepare(request)
+        loop = await self._loop_plan(asked, new, request)
+        prompt = await prepare(self._graph, ToolLoop(loop).request() if loop else request)
         envelope = asked.envelope(new.id, request.model, prompt.sampling, is_stored)
-        plan = Plan(envelope, prompt, asked.toolset.callees, new.input if body.conversation else [])
+        plan = Plan(envelope, prompt, asked.toolset.callees, new.input if body.conversation else [], loop)
         run = Run(plan, state.sealer, has_events=body.stream or body.background)
+        run.session = self._session(asked, new, loop) if loop else None
         if body.background:
             run.writer.open()
             await state.runner.begin(run, new)
@@ -84,16 +89,32 @@ class ResponseRoutes:
             stored_as = (state.runner, new) if is_stored else None
             return LiveStream(run, self._graph, stored_as, partial(self._conclude, run, None))
         # Nobody knows the id before the end, so one write is enough.
-        await run.generate(self._graph)
-        response, error = await self._conclude(run, new if is_stored else None, None)
-        if error:
+        error = None
+        try:
+            await run.generate(self._graph)
+        except BatonError as failure:
+            if not run.has_called_tools:
+                raise
+            error = failure
+        response, error = await self._conclude(run, new if is_stored else None, error)
+        # On an error status the SDKs would send the request again, and the tools would run twice.
+        if error and not run.has_called_tools:
             raise error
+        request_log.note_error(error)
         return Json(response)
 
     async def input_tokens(self, http: Request) -> Response:
-        _, _, request = await self._read(http)
+        asked, new, request = await self._read(http)
+        if plan := await self._loop_plan(asked, new, request):
+            loop, session = ToolLoop(plan), self._session(asked, new, plan)
+            try:
+                for listing in await asyncio.gather(*map(session.list, loop.unlisted)):
+                    loop.add_listing(listing)
+            finally:
+                session.close(has_ended=True)
+            request = loop.request()
         if request.truncation:
-            count = len((await self._prepare(request)).sequences[0].prompt_ids)
+            count = len((await prepare(self._graph, request)).sequences[0].prompt_ids)
         else:
             count = len((await self._graph.tokenize(request.model, request.inputs[0], False, False)).token_ids)
         return Json({"object": "response.input_tokens", "input_tokens": count})
@@ -157,22 +178,27 @@ class ResponseRoutes:
         return stored
 
     async def _read(self, http: Request) -> tuple[Asked, NewResponse, neutral.Request]:
-        asked = await read_body(http, partial(read_responses, items=self._items))
+        asked = await read_body(http, partial(read_responses, items=self._items, directory=self._state.directory))
         body, response_id = asked.body, new_id("resp")
         model = self._graph.model(body.model).name
         history = await self._state.history(owner(http), body.previous_response_id, body.conversation)
-        items = await self._state.resolved(owner(http), asked.input, "input")
+        items = await self._state.resolved(owner(http), asked.input, "input", history.items)
         check_outputs(history.items, items)
         items = with_ids(items, history.items, response_id)
         new = NewResponse(response_id, owner(http), body.background, history, items)
         return asked, new, asked.request(model, history.items + items)
 
-    async def _prepare(self, request: neutral.Request) -> Prompt:
-        try:
-            return await self._graph.prepare(request)
-        except InvalidRequest as error:
-            error.param = "input" if error.param == "messages" else error.param
-            raise
+    async def _loop_plan(self, asked: Asked, new: NewResponse, request: neutral.Request) -> LoopPlan | None:
+        sources, earlier = asked.toolset.sources, new.history.items
+        approved = list(sources.approved(earlier, new.input))
+        if not sources.by_label:
+            return None
+        limits = self._state.directory.limits(asked.body.max_tool_calls, self._graph.model(request.model).max_model_len)
+        known = await sources.with_known_tools(earlier + new.input)
+        return LoopPlan(request, known, asked.toolset.picks, approved, limits)
+
+    def _session(self, asked: Asked, new: NewResponse, loop: LoopPlan) -> Session:
+        return Session(self._state.directory, new.id, asked.toolset.sources.addresses, loop.limits.characters)
 
     async def _conclude(self, run: Run, new: NewResponse | None, error: BatonError | None) -> Ended:
         """End a foreground response that holds no lease. With `new` it is stored."""

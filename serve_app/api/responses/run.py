@@ -10,9 +10,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from deployments.contracts.errors import BatonError
-from deployments.contracts.events import Batch
+from deployments.contracts.errors import BatonError, ContextOverflow, InvalidRequest
+from deployments.contracts.events import Batch, Finish
 from deployments.contracts.prompt import Prompt
+from deployments.contracts.request import Request
 from deployments.contracts.steps import Accepted
 from serve_app.api.responding import KEEP_ALIVE_S
 from serve_app.api.responses.items import as_history
@@ -21,10 +22,14 @@ from serve_app.api.responses.writer import ResponseWriter
 from serve_app.graph import Graph
 from serve_app.sealing import Sealer
 from serve_app.store.records import Checkpoint, Claim, Ending, Item
+from serve_app.tools.loop import ToolLoop
+from serve_app.tools.records import Listing, LoopPlan, LoopStep, Result, Started, WindowFull
+from serve_app.tools.session import Session, interrupted
 
 logger = logging.getLogger("ray.serve")
 
-Step = Accepted | Batch
+Step = Accepted | Batch | LoopStep
+Flush = Callable[[], Awaitable[None]]
 
 UNSTORED_KEEP_S = 600
 """How long a background response with `store: false` can be fetched."""
@@ -35,12 +40,22 @@ class Plan(msgspec.Struct):
 
     envelope: dict[str, Any]
     prompt: Prompt | None = None
+    """The first round's, as far as it was known when the request came."""
     callees: dict[str, Callee] = msgspec.field(default_factory=dict)
     conversation_input: list[Item] = msgspec.field(default_factory=list)
+    loop: LoopPlan | None = None
 
 
 class Stopped(BatonError):
     """The run is no longer this replica's."""
+
+
+class HandedOver(Stopped):
+    """And another replica will go on with it."""
+
+
+async def _no_flush() -> None:
+    pass
 
 
 class Run:
@@ -48,11 +63,18 @@ class Run:
         self.plan = plan
         self.id: str = plan.envelope["id"]
         self.is_background: bool = plan.envelope["background"]
-        self.writer = ResponseWriter(plan.envelope, plan.callees, sealer, has_events=has_events)
-        self.token_ids: list[int] = []
+        self.loop = ToolLoop(plan.loop) if plan.loop else None
+        self.session: Session | None = None
+        """Set by whoever drives a run that has a loop."""
+        self.writer = ResponseWriter(plan.envelope, plan.callees, sealer, self.loop, has_events=has_events)
+        self.token_count = 0
+        self.has_called_tools = False
+        self._round_ids: list[int] = []
         self.moved_at = self._spoke_at = time.monotonic()
         self._steps: list[Step] = []
         self._position = 0
+        self._saved_count = 0
+        self._was_saved = asyncio.Event()
         self._scope: asyncio.Timeout | None = None
         self._stop: BatonError | None = None
 
@@ -70,16 +92,19 @@ class Run:
             except Exception:
                 logger.exception("The stored steps of %s cannot be read.", run.id)
         run._steps.clear()
-        run._position = len(claim.steps)
+        run._position = run._saved_count = len(claim.steps)
         run.writer.has_events, run.writer.last_sequence = run.is_background, claim.last_sequence
         return run
 
-    async def generate(self, graph: Graph, flush: Callable[[], Awaitable[None]] | None = None) -> None:
-        """Go on to the reply's end. `flush` is called once the engine has accepted, and after all new events."""
+    async def generate(self, graph: Graph, flush: Flush = _no_flush) -> None:
+        """Go on to the reply's end.
+
+        `flush` is first called when the engine has accepted or a tool is about to run, and then after all new events.
+        """
         try:
             async with asyncio.timeout(None) as self._scope:
-                if self._stop is None and self.writer.finish is None:
-                    await self._generate(graph, flush)
+                while self._stop is None and self.writer.ending is None:
+                    await self._next_stage(graph, flush)
         except BatonError:
             raise
         except Exception:
@@ -88,8 +113,18 @@ class Run:
                 raise BatonError("The server failed while writing the reply.") from None
         finally:
             self._scope = None
+            if not self.is_background:
+                self.leave_tools()
         if self._stop is not None:
             raise self._stop
+
+    def leave_tools(self) -> None:
+        if self.session:
+            self.session.close(has_ended=not isinstance(self._stop, HandedOver))
+
+    def mark_saved(self, checkpoint: Checkpoint) -> None:
+        self._saved_count = checkpoint.position + 1
+        self._was_saved.set()
 
     def stop(self, reason: BatonError) -> None:
         """Make `generate` free the engine and raise `reason`."""
@@ -102,7 +137,7 @@ class Run:
     def frames(self) -> bytes:
         """The new events. If there have been none for long, a keep-alive."""
         now = time.monotonic()
-        if not (frames := self.writer.take()) and now - self._spoke_at >= KEEP_ALIVE_S and not self.writer.finish:
+        if not (frames := self.writer.take()) and now - self._spoke_at >= KEEP_ALIVE_S and not self.writer.ending:
             self.writer.keep_alive()
             frames = self.writer.take()
         if frames:
@@ -131,27 +166,103 @@ class Run:
             self.plan.conversation_input + output,
         )
 
-    async def _generate(self, graph: Graph, flush: Callable[[], Awaitable[None]] | None) -> None:
-        prompt = self.plan.prompt
-        assert prompt is not None
-        if self.token_ids:
-            prompt = replace(prompt, sequences=[replace(prompt.sequences[0], generated_ids=list(self.token_ids))])
+    async def _next_stage(self, graph: Graph, flush: Flush) -> None:
+        loop, session = self.loop, self.session
+        if loop is None or session is None:
+            assert self.plan.prompt is not None
+            await self._generate(graph, self.plan.prompt, flush)
+        elif loop.unlisted:
+            for listing in await asyncio.gather(*map(session.list, loop.unlisted)):
+                self._apply(listing)
+        elif loop.round.is_started:  # By a replica that is gone.
+            for place in loop.waiting:
+                self._apply(interrupted(place))
+        elif loop.round.is_generated:
+            await self._call_tools(loop, session, flush)
+        elif prompt := await self._next_prompt(graph, loop):
+            await self._generate(graph, prompt, flush)
+        else:
+            self._apply(WindowFull())
+
+    async def _next_prompt(self, graph: Graph, loop: ToolLoop) -> Prompt | None:
+        """A window that is too small first costs this response's results their middles."""
+        assert self.plan.loop is not None
+        if not loop.rounds:
+            is_as_planned = all(source.tools is not None for source in self.plan.loop.sources)
+            return self.plan.prompt if is_as_planned else await prepare(graph, loop.request())
+        for most_characters in (None, 8000, 2000, 500):
+            with suppress(ContextOverflow):
+                return await prepare(graph, loop.request(most_characters))
+        return None
+
+    async def _generate(self, graph: Graph, prompt: Prompt, flush: Flush) -> None:
+        if self._round_ids:
+            prompt = replace(prompt, sequences=[replace(prompt.sequences[0], generated_ids=list(self._round_ids))])
         async with graph.reply(prompt) as reply:
             self._apply(Accepted())
             while True:
-                if flush:
-                    await flush()
+                await flush()
                 if (batches := await reply.take()) is None:
                     return
                 for batch in batches:
                     self._apply(batch)
                 self.moved_at = time.monotonic()
 
+    async def _call_tools(self, loop: ToolLoop, session: Session, flush: Flush) -> None:
+        async def call(place: int) -> None:
+            self._apply(await session.run(place, loop.round.calls[place], loop.pages.next_cursor))
+            self.moved_at = time.monotonic()
+            await flush()
+
+        self._apply(Started())
+        position = self._position
+        await flush()
+        while self.is_background and self._saved_count <= position:  # Or a take-over could send the calls again.
+            self._was_saved.clear()
+            await self._was_saved.wait()
+        self.has_called_tools = True
+        async with asyncio.TaskGroup() as group:
+            for place in loop.waiting:
+                group.create_task(call(place))
+
     def _apply(self, step: Step) -> None:
-        if isinstance(step, Accepted):
-            self.writer.begin()
+        writer, loop, ending = self.writer, self.loop, None
+        if isinstance(step, Batch):
+            writer.write(step)
+            self.token_count += len(step.token_ids)
+            self._round_ids += step.token_ids
+            if step.events and isinstance(finish := step.events[-1], Finish):
+                self._round_ids, ending = [], finish.reason
         else:
-            self.writer.write(step)
-            self.token_ids += step.token_ids
+            writer.begin()
+        if loop:
+            self._apply_to_loop(loop, step)
+            ending = loop.ending
+        if ending:
+            writer.end(ending)
         if self.is_background:
             self._steps.append(step)
+
+    def _apply_to_loop(self, loop: ToolLoop, step: Step) -> None:
+        match step:
+            case Batch():
+                loop.add_batch(step)
+            case Listing():
+                loop.add_listing(step)
+                self.writer.add_listing(step)
+            case Started():
+                loop.start()
+                self.writer.start_calls(loop.round.calls)
+            case Result():
+                loop.add_result(step)
+                self.writer.add_result(step)
+            case WindowFull():
+                loop.ending = "length"
+
+
+async def prepare(graph: Graph, request: Request) -> Prompt:
+    try:
+        return await graph.prepare(request)
+    except InvalidRequest as error:
+        error.param = "input" if error.param == "messages" else error.param
+        raise

@@ -13,14 +13,17 @@ import msgspec
 
 from deployments.contracts.errors import BatonError, Unavailable
 from deployments.contracts.model import ModelSpec
+from serve_app import request_log
 from serve_app.api.responses.feed import Feed
 from serve_app.api.responses.leases import GONE, Held, Leases
-from serve_app.api.responses.run import Run, Stopped
+from serve_app.api.responses.run import HandedOver, Run, Stopped
 from serve_app.graph import Graph
 from serve_app.sealing import Sealer
 from serve_app.store import responses, runs
 from serve_app.store.database import Database, StoreDown
 from serve_app.store.records import Claim, Lease, NewResponse
+from serve_app.tools.directory import Directory
+from serve_app.tools.session import Session
 
 logger = logging.getLogger("ray.serve")
 
@@ -46,12 +49,13 @@ def model_key(spec: ModelSpec) -> str:
 
 
 class Runner:
-    def __init__(self, database: Database, graph: Graph, sealer: Sealer, keep_s: float) -> None:
+    def __init__(self, database: Database, graph: Graph, sealer: Sealer, directory: Directory, keep_s: float) -> None:
         self.feed = Feed(database)
         self.keep_s = keep_s
         self._database = database
         self._graph = graph
         self._sealer = sealer
+        self._directory = directory
         self._models = {name: model_key(spec) for name, spec in graph.models.items()}
         self._leases = Leases(database, LEASE_S, self.feed.poke)
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -67,7 +71,7 @@ class Runner:
         handed = [held for held in self._leases.held.values() if held.run.is_background]
         for held in handed:
             self._leases.drop(held)
-            held.run.stop(Stopped(GONE))
+            held.run.stop(HandedOver(GONE))
         if handed:
             with suppress(StoreDown):
                 await self._database.write(runs.release, [held.progress() for held in handed])
@@ -122,22 +126,29 @@ class Runner:
         return task
 
     async def _drive(self, held: Held) -> None:
-        run, failures = held.run, 0
+        with request_log.logging_as(request_log.Line(id=held.run.id, method="RUN", path="/v1/responses", status=200)):
+            try:
+                error = await self._generate(held.run)
+            finally:
+                held.run.leave_tools()
+            request_log.note_error(error)
+        if not isinstance(error, Stopped):
+            await self.end(held, error)
+
+    async def _generate(self, run: Run) -> BatonError | None:
+        failures = 0
         while True:
-            count = len(run.token_ids)
+            count = run.token_count
             try:
                 await run.generate(self._graph)
                 error = None
-            except Stopped:
-                return
             except BatonError as failure:
                 error = failure
-            failures = 0 if len(run.token_ids) > count else failures
+            failures = 0 if run.token_count > count else failures
             if not isinstance(error, Unavailable) or failures == len(RETRY_WAITS_S):
-                break
+                return error
             await asyncio.sleep(RETRY_WAITS_S[failures])
             failures += 1
-        await self.end(held, error)
 
     async def _end(self, held: Held, error: BatonError | None) -> Ended:
         run = held.run
@@ -165,23 +176,30 @@ class Runner:
         purged_at = -PURGE_S
         while True:
             try:
-                for response_id in await self._database.read(runs.free, list(self._models.values()), ABANDONED_S):
+                free = await self._database.read(runs.free, list(self._models.values()), ABANDONED_S)
+                if lapsed := [response_id for response_id in free if response_id not in self._leases.held]:
+                    await self._outlast_outage(has_failed=False)
+                for response_id in lapsed:
                     if claim := await self._database.write(runs.claim, response_id, LEASE_S, lapsed=True):
                         await self._take_over(claim)
                 if time.monotonic() - purged_at >= PURGE_S and not await self._database.write(responses.purge):
                     purged_at = time.monotonic()
             except StoreDown:
-                await self._outlast_outage()
+                await self._outlast_outage(has_failed=True)
             await asyncio.sleep(SWEEP_S)
 
-    async def _outlast_outage(self) -> None:
-        """Every lease may have lapsed meanwhile, so the living holders get time to renew theirs."""
+    async def _outlast_outage(self, has_failed: bool) -> None:
+        """Any lease may have lapsed while nobody could write, so the living holders get time to renew theirs."""
         while True:
-            await asyncio.sleep(SWEEP_S)
-            with suppress(StoreDown):
-                await self._database.read(runs.free, [], ABANDONED_S)
-                await asyncio.sleep(2 * SWEEP_S)
-                return
+            started = time.monotonic()
+            try:
+                await self._database.write(runs.probe)
+                break
+            except StoreDown:
+                has_failed = True
+                await asyncio.sleep(SWEEP_S)
+        if has_failed or time.monotonic() - started > SWEEP_S / 2:
+            await asyncio.sleep(2 * SWEEP_S)
 
     async def _take_over(self, claim: Claim) -> None:
         held = Held(await self._restore(claim), claim.lease)
@@ -192,7 +210,9 @@ class Runner:
         elif claim.takeovers > MAX_TAKEOVERS:
             self.end(held, BatonError(f"{claim.takeovers} replicas were lost while running this response."))
         else:
-            logger.info("Taking over %s after %d tokens.", held.run.id, len(held.run.token_ids))
+            logger.info("Taking over %s after %d tokens.", held.run.id, held.run.token_count)
+            if loop := held.run.plan.loop:
+                held.run.session = Session(self._directory, held.run.id, {}, loop.limits.characters)
             self._leases.add(held)
             self._spawn(self._drive(held))
 

@@ -1,5 +1,7 @@
 """What the Responses and Conversations routes know between requests."""
 
+from collections.abc import Sequence
+
 from deployments.contracts.errors import InvalidRequest
 from serve_app.api.responses.ids import checked_id, not_found, response_of
 from serve_app.api.responses.runner import Runner
@@ -10,6 +12,7 @@ from serve_app.settings import Settings
 from serve_app.store import conversations, responses
 from serve_app.store.database import Database
 from serve_app.store.records import History, Item
+from serve_app.tools.directory import Directory
 
 _MOST_REFERENCED = 10_000
 
@@ -17,8 +20,9 @@ _MOST_REFERENCED = 10_000
 class State:
     def __init__(self, graph: Graph, settings: Settings, database: Database | None, sealing_keys: list[str]) -> None:
         self.sealer = Sealer(sealing_keys, (lambda: database.facts.get("sealing_key")) if database else None)
+        self.directory = Directory(settings)
         keep_s = settings.response_ttl_days * 86400
-        self._store = (database, Runner(database, graph, self.sealer, keep_s)) if database else None
+        self._store = (database, Runner(database, graph, self.sealer, self.directory, keep_s)) if database else None
 
     @property
     def is_on(self) -> bool:
@@ -40,6 +44,7 @@ class State:
         if self._store:
             await self.runner.close()
             await self.database.close()
+        await self.directory.close()
 
     async def history(self, owner: str, previous_id: str | None, conversation_id: str | None) -> History:
         if conversation_id:
@@ -59,16 +64,18 @@ class State:
             raise InvalidRequest(f"The previous response {previous_id!r} is still running.", param)
         return History(given + output, parent_id=previous_id)
 
-    async def resolved(self, owner: str, items: list[Item], field: str) -> list[Item]:
-        """With each `item_reference` replaced by the item of a stored response."""
+    async def resolved(self, owner: str, items: list[Item], field: str, earlier: Sequence[Item] = ()) -> list[Item]:
+        """With each `item_reference` replaced by an earlier item or that of a stored response."""
         wanted = {index: item["id"] for index, item in enumerate(items) if item["type"] == "item_reference"}
         if not wanted:
             return items
         if len(ids := set(filter(None, map(response_of, wanted.values())))) > _MOST_REFERENCED:
             raise InvalidRequest(f"`{field}` refers to more than {_MOST_REFERENCED} responses.", field)
         stored = await self.database.read(responses.items_of, owner, ids) if ids and self.is_on else []
-        found = {item["id"]: item for item in stored}
+        found = {item["id"]: item for item in [*stored, *earlier]}
         for index, item_id in wanted.items():
+            if not self.is_on and items[index].get("is_reasoning"):  # LangChain keeps nothing else of a stream.
+                found[item_id] = {"type": "reasoning", "id": item_id, "summary": [], "content": []}
             if item_id not in found:
                 raise not_found("item", item_id, f"{field}[{index}].id")
         return [found[wanted[index]] if index in wanted else item for index, item in enumerate(items)]

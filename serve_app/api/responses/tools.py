@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
@@ -10,6 +11,9 @@ from deployments.contracts.request import Shape, Tool
 from serve_app.api.body import JsonObject, validated
 from serve_app.api.calls import check_choice, schema_or_empty
 from serve_app.api.responses import raw_input
+from serve_app.api.responses.sources import Sources, built_in
+from serve_app.tools.directory import Directory
+from serve_app.tools.records import Pick
 from serve_app.validation import Lenient, field_path
 
 Name = Annotated[str, Field(min_length=1)]
@@ -72,6 +76,7 @@ class _Chosen(Lenient):
     type: Name
     name: Name | None = None
     namespace: str | None = None
+    server_label: str | None = None
 
 
 class _Allowed(Lenient):
@@ -86,7 +91,10 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 
 class Toolset:
-    def __init__(self, given: list[dict[str, Any]]) -> None:
+    def __init__(self, given: list[dict[str, Any]], directory: Directory) -> None:
+        self.sources = Sources(directory)
+        self.picks: list[Pick] = []
+        """What `tool_choice` names of the server's tools."""
         self.tools: list[Tool] = []
         self.callees: dict[str, Callee] = {}
         """By the name that the model sees."""
@@ -95,6 +103,8 @@ class Toolset:
 
     def _read(self, entry: dict[str, Any], place: Place) -> dict[str, Any] | None:
         kind = str(entry.get("type") or "function")
+        if kind == "mcp" or built_in(kind):
+            return self.sources.add(entry, place)
         if kind.startswith(_HOSTED):
             return None
         if kind != "namespace":
@@ -139,13 +149,27 @@ class Toolset:
             raise InvalidRequest("`tool_choice` must be 'auto', 'none', 'required' or an object.", "tool_choice")
         elif given.get("type") == "allowed_tools":
             allowed = validated(_Allowed, given, under=("tool_choice",))
-            names = [name for tool in allowed.tools if not tool.type.startswith(_HOSTED) for name in self._names(tool)]
+            own = [tool for tool in allowed.tools if not self._pick(tool) and not tool.type.startswith(_HOSTED)]
+            names = [name for tool in own for name in self._names(tool)]
             shape, echo = Shape(tool_choice=allowed.mode, allowed_tools=names), allowed.model_dump(exclude_none=True)
         else:
             chosen = validated(_Chosen, given, under=("tool_choice",))
-            names = self._names(chosen, whole_namespace=False)
+            names = [] if self._pick(chosen) else self._names(chosen, whole_namespace=False)
             shape, echo = Shape(tool_choice="named", allowed_tools=names), chosen.model_dump(exclude_none=True)
-        return check_choice(shape, list(self.callees)), echo
+            echo["type"] = (
+                "web_search_preview" if built_in(chosen.type) == "web_search" else chosen.type
+            )  # As the SDK has it.
+        may_use_server = bool(self.picks if shape.allowed_tools is not None else self.sources.by_label)
+        check_choice(replace(shape, tool_choice="auto") if may_use_server else shape, list(self.callees))
+        return shape, echo
+
+    def _pick(self, chosen: _Chosen) -> bool:
+        is_server = chosen.type == "mcp" or built_in(chosen.type)
+        if pick := self.sources.pick(chosen.type, chosen.server_label, chosen.name) if is_server else None:
+            self.picks.append(pick)
+        elif chosen.type == "mcp":
+            raise InvalidRequest("`tool_choice` needs the `server_label` of an `mcp` tool in `tools`.", "tool_choice")
+        return pick is not None
 
     def _names(self, chosen: _Chosen, whole_namespace: bool = True) -> list[str]:
         is_group = whole_namespace and chosen.type == "namespace"

@@ -1,25 +1,31 @@
-"""Writing a response and its events. Until it ends, both follow from the neutral events alone."""
+"""Writing a response and its events. Until it ends, both follow from the run's steps alone."""
 
 import time
 from typing import Any
 
+from msgspec.structs import astuple
+
 from deployments.contracts.errors import BatonError, InvalidRequest
-from deployments.contracts.events import Batch, Finish, PartDelta, PartEnd, PartStart, Usage
+from deployments.contracts.events import Batch, Ending, Finish, PartDelta, PartEnd, PartStart, Usage
 from serve_app.api.openai.errors import error_body
 from serve_app.api.responding import named_frame
-from serve_app.api.responses import output
+from serve_app.api.responses import output, server_output
+from serve_app.api.responses.citations import Citations
 from serve_app.api.responses.ids import output_id
 from serve_app.api.responses.logprobs import Unclaimed
 from serve_app.api.responses.tools import Callee
 from serve_app.sealing import Sealer
 from serve_app.store.records import Item
+from serve_app.tools.loop import Call, ToolLoop
+from serve_app.tools.records import Listing, Result
 
 Fields = dict[str, Any]
 
 DONE = b"data: [DONE]\n\n"
 
 
-def _usage(usage: Usage) -> Fields:
+def _usage(rounds: list[Usage]) -> Fields:
+    usage = Usage(*map(sum, zip(*map(astuple, rounds), strict=True)))
     return {
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -30,11 +36,19 @@ def _usage(usage: Usage) -> Fields:
 
 
 class ResponseWriter:
-    def __init__(self, envelope: Fields, callees: dict[str, Callee], sealer: Sealer, *, has_events: bool) -> None:
+    def __init__(
+        self,
+        envelope: Fields,
+        callees: dict[str, Callee],
+        sealer: Sealer,
+        loop: ToolLoop | None = None,
+        *,
+        has_events: bool,
+    ) -> None:
         self.has_events = has_events
         self.last_sequence = -1
         self.status: str = envelope["status"]
-        self.finish: Finish | None = None
+        self.ending: Ending | None = None
         self._envelope = envelope
         self._callees = callees
         self._sealer = sealer
@@ -42,6 +56,13 @@ class ResponseWriter:
         self._output: list[Item] = []
         self._open: output.OpenItem | None = None
         self._unclaimed = Unclaimed()
+        self._usages: list[Usage] = []
+        self._loop = loop
+        self._call: Call | None = None
+        """The server's call that is being written."""
+        self._arguments: list[str] = []
+        self._waiting: dict[int, server_output.ServerCall] = {}
+        """The items that wait for a result, by their call's place in the round."""
 
     def take(self) -> bytes:
         """The frames written since the last call."""
@@ -67,31 +88,60 @@ class ResponseWriter:
             self._unclaimed.tokens += batch.logprobs
         for index, event in enumerate(batch.events):
             if isinstance(event, PartDelta):
-                assert self._open is not None
-                self._open.grow(event.text)
-                if batch.logprobs is not None and self._open.type != "message":
+                (self._open.grow if self._open else self._arguments.append)(event.text)
+                if batch.logprobs is not None and not isinstance(self._open, output.Message):
                     self._unclaimed.tokens.clear()
             elif isinstance(event, PartStart):
-                self._start(self._item(event))
+                if item := self._item(event):
+                    self._start(item)
             elif isinstance(event, PartEnd):
-                self._close("incomplete" if batch.is_cut_at(index) else "completed")
+                if self._call:
+                    self._end_call(self._call, batch.is_cut_at(index))
+                else:
+                    self._close("incomplete" if batch.is_cut_at(index) else "completed")
             elif isinstance(event, Finish):
-                self.finish = event
-                if event.reason == "stop" and all(item["type"] == "reasoning" for item in self._output):
-                    # Agent loops take a response without a message or a call for unfinished.
-                    self._start(output.Message(self._unclaimed))
-                    self._close("completed")
+                self._usages.append(event.usage)
+
+    def add_listing(self, listing: Listing) -> None:
+        self._start(server_output.ToolList(listing))
+        self._close("completed")
+
+    def start_calls(self, calls: list[Call]) -> None:
+        for place, call in enumerate(calls):
+            if approved := call.approved:
+                self._start(item := server_output.McpCall(approved.label, approved.name, approved.id))
+                item.grow(approved.arguments)
+                self._await_result(place)
+        for waiting in self._waiting.values():
+            waiting.start()
+
+    def add_result(self, result: Result) -> None:
+        item = self._waiting.pop(result.call)
+        item.result = result
+        self._output[item.index] = item.close("failed" if result.failure else "completed")
+
+    def end(self, ending: Ending) -> None:
+        self.ending = ending
+        while self._waiting:  # The token limit came before these calls could be run.
+            item = self._waiting.pop(min(self._waiting))
+            self._output[item.index] = item.close("incomplete")
+        said = [item["type"] for item in self._output if item["type"] != "reasoning"]
+        if ending == "stop" and said[-1:] != ["message"]:
+            # Agent loops take a response without a message or a call for unfinished.
+            self._start(output.Message(self._unclaimed, None))
+            self._close("completed")
 
     def final(self, error: BatonError | None = None) -> Fields:
         """The response as it ends now. Without an error or the end of the reply, it was cancelled."""
-        finish = self.finish
-        status = "cancelled" if finish is None else "incomplete" if finish.reason == "length" else "completed"
-        response = self._response("failed" if error else status)
+        status = "cancelled" if self.ending is None else "incomplete" if self.ending == "length" else "completed"
+        response = self._response("failed" if error else status) | {"output": list(self._output)}
+        # These get no `output_item.done`, on which a client would run half a call.
+        for item in self._waiting.values():
+            response["output"][item.index] = item.so_far("incomplete")
         if self._open:
-            # It gets no `output_item.done`, on which a client would run half a call.
-            response["output"] = [*self._output, self._open.so_far("incomplete")]
-        if finish:
-            response["usage"] = _usage(finish.usage)
+            response["output"].append(self._open.so_far("incomplete"))
+        if self._usages:
+            response["usage"] = _usage(self._usages)
         if error:
             code = "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"
             response["error"] = {"code": code, "message": error.message}
@@ -118,13 +168,36 @@ class ResponseWriter:
             self.last_sequence += 1
             self._frames.append(named_frame({"type": kind, "sequence_number": self.last_sequence, **fields}))
 
-    def _item(self, start: PartStart) -> output.OpenItem:
-        if start.kind != "tool_call":
-            return output.Message(self._unclaimed) if start.kind == "text" else output.Reasoning(self._sealer)
+    def _item(self, start: PartStart) -> output.OpenItem | None:
+        loop = self._loop
+        if start.kind == "reasoning":
+            return output.Reasoning(self._sealer)
+        if start.kind == "text":
+            return output.Message(self._unclaimed, Citations(loop.pages) if loop and loop.pages.next_cursor else None)
+        if loop and (call := loop.begin_call(start.call_id, start.name)).fate != "client":
+            self._call, self._arguments = call, []
+            return server_output.streamed_item(call, self._envelope["id"])
         callee = self._callees.get(start.name) or Callee("function", start.name)
         names = {"call_id": start.call_id, "name": callee.name}
         names |= {"namespace": callee.namespace} if callee.namespace else {}
         return output.CustomCall(names) if callee.kind == "custom" else output.FunctionCall(names)
+
+    def _end_call(self, call: Call, was_cut: bool) -> None:
+        assert self._loop is not None
+        self._call = None
+        if self._open is None and (item := server_output.whole_item(call, "".join(self._arguments), was_cut)):
+            self._start(item)
+        if call.fate == "run":
+            self._await_result(len(self._loop.round.calls) - 1)
+        elif self._open:
+            self._close("completed")
+
+    def _await_result(self, place: int) -> None:
+        item = self._open
+        assert isinstance(item, server_output.ServerCall)
+        item.end_arguments()
+        self._output.append(item.so_far("in_progress"))
+        self._waiting[place], self._open = item, None
 
     def _start(self, item: output.OpenItem) -> None:
         self._open, index = item, len(self._output)

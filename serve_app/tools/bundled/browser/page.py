@@ -1,0 +1,90 @@
+"""A page as numbered lines, and the views of it that the model reads."""
+
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+WIDTH = 100
+_VIEW_CHARACTERS = 5000
+_MOST_LINES = 200
+_MOST_MATCHES = 30
+_NOT_OURS = str.maketrans("【】†", "〖〗‡")
+
+
+def plain(text: Any, most: int = 200) -> str:
+    """One line that cannot pass for a link or a citation."""
+    return " ".join(defused(str(text or "")).split())[:most]
+
+
+def defused(text: str) -> str:
+    return text.translate(_NOT_OURS)
+
+
+def host_of(url: Any) -> str:
+    """Empty unless it is a URL that could be opened."""
+    try:
+        parts = urlsplit(str(url))
+    except ValueError:
+        return ""
+    return parts.hostname or "" if parts.scheme in ("http", "https") and len(url) <= 2000 else ""
+
+
+def quoted(url: str) -> str:
+    return quote(url, safe=":/?#[]@!$&'()*+,;=%")
+
+
+def wrapped(text: str) -> list[str]:
+    # `textwrap` is quadratic in the length of one word.
+    pieces = (line[start : start + 20_000] for line in text.splitlines() for start in range(0, len(line) or 1, 20_000))
+    return [part for piece in pieces for part in textwrap.wrap(piece, WIDTH, break_on_hyphens=False) or [""]]
+
+
+@dataclass
+class Page:
+    title: str
+    url: str
+    lines: list[str]
+    links: list["str | tuple[Page, int]"] = field(default_factory=list)
+    """Each is a URL, or a line of another page."""
+
+    def view(self, cursor: int, first: int, count: int) -> str:
+        """With a negative `count`, as many lines as fill a screen."""
+        shown, size = [], 0
+        for number, line in enumerate(
+            self.lines[first : first + min(count if count > 0 else _MOST_LINES, _MOST_LINES)], first
+        ):
+            shown.append(f"L{number}: {line}")
+            if (size := size + len(line)) > _VIEW_CHARACTERS and count <= 0:
+                break
+        place = f" ({quoted(self.url)})" if self.url else ""
+        extent = f"**viewing lines [{first} - {first + len(shown) - 1}] of {len(self.lines) - 1}**"
+        return "\n".join([f"[{cursor}] {self.title}{place}", extent, "", *shown])
+
+    def matches(self, pattern: str) -> "Page":
+        wanted = plain(pattern).casefold()
+        found = Page(f"Matches of `{plain(pattern)}` in {self.title}", self.url, [])
+        for number, line in enumerate(self.lines):
+            # A match may go on in the next line.
+            two, own = (" ".join(text.split()).casefold() for text in (" ".join(self.lines[number : number + 2]), line))
+            if 0 <= two.find(wanted) < len(own):
+                around = self.lines[max(number - 1, 0) : number + 3]
+                # The links there have the other page's numbers.
+                found.lines += [f"# 【{len(found.links)}†match at L{number}】", *map(defused, around), ""]
+                found.links.append((self, number))
+                if len(found.links) == _MOST_MATCHES:
+                    break
+        found.lines = found.lines or ["No match."]
+        return found
+
+
+def results_page(query: str, results: list[dict[str, Any]]) -> Page:
+    page = Page(f"Search results for `{plain(query)}`", "", [])
+    for result in results:
+        url = quoted(result["url"])
+        title = plain(result.get("title")) or "Untitled"
+        page.lines += [f"【{len(page.links)}†{title}†{plain(host_of(url))}】 {url}"]
+        page.lines += [*wrapped(plain(result.get("content"), 400)), ""]
+        page.links.append(url)
+    page.lines = page.lines or ["No results."]
+    return page

@@ -1,0 +1,71 @@
+"""The program inside the sandbox. It is passed as text to an interpreter that may lack Baton, and is never imported.
+
+It reads one piece of code a line, and after each writes the line's mark to its output. Nothing that it
+says is trusted: the code can change all of it but the hard limits.
+"""
+
+import ast
+import contextlib
+import json
+import linecache
+import os
+import random
+import resource
+import signal
+import sys
+import traceback
+import types
+from typing import Any
+
+
+def restrict(memory: int, processes: int, cpu_s: int) -> None:
+    limits = {"AS": memory, "FSIZE": memory, "NPROC": processes, "CPU": cpu_s, "NOFILE": 256, "CORE": 0}
+    for name, most in limits.items():
+        resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (most, most))
+    # Numerical libraries start a thread for each core that they see.
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, random.sample(cores, min(len(cores), 2)))
+    os.environ.clear()
+
+
+def execute(code: str, name: str, variables: dict[str, Any]) -> None:
+    """As in a notebook, the value of a last expression is printed."""
+    linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
+    tree = ast.parse(code, name)
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    exec(compile(tree, name, "exec"), variables)
+    if last:
+        exec(compile(ast.Interactive([last]), name, "single"), variables)
+
+
+def time_is_up(*_: Any) -> None:
+    raise KeyboardInterrupt("the time limit was reached")
+
+
+def main() -> None:
+    restrict(*map(int, sys.argv[1:]))
+    orders, own_pid = os.fdopen(os.dup(0)), os.getpid()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    notebook = sys.modules["__main__"] = types.ModuleType("__main__")
+    sys.path.insert(0, "")
+    for number, line in enumerate(orders, start=1):
+        code, timeout_s, mark = json.loads(line)
+        try:
+            signal.signal(signal.SIGALRM, time_is_up)
+            signal.setitimer(signal.ITIMER_REAL, timeout_s)
+            execute(code, f"<cell {number}>", vars(notebook))
+        except BaseException as error:
+            frames = error.__traceback__
+            while frames and not frames.tb_frame.f_code.co_filename.startswith("<cell"):
+                frames = frames.tb_next
+            traceback.print_exception(type(error), error, frames)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        if os.getpid() != own_pid:  # A fork that ran to the end of the code.
+            os._exit(0)
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        os.write(1, mark.encode())
+
+
+if __name__ == "__main__":
+    main()

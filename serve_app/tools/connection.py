@@ -1,0 +1,167 @@
+"""A connection to an MCP server. Only an Ingress that has servers to reach imports this module, and so the SDK."""
+
+import asyncio
+import contextvars
+import logging
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import cache
+from typing import Any, TypeVar, cast
+
+import httpx2
+import mcp
+import msgspec
+from mcp import types
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+
+from deployments.json_text import check_depth
+from serve_app.api.content import media_notice
+from serve_app.tools.address import Address, ToolFailed
+from serve_app.tools.records import Failure, Listed
+
+Answer = TypeVar("Answer")
+
+MAX_MESSAGE_BYTES = 16 * 2**20
+MAX_TOOLS = 1000
+
+# They log URLs and servers' messages, either of which can hold a credential.
+for _name in ("mcp", "httpx2", "httpcore2"):
+    logging.getLogger(_name).setLevel(logging.CRITICAL)
+
+_ssl_context = cache(httpx2.create_ssl_context)
+
+
+class _Bounded(httpx2.AsyncByteStream):
+    def __init__(self, stream: httpx2.AsyncByteStream) -> None:
+        self._stream = stream
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in self._stream:
+            if (size := size + len(chunk)) > MAX_MESSAGE_BYTES:
+                raise httpx2.ReadError("The message is too large.")
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+def _text(block: types.ContentBlock) -> str:
+    if isinstance(block, types.ResourceLink):
+        return f"{block.name}: {block.uri}"
+    inner = block.resource if isinstance(block, types.EmbeddedResource) else block
+    if isinstance(inner, types.TextContent | types.TextResourceContents):
+        return inner.text
+    return media_notice(block.type if inner is block else "file")
+
+
+class Connection:
+    """The SDK's contexts must be left by the task that entered them, so one task holds them until `close`."""
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._client: asyncio.Future[mcp.Client] = asyncio.Future()
+        self._closing = asyncio.Event()
+        self._refusal: int | None = None
+        self.holder = asyncio.create_task(self._hold(), context=contextvars.Context())
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.holder.done() or self._closing.is_set())
+
+    def close(self) -> None:
+        self._closing.set()
+        if not self._client.done():
+            self.holder.cancel()
+
+    async def list_tools(self) -> list[Listed]:
+        tools: list[Listed] = []
+        cursor = None
+        while True:
+            page = await self._ask(lambda client, cursor=cursor: client.list_tools(cursor=cursor))  # type: ignore[misc]
+            for tool in page.tools:
+                hints = tool.annotations.model_dump(by_alias=True, exclude_none=True) if tool.annotations else None
+                tools.append(Listed(tool.name, tool.input_schema, tool.description, hints))
+            if len(tools) > MAX_TOOLS:
+                raise ToolFailed(f"The server lists more than {MAX_TOOLS} tools.")
+            if not (cursor := page.next_cursor):
+                break
+        try:
+            check_depth([tool.input_schema for tool in tools])
+        except ValueError as error:
+            raise ToolFailed(f"A tool's schema is {error}.") from None
+        return tools
+
+    async def call(
+        self, name: str, arguments: dict[str, Any], meta: dict[str, Any]
+    ) -> tuple[str, bool, dict[str, Any]]:
+        """The result's text, whether it is an error, and its `_meta`."""
+        result = await self._ask(lambda client: client.call_tool(name, arguments, meta=cast(Any, meta)))
+        text = "\n".join(map(_text, result.content))
+        if not text and result.structured_content is not None:
+            text = msgspec.json.encode(result.structured_content).decode()
+        return text, result.is_error, result.meta or {}
+
+    async def _ask(self, question: Callable[[mcp.Client], Awaitable[Answer]]) -> Answer:
+        either: list[asyncio.Future[Any]] = [self._client, self.holder]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if not self._client.done():
+            raise self._failed("The tool's server could not be reached.")
+        try:
+            return await question(self._client.result())
+        except Exception as error:
+            if isinstance(error, mcp.MCPError) and error.code != types.CONNECTION_CLOSED and not self._refusal:
+                raise ToolFailed(error.message, Failure("protocol", error.code)) from None
+            self.close()
+            lost = (
+                "The tool's server went away, or its answer was too large or unreadable. The call may have had effect."
+            )
+            raise self._failed(lost) from None
+
+    def _failed(self, message: str) -> ToolFailed:
+        if self._refusal:
+            return ToolFailed(f"The tool's server answered with HTTP {self._refusal}.", Failure("http", self._refusal))
+        return ToolFailed(message)
+
+    async def _hold(self) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                client = mcp.Client(await self._transport(stack), validate_tool_results=False, cache=None)
+                self._client.set_result(await stack.enter_async_context(client))
+                self._refusal = None  # An older server refuses the SDK's first probe.
+                await self._closing.wait()
+        except Exception:  # Whoever waits for an answer reports it.
+            pass
+
+    async def _transport(self, stack: AsyncExitStack) -> Any:
+        address = self._address
+        if address.command:
+            program, *arguments = address.command
+            parameters = mcp.StdioServerParameters(command=program, args=arguments, env=address.env)
+            return mcp.stdio_client(parameters, errlog=sys.__stderr__ or sys.stderr)
+        if address.is_sse:
+            return sse_client(address.url, httpx_client_factory=self._http, max_sse_event_size=MAX_MESSAGE_BYTES)
+        http = await stack.enter_async_context(self._http())
+        return streamable_http_client(
+            address.url, http_client=http, max_sse_event_size=MAX_MESSAGE_BYTES, keep_open_on_network_error=True
+        )
+
+    def _http(self, *_: Any, **__: Any) -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(
+            headers=self._address.headers | {"accept-encoding": "identity"},
+            timeout=httpx2.Timeout(30, read=None),
+            verify=_ssl_context(),
+            event_hooks={"response": [self._watch]},
+        )
+
+    async def _watch(self, response: httpx2.Response) -> None:
+        """The SDK bounds only event streams, and reports no HTTP status."""
+        if response.headers.get("content-encoding", "identity") != "identity":
+            raise httpx2.ReadError("A compressed message cannot be bounded.")
+        if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
+            response.stream = _Bounded(cast(httpx2.AsyncByteStream, response.stream))
+        is_message = response.request.method == "POST" or self._address.is_sse
+        if is_message and (response.status_code in (401, 403, 404, 429) or response.is_server_error):
+            self._refusal = response.status_code

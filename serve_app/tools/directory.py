@@ -1,0 +1,124 @@
+"""Which servers a request may name, and the way to each."""
+
+import asyncio
+import logging
+import re
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
+
+from deployments.contracts.errors import InvalidRequest
+from serve_app.settings import Settings, checked
+from serve_app.tools.address import Address, ToolFailed
+from serve_app.tools.records import Limits, Listed
+from serve_app.tools.settings import ServerSettings, split_url
+
+if TYPE_CHECKING:
+    from serve_app.tools.connection import Connection
+
+logger = logging.getLogger("ray.serve")
+
+LIST_TIMEOUT_S = 20
+RELIST_S = 60
+"""How long a built-in tool's listing is kept."""
+RETRY_S = 5
+_BUILT_IN_PATIENCE_S = 5
+
+
+def is_under(url: str, prefix: str) -> bool:
+    given, allowed = split_url(url), split_url(prefix)
+    origins = {(u.scheme, u.hostname, u.port or (443 if u.scheme == "https" else 80)) for u in (given, allowed)}
+    climbs = re.search(r"(^|/)\.\.|\\|%", unquote(given.path))
+    is_plain = not climbs and not re.search(r"[@\\]", given.netloc)
+    return len(origins) == 1 and is_plain and f"{given.path}/".startswith(allowed.path.rstrip("/") + "/")
+
+
+async def list_tools(connection: "Connection") -> list[Listed]:
+    try:
+        async with asyncio.timeout(LIST_TIMEOUT_S):
+            return await connection.list_tools()
+    except TimeoutError:
+        raise ToolFailed(f"The server did not list its tools within {LIST_TIMEOUT_S} s.") from None
+
+
+class Directory:
+    def __init__(self, settings: Settings) -> None:
+        self.built_in = {kind: label for label, server in settings.mcp_servers.items() for kind in server.serves}
+        self.timeout_s = settings.tool_timeout_s
+        self._settings = settings
+        self._servers: dict[str, Address] = {}
+        for label, given in settings.mcp_servers.items():
+            server = checked(ServerSettings, given.expanded(label), under=("mcp_servers", label))
+            self._servers[label] = Address(
+                server.url or "", server.transport, server.headers, server.command, server.env
+            )
+        self._listings: dict[str, list[Listed]] = {}
+        self._due: dict[str, float] = {}
+        self._relisting: dict[str, asyncio.Task[None]] = {}
+        self.tasks: set[asyncio.Task[None]] = set()
+        """Connections, and what must happen before they close."""
+        if self._servers or settings.mcp_allowed_urls:
+            import serve_app.tools.connection  # noqa: F401 (it takes a second, which no request should wait for)
+
+    def limits(self, calls: int | None, window: int) -> Limits:
+        # As many characters as the window has tokens fill about a quarter of it.
+        return Limits(self._settings.max_tool_rounds, calls, min(self._settings.max_tool_output, window))
+
+    def find(self, label: str, url: str | None, headers: dict[str, str], param: str) -> tuple[str | None, Address]:
+        """The name by which any replica can find it again, if it needs no secret of the request, and its address."""
+        name = next((name for name, known in self._servers.items() if known.url == url), None) if url else label
+        if url and label in self._servers and self._servers[label].url == url:
+            name = label
+        if name in self._servers:
+            address = self._servers[name]
+            if headers and address.command:
+                raise InvalidRequest(f"`{param}` names a server that takes no headers.", f"{param}.headers")
+            return None if headers else name, replace(address, headers=headers | address.headers)
+        if not url:
+            raise InvalidRequest(f"No MCP server is configured as {label[:100]!r}.", f"{param}.server_label")
+        if not any(is_under(url, prefix) for prefix in self._settings.mcp_allowed_urls):
+            message = f"`{param}.server_url` is not among this server's `mcp_servers` or `mcp_allowed_urls`."
+            raise InvalidRequest(message, f"{param}.server_url")
+        return url if url in self._settings.mcp_allowed_urls and not headers else None, Address(url, headers=headers)
+
+    def address(self, name: str | None) -> Address | None:
+        return Address(name) if name in self._settings.mcp_allowed_urls else self._servers.get(name or "")
+
+    def connect(self, address: Address) -> "Connection":
+        from serve_app.tools.connection import Connection
+
+        connection = Connection(address)
+        self.keep(connection.holder)
+        return connection
+
+    def keep(self, task: asyncio.Task[None]) -> None:
+        self.tasks.add(task)
+        task.add_done_callback(self.tasks.remove)
+
+    async def built_in_tools(self, label: str) -> list[Listed]:
+        """The latest listing that succeeded. Agents declare these tools with every request, so few requests wait."""
+        is_first = label not in self._due
+        if label not in self._relisting and time.monotonic() >= self._due.get(label, 0):
+            self._relisting[label] = asyncio.create_task(self._relist(label))
+        if label in self._relisting and label not in self._listings:
+            await asyncio.wait([self._relisting[label]], timeout=_BUILT_IN_PATIENCE_S if is_first else 0.5)
+        return self._listings.get(label, [])
+
+    async def close(self) -> None:
+        for task in self._relisting.values():
+            task.cancel()
+        if self.tasks:
+            await asyncio.wait(self.tasks, timeout=5)
+
+    async def _relist(self, label: str) -> None:
+        address = self._servers[label]
+        connection, wait_s = self.connect(address), RETRY_S
+        try:
+            self._listings[label], wait_s = await list_tools(connection), RELIST_S
+        except ToolFailed as error:
+            logger.warning("The MCP server %r did not list its tools: %r", label, address.redact(str(error))[:300])
+        finally:
+            connection.close()
+            self._due[label] = time.monotonic() + wait_s
+            del self._relisting[label]

@@ -1,0 +1,202 @@
+"""Where a response stands between the model and the tools. It follows from its plan and steps alone."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec.structs import replace
+
+from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.events import Batch, Ending, Event, Finish
+from deployments.contracts.request import Conversation, Message, Request, Shape
+from deployments.postprocess.parsed import gather
+from serve_app.tools.pages import Pages
+from serve_app.tools.records import Approved, Listing, LoopPlan, Result, Source
+from serve_app.tools.targets import Target, targets_of
+from serve_app.tools.text import excerpt
+
+Fate = Literal["run", "ask", "ignore", "client"]
+
+_IGNORED = "Error: this call was not run."
+_LAST = "\n\n[No more calls to this server's tools are possible. Answer with what you have.]"
+
+
+@dataclass
+class Call:
+    id: str
+    fate: Fate
+    target: Target | None = None
+    arguments: str = ""
+    approved: Approved | None = None
+    result: Result | None = None
+
+
+@dataclass
+class Round:
+    calls: list[Call] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    is_generated: bool = False
+    is_started: bool = False
+    is_last: bool = False
+    """Whether it began with the server's tools used up."""
+
+
+class ToolLoop:
+    def __init__(self, plan: LoopPlan) -> None:
+        [conversation] = plan.request.inputs
+        assert isinstance(conversation, Conversation)
+        self.sources = {source.label: source for source in plan.sources}
+        self.pages = Pages()
+        self.ending: Ending | None = None
+        self.rounds = 0
+        """How many have ended with results."""
+        self._plan = plan
+        self._conversation = conversation
+        self._messages = list(conversation.messages)
+        self._results: list[int] = []
+        self._targets: dict[str, Target] = {}
+        self._calls_left = plan.limits.calls
+        self._tokens_left = plan.request.max_tokens
+        self._find_targets()
+        self.round = Round(is_generated=bool(plan.approved))
+        for message in self._messages:
+            if message.role == "tool":
+                self.pages.add(message.content)
+
+    @property
+    def unlisted(self) -> list[Source]:
+        return [source for source in self.sources.values() if source.tools is None]
+
+    @property
+    def waiting(self) -> list[int]:
+        """The places of the round's calls that are to be run and have no result."""
+        return [place for place, call in enumerate(self.round.calls) if call.fate == "run" and not call.result]
+
+    def add_listing(self, listing: Listing) -> None:
+        self.sources[listing.label] = replace(self.sources[listing.label], tools=listing.tools)
+        self._find_targets()
+
+    def begin_call(self, call_id: str, name: str) -> Call:
+        fate: Fate = "client"
+        if target := self._targets.get(name):
+            is_refused = self.round.is_last or name not in self._callable() or not self._take_call()
+            fate = "ignore" if is_refused else "ask" if target.source.needs_approval(target.listed) else "run"
+        self.round.calls.append(Call(call_id, fate, target))
+        return self.round.calls[-1]
+
+    def add_batch(self, batch: Batch) -> None:
+        """After `begin_call` for each call that begins in it."""
+        self.round.events += batch.events
+        if not batch.events or not isinstance(finish := batch.events[-1], Finish):
+            return
+        if self._tokens_left is not None:
+            self._tokens_left -= finish.usage.output_tokens
+        turn = gather(self.round.events, finish.reason)
+        self._messages.append(Message("assistant", turn.content or "", None, turn.reasoning, turn.tool_calls))
+        for call, written in zip(self.round.calls, turn.tool_calls, strict=True):
+            call.arguments = written.arguments
+        self.round.is_generated = True
+        if finish.reason != "tool_calls":
+            self.ending = finish.reason
+        elif not self.waiting:
+            self._end_round()
+
+    def start(self) -> None:
+        self.round.is_started = True
+        for approved in self._plan.approved if not self.rounds else ():
+            self._take_call()
+            found = (
+                t for t in self._targets.values() if (t.source.label, t.listed.name) == (approved.label, approved.name)
+            )
+            self.round.calls.append(Call(approved.id, "run", next(found, None), approved.arguments, approved))
+
+    def add_result(self, result: Result) -> None:
+        self.round.calls[result.call].result = result
+        self.pages.add(result.text)
+        if not self.waiting:
+            self._end_round()
+
+    def request(self, most_characters: int | None = None) -> Request:
+        """For the round that is due. `most_characters` shortens this response's results further."""
+        first, messages = self._plan.request, list(self._messages)
+        for place in self._results if most_characters else ():
+            messages[place] = replace(messages[place], content=excerpt(messages[place].content, most_characters or 0))
+        if self.round.is_last:
+            last = messages[self._results[-1]]
+            messages[self._results[-1]] = replace(last, content=last.content + _LAST)
+        tools = self._conversation.tools + [target.tool for target in self._targets.values()]
+        least = min(first.decoding.min_tokens, self._tokens_left or first.decoding.min_tokens)
+        return replace(
+            first,
+            inputs=[replace(self._conversation, messages=messages, tools=tools)],
+            max_tokens=self._tokens_left,
+            decoding=replace(first.decoding, min_tokens=least),
+            shape=self._shape(),
+        )
+
+    def _find_targets(self) -> None:
+        self._targets = {}
+        own = {tool.name for tool in self._conversation.tools}
+        for target in (target for source in self.sources.values() for target in targets_of(source)):
+            while target.tool.name in own or target.tool.name in self._targets:
+                target.tool.name += "_"
+            self._targets[target.tool.name] = target
+
+    def _picked(self) -> list[str]:
+        return [
+            name
+            for name, target in self._targets.items()
+            if any(p.label == target.source.label and p.name in (None, target.listed.name) for p in self._plan.picks)
+        ]
+
+    def _callable(self) -> list[str]:
+        shape = self._plan.request.shape
+        if shape.allowed_tools is None or (self.rounds and shape.tool_choice == "named"):
+            return [tool.name for tool in self._conversation.tools] + list(self._targets)
+        return shape.allowed_tools + self._picked()
+
+    def _shape(self) -> Shape:
+        """A forced choice binds the first round only. Tools stay declared when used up, so the prompt stays cached."""
+        shape, names = self._plan.request.shape, self._callable()
+        if self.round.is_last:
+            names = [name for name in names if name not in self._targets]
+        if not shape.must_call or self.rounds:
+            return replace(shape, tool_choice="none" if shape.tool_choice == "none" else "auto", allowed_tools=names)
+        if not names and not self.unlisted and not self._plan.approved:
+            raise InvalidRequest(
+                "`tool_choice` asks for a tool that its server did not list, or it is down.", "tool_choice"
+            )
+        return replace(shape, tool_choice=shape.tool_choice if len(names) == 1 else "required", allowed_tools=names)
+
+    def _take_call(self) -> bool:
+        if self._calls_left == 0:
+            return False
+        self._calls_left = self._calls_left and self._calls_left - 1
+        return True
+
+    def _end_round(self) -> None:
+        if any(call.fate in ("client", "ask") for call in self.round.calls):
+            self.ending = "tool_calls"
+        elif self.round.is_last or self._tokens_left == 0:
+            self.ending = "stop" if self.round.is_last else "length"
+        else:
+            for call in self.round.calls:
+                self._tell(call)
+            self.rounds += 1
+            self.round = Round(is_last=self._calls_left == 0 or self.rounds >= self._plan.limits.rounds)
+
+    def _tell(self, call: Call) -> None:
+        result, messages = call.result, self._messages
+        text = as_told(result.text, result.failure is not None) if result else _IGNORED
+        if call.approved:
+            place = next(place for place, message in enumerate(messages) if message.tool_call_id == call.id)
+            messages[place] = replace(messages[place], content=text)
+        else:
+            assert call.target is not None
+            place = len(messages)
+            messages.append(Message("tool", text, call.target.tool.name, tool_call_id=call.id))
+        self._results.append(place)
+
+
+def as_told(text: str, has_failed: bool) -> str:
+    """A result as the model reads it."""
+    return f"Error: {text}" if has_failed and "error" not in text[:40].lower() else text

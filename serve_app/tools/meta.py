@@ -1,0 +1,10 @@
+"""Keys of `_meta` that Baton and its bundled servers agree on. Any other server may use or ignore them."""
+
+RESPONSE = "baton/response"
+"""In a call: a key that is the same throughout one response, on whichever replica it runs."""
+NEXT_CURSOR = "baton/next_cursor"
+"""In a call: the lowest page number that the conversation has not used."""
+ALLOWED_DOMAINS = "baton/allowed_domains"
+"""In a call: the only domains, with their subdomains, that may be searched and opened."""
+ON_END = "baton/on_end"
+"""In a result: a tool to call without arguments when the response ends."""

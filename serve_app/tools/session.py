@@ -1,0 +1,116 @@
+"""One response's dealings with its servers. Nothing here raises: a failure is a result for the model."""
+
+import asyncio
+import contextvars
+import hashlib
+import logging
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from deployments.json_text import check_depth, read_json
+from serve_app.tools import meta
+from serve_app.tools.address import Address, ToolFailed
+from serve_app.tools.directory import Directory, list_tools
+from serve_app.tools.loop import Call
+from serve_app.tools.records import Failure, Listing, Result, Source
+from serve_app.tools.targets import Target
+from serve_app.tools.text import excerpt
+
+if TYPE_CHECKING:
+    from serve_app.tools.connection import Connection
+
+logger = logging.getLogger("ray.serve")
+
+CALLS_AT_ONCE = 16
+_LONGEST_ERROR = 2000
+_TIMED_OUT, _INVALID_PARAMS = -32001, -32602
+_NO_WAY = "The response moved to another replica, which lacks this server's credentials: they are never stored."
+
+
+def interrupted(place: int) -> Result:
+    error = ToolFailed("The call was interrupted by the loss of a replica. It may or may not have had effect.")
+    return Result(place, str(error), error.failure)
+
+
+def _arguments(target: Target, text: str) -> dict[str, Any]:
+    try:
+        if not isinstance(arguments := read_json(text or "{}"), dict):
+            raise ValueError("another value was given")
+        check_depth(arguments)
+    except ValueError as error:
+        raise ToolFailed(
+            f"The arguments must be a JSON object: {error}", Failure("protocol", _INVALID_PARAMS)
+        ) from None
+    return {target.code_key: arguments.get("code")} if target.code_key else arguments
+
+
+class Session:
+    def __init__(
+        self, directory: Directory, response_id: str, addresses: dict[str, Address], most_characters: int
+    ) -> None:
+        """`addresses` are by label, and known only to the replica that read the request."""
+        self._directory = directory
+        self._addresses = dict(addresses)
+        self._most_characters = most_characters
+        # A tool's server must not learn the id, with which it could ask for the response.
+        self._meta = {meta.RESPONSE: hashlib.sha256(response_id.encode()).hexdigest()[:32]}
+        self._connections: dict[str, Connection] = {}
+        self._farewells: dict[str, str] = {}
+        self._slots = asyncio.Semaphore(CALLS_AT_ONCE)
+
+    async def list(self, source: Source) -> Listing:
+        try:
+            tools = await list_tools(self._connection(source))
+        except ToolFailed as error:
+            return Listing(source.label, [], self._error_text(source, str(error)))
+        return Listing(source.label, [tool for tool in tools if source.allowed.matches(tool)])
+
+    async def run(self, place: int, call: Call, next_cursor: int) -> Result:
+        if (target := call.target) is None:
+            return Result(place, "The server does not offer this tool now.", Failure("protocol", _INVALID_PARAMS))
+        source, timeout_s = target.source, self._directory.timeout_s
+        try:
+            arguments, extra = _arguments(target, call.arguments), source.meta | {meta.NEXT_CURSOR: next_cursor}
+            async with self._slots, asyncio.timeout(timeout_s):
+                connection = self._connection(source)
+                text, is_error, told = await connection.call(target.listed.name, arguments, self._meta | extra)
+        except TimeoutError:
+            return Result(place, f"The tool gave no result within {timeout_s:g} s.", Failure("protocol", _TIMED_OUT))
+        except ToolFailed as error:
+            logger.info("A call to the MCP server %r failed: %s", source.label, error.failure)
+            return Result(place, self._error_text(source, str(error)), error.failure)
+        if isinstance(farewell := told.get(meta.ON_END), str):
+            self._farewells[source.label] = farewell
+        if is_error:
+            return Result(place, self._error_text(source, text), Failure("tool"))
+        return Result(place, excerpt(text, self._most_characters))
+
+    def close(self, has_ended: bool) -> None:
+        """If the response goes on elsewhere, the servers keep its state."""
+        while self._connections:
+            label, connection = self._connections.popitem()
+            if has_ended and label in self._farewells and connection.is_open:
+                leaving = self._leave(connection, self._farewells[label])
+                self._directory.keep(asyncio.create_task(leaving, context=contextvars.Context()))
+            else:
+                connection.close()
+
+    async def _leave(self, connection: "Connection", tool: str) -> None:
+        try:
+            with suppress(ToolFailed, TimeoutError):
+                async with asyncio.timeout(5):
+                    await connection.call(tool, {}, self._meta)
+        finally:
+            connection.close()
+
+    def _connection(self, source: Source) -> "Connection":
+        label = source.label
+        if label not in self._connections or not self._connections[label].is_open:
+            if (address := self._addresses.get(label) or self._directory.address(source.server)) is None:
+                raise ToolFailed(_NO_WAY)
+            self._addresses[label], self._connections[label] = address, self._directory.connect(address)
+        return self._connections[label]
+
+    def _error_text(self, source: Source, text: str) -> str:
+        address = self._addresses.get(source.label)
+        return excerpt(address.redact(text) if address else text, min(_LONGEST_ERROR, self._most_characters))
