@@ -8,7 +8,7 @@ EXTRAS_cpu := dev
 EXTRAS_vllm := dev,vllm
 INSTALLED := .venv/installed-$(LOCK)
 
-.PHONY: serve test install lint test-clients test-vllm lock
+.PHONY: serve test install lint test-clients conformance test-vllm lock
 
 serve: $(INSTALLED)
 	@exec .venv/bin/baton serve '$(MODEL)' --port '$(PORT)' $(ARGS)
@@ -25,7 +25,11 @@ lint: $(INSTALLED)
 
 # Real agents against the real graph. Needs Linux and Node.js.
 test-clients: $(INSTALLED) .clients/installed
-	tests/clients/offline .venv/bin/pytest tests/clients $(ARGS)
+	tests/clients/offline .venv/bin/pytest tests/clients/test_agents.py $(ARGS)
+
+# llmprobe against real weights. It takes over half an hour on two cores, so CI leaves it out.
+conformance: $(INSTALLED) .clients/installed
+	tests/clients/offline .venv/bin/pytest --capture=no tests/clients/test_llmprobe.py $(ARGS)
 
 # The frameworks pin SDKs of their own, so they get an environment of their own.
 .clients/installed: tests/clients/package.json tests/clients/requirements.txt

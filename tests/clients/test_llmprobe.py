@@ -4,20 +4,19 @@ import json
 
 import pytest
 
-from tests.clients.conftest import KEY
+from tests.clients.conftest import INSTALLED, KEY
 
 EXPECTED_FAILURES = {}
+"""Each with its reason."""
 
 
-@pytest.mark.timeout(1500)
+@pytest.mark.timeout(0)
 def test_no_must_fails(server, run):
-    options = ["--full", "--no-bench", "--no-save", "--no-color", "--timeout", "120", "--json"]
+    options = ["--model", "smol", "--api-key", KEY, "--full", "--no-bench", "--no-save", "--timeout", "600", "--json"]
     # It exits with 1 if a MUST failed, and with 2 if the server died.
-    output = run(
-        "llmprobe", f"{server.url}/v1", "--model", "smol", "--api-key", KEY, *options, statuses=(0, 1), timeout=1400
-    )
-    open("/tmp/llmprobe.json", "w").write(output)
-    conformance = json.loads(output)["conformance"]
+    report = run("llmprobe", f"{server.url}/v1", *options, statuses=(0, 1), timeout=7200)
+    (INSTALLED / "llmprobe.json").write_text(report)
+    conformance = json.loads(report)["conformance"]
     print(f"llmprobe: {conformance['passed']} of {conformance['total']} MUST checks passed.")
     failed = {
         failure["id"]: failure["message"]
@@ -26,3 +25,4 @@ def test_no_must_fails(server, run):
         if failure["severity"] == "MUST"
     }
     assert {key: message for key, message in failed.items() if key not in EXPECTED_FAILURES} == {}
+    assert conformance["passed"] > 200

@@ -23,7 +23,7 @@ def browser(site, allowed=("127.0.0.1",), timeout_s=30):
     async def use(tool, told=None, **arguments):
         async with Client(server) as client:
             result = await client.call_tool(tool, arguments, meta={meta.RESPONSE: "r"} | (told or {}))
-        return "Error: " * result.is_error + result.content[0].text
+        return "Error: " * result.is_error + "".join(block.text for block in result.content)
 
     return use
 

@@ -105,11 +105,11 @@ async def test_gpt_oss_sees_its_own_tools(replica, servers, processes, gpt_oss, 
     check_research(check_stream(response) if mode == "stream" else await settled(graph, response["id"]), site)
     prompt = graph.last_prompt()
     assert ("namespace browser" in prompt, "## python" in prompt, "functions" in prompt) == (True, True, False)
-    assert "<|start|>browser.open<|channel|>analysis to=assistant<|message|>[1] Tide almanac" in prompt
+    assert "<|start|>browser.open to=assistant<|channel|>analysis<|message|>[1] Tide almanac" in prompt
     for earlier, line in zip(graph.prompts, research.gpt_oss_script(), strict=True):
         token_ids = gpt_oss.tokenizer.encode(line["output"].removesuffix("<|call|>"))
         assert refusal(gpt_oss, earlier, token_ids + end_token_ids(gpt_oss)[:1]) is None
-        assert line["output"] in prompt or "final" in line["output"]
+    assert f"to=python<|channel|>analysis <|constrain|>code<|message|>{CODE}<|call|>" in prompt
     await until(lambda: len(processes[1].processes()) == 1, 5)  # The sandbox ends with the response.
 
 

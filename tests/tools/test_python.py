@@ -50,7 +50,7 @@ async def test_state_lasts_for_one_response(run):
     assert await run("x = 6\nopen('f', 'w').write('é')\nx * 7") == "42\n"
     assert await run("print(x, open('/mnt/data/f').read())") == "6 é\n"
     assert await run("x", "b") == (
-        "Traceback (most recent call last):\n  File \"<cell 1>\", line 1, in <module>\n"
+        'Traceback (most recent call last):\n  File "<cell 1>", line 1, in <module>\n'
         "    x\nNameError: name 'x' is not defined\n"
     )
     assert "busy with 2 other responses" in await run("1", "c")

@@ -89,15 +89,17 @@ class Notebook:
         assert orders is not None
         assert answers is not None
         orders.write(json.dumps([code, self._jail.caps.timeout_s, mark]).encode() + b"\n")
-        while True:
-            try:
-                output.add((await answers.readuntil(mark.encode()))[: -len(mark)])
-                return True
-            except asyncio.LimitOverrunError as overrun:
-                output.add(await answers.readexactly(overrun.consumed))
-            except asyncio.IncompleteReadError as end:
-                output.add(end.partial)
-                return False
+        rest = b""
+        try:
+            while data := await answers.read(2**16):
+                rest, found, _ = (rest + data).partition(mark.encode())
+                if found:
+                    return True
+                output.add(rest[: -len(mark)])
+                rest = rest[-len(mark) :]
+            return False
+        finally:
+            output.add(rest)
 
     async def _watch(self, process: asyncio.subprocess.Process) -> None:
         """The kernel's limit holds for each process, and this one for their sum."""
