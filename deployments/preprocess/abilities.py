@@ -94,12 +94,15 @@ def find_abilities(template: Template, needs_tools: bool) -> Abilities:
     arguments = probe.arguments()
     sample: str | dict[str, str] = '["probe_value"]' if arguments == "string" else {"probe_key": "probe_value"}
     user = {"role": "user", "content": "probe"}
+    with_reply = {
+        text: bool(probe.render([user, {"role": "assistant", "content": text}, user])) for text in ("", "probe")
+    }
     return Abilities(
         system=probe.system(),
         system_needs_last_user=probe.drops_system_before_a_reply(),
         repeated_roles=probe.keeps_order("user", "user"),
-        assistant_first=probe.keeps_order("assistant", "user"),
-        empty_assistant=bool(probe.render([user, {"role": "assistant", "content": ""}, user])),
+        assistant_first=probe.keeps_order("assistant", "user") or not probe.keeps_order("user"),
+        empty_assistant=with_reply[""] or not with_reply["probe"],
         tools="probe_tool" in probe.render([user], _TOOLS),
         arguments=arguments,
         parallel_calls=probe.render_call(sample, 2).count("probe_value") > 1,
