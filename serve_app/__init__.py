@@ -13,3 +13,11 @@ def build_app(args: Mapping[str, Any]) -> "Application":
     from serve_app.settings import read_settings
 
     return build(read_settings(args))
+
+
+def build_model(args: Mapping[str, Any]) -> "Application":
+    """The builder for one model as an application of its own. Its `args` are one entry of `models`."""
+    from serve_app.app import build_alone
+    from serve_app.settings import ModelSettings, checked
+
+    return build_alone(checked(ModelSettings, args))

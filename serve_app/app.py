@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgspec
 import ray
 from ray import serve
 
@@ -12,15 +13,24 @@ from deployments.postprocess.deployment import Postprocess
 from deployments.preprocess.deployment import Preprocess
 from serve_app import environment
 from serve_app.ingress import Ingress
-from serve_app.readiness import generate_name
+from serve_app.overview import PUBLISHED
 from serve_app.resolve import default_engine, resolve
-from serve_app.settings import Settings
+from serve_app.scaling import StageSettings, serve_autoscaling
+from serve_app.settings import ModelSettings, Settings
 
 DRAIN_S = 900
 """How long a replica that is being stopped may go on with its running replies."""
 
 
-def _stage(cls: type, name: str, gpus: int = 0, **options: Any) -> Any:
+def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options: Any) -> Any:
+    # With a reserved CPU each, four stages would never start on two cores.
+    actor: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus} | given.actor_options.model_dump(exclude_none=True)
+    if given.autoscaling is not None:
+        options.pop("num_replicas", None)
+        options["autoscaling_config"] = serve_autoscaling(cls.__name__, given.autoscaling)
+    if bundles := options.get("placement_group_bundles"):  # The replica itself lives in the first.
+        own = {"CPU": actor["num_cpus"], "memory": actor.get("memory"), **actor.get("resources", {})}
+        bundles[0] = bundles[0] | {resource: amount for resource, amount in own.items() if amount}
     return serve.deployment(
         name=name,
         # A stream holds its place until it ends, and the engine does the queueing.
@@ -28,8 +38,7 @@ def _stage(cls: type, name: str, gpus: int = 0, **options: Any) -> Any:
         graceful_shutdown_timeout_s=DRAIN_S,
         graceful_shutdown_wait_loop_s=0.5,
         logging_config={"enable_access_log": False},
-        # With a reserved CPU each, four stages would never start on two cores.
-        ray_actor_options={"num_cpus": 0, "num_gpus": gpus, "runtime_env": {"env_vars": environment.REPLICAS}},
+        ray_actor_options=actor | {"runtime_env": {"env_vars": environment.REPLICAS}},
         **options,
     )(cls)
 
@@ -39,23 +48,40 @@ def gpus_needed(spec: ModelSpec) -> int:
     return VllmArgs.model_validate(spec.engine_args).gpus if spec.engine == "vllm" else 0
 
 
-def generate_deployment(spec: ModelSpec, replicas: int) -> Any:
+def generate_deployment(spec: ModelSpec, settings: ModelSettings) -> Any:
     placement: dict[str, Any] = {"gpus": gpus_needed(spec)}
     if spec.engine == "vllm" and spec.engine_args.get("distributed_executor_backend") == "ray":
         # vLLM starts a worker in each bundle of the replica's placement group, on any node.
         placement = {"placement_group_bundles": [{"GPU": 1}] * gpus_needed(spec), "placement_group_strategy": "PACK"}
     # Serve replaces a replica after three failed checks, and until then a dead engine looks idle.
-    return _stage(Generate, generate_name(spec.name), num_replicas=replicas, health_check_period_s=1, **placement)
+    return _stage(
+        Generate, spec.deployment, settings, num_replicas=settings.replicas, health_check_period_s=1, **placement
+    )
+
+
+def _spec(model: ModelSettings) -> ModelSpec:
+    has_gpu = ray.is_initialized() and "GPU" in ray.cluster_resources()
+    return resolve(model, model.engine or default_engine(has_gpu)).spec
 
 
 def build(settings: Settings) -> serve.Application:
-    has_gpu = ray.is_initialized() and "GPU" in ray.cluster_resources()
-    specs = [resolve(model, model.engine or default_engine(has_gpu)).spec for model in settings.models]
+    def shared(cls: type) -> Any:
+        # In an update, the old replicas serve until the new ones are up.
+        return _stage(cls, cls.__name__, getattr(settings.stages, cls.__name__), max_surge_percent=100)
+
+    specs = list(map(_spec, settings.models))
     generators = {
-        spec.name: generate_deployment(spec, model.replicas).bind(spec)
+        spec.name: generate_deployment(spec, model).bind(spec)
         for spec, model in zip(specs, settings.models, strict=True)
     }
-    preprocess = _stage(Preprocess, "Preprocess").bind(specs)
-    postprocess = _stage(Postprocess, "Postprocess").bind(specs, generators)
-    app: serve.Application = _stage(Ingress, "Ingress").bind(settings, specs, preprocess, postprocess)
+    preprocess, postprocess = shared(Preprocess).bind(specs), shared(Postprocess).bind(specs, generators)
+    app: serve.Application = shared(Ingress).bind(settings, specs, preprocess, postprocess)
+    return app
+
+
+def build_alone(model: ModelSettings) -> serve.Application:
+    """The spec lies with Serve's controller, where Ingress finds it even while no replica runs."""
+    spec = _spec(model)
+    published = {PUBLISHED: msgspec.to_builtins(spec)}
+    app: serve.Application = generate_deployment(spec, model).options(user_config=published).bind(spec)
     return app

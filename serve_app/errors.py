@@ -1,6 +1,6 @@
 """Errors that arise only in Ingress. Those that cross a process are in `deployments.contracts.errors`."""
 
-from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.errors import InvalidRequest, Unavailable
 
 
 class Unauthorized(InvalidRequest):
@@ -13,3 +13,15 @@ class NotFound(InvalidRequest):
 
 class PreviousResponseNotFound(InvalidRequest):
     """The caller has no response that the request could continue."""
+
+
+class Forbidden(InvalidRequest):
+    """The request comes from a page of another site."""
+
+
+class RateLimited(InvalidRequest):
+    """The caller's key has too many requests at once."""
+
+
+class Starting(Unavailable):
+    """No replica of the model came up in time."""

@@ -4,21 +4,23 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from fnmatch import fnmatchcase
-from typing import TypeVar
+from typing import Any, cast
 
-from deployments.contracts.errors import BatonError, InvalidRequest, ModelNotFound, Unavailable
+from msgspec.structs import replace
+
+from deployments.contracts.errors import BatonError, Unavailable
 from deployments.contracts.events import Batch, PostprocessItem
 from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt, Tokenized
 from deployments.contracts.request import Input, Request
 from deployments.contracts.steps import Accepted
 from deployments.relay import Address, Frames, Receiver
+from deployments.telemetry import metrics
 from serve_app import request_log
+from serve_app.catalogue import Catalogue
+from serve_app.errors import Starting
 
 logger = logging.getLogger("ray.serve")
-
-Result = TypeVar("Result")
 
 MAX_BACKLOG = 100_000
 """How many tokens and log-probabilities may wait for a client. No back-pressure reaches the engine."""
@@ -27,7 +29,8 @@ MAX_BACKLOG = 100_000
 class Reply:
     """One request's batches of events, gathered until its writer takes them."""
 
-    def __init__(self, cancel: Callable[[], None]) -> None:
+    def __init__(self, prompt: Prompt, cancel: Callable[[], None]) -> None:
+        self._prompt = prompt
         self._cancel = cancel
         self._batches: list[Batch] = []
         self._backlog = 0
@@ -40,6 +43,8 @@ class Reply:
     def put(self, item: PostprocessItem) -> None:
         if isinstance(item, Accepted):
             self._accepted = True
+            if self._log:
+                self._log.add_prompt(self._prompt)
         else:
             self._batches.append(item)
             if self._log:
@@ -84,69 +89,66 @@ class Reply:
 class Graph:
     def __init__(
         self,
-        specs: list[ModelSpec],
-        *,
-        prepare: Callable[[Request], Awaitable[Prompt | BatonError]],
-        tokenize: Callable[[str, Input, bool, bool], Awaitable[Tokenized | BatonError]],
-        detokenize: Callable[[str, list[int]], Awaitable[str | BatonError]],
-        reply: Callable[[Address, Prompt], Frames],
-        is_ready: Callable[[], Awaitable[bool]],
+        catalogue: Catalogue,
+        preprocess: Callable[..., Awaitable[Any]],
+        reply: Callable[[Address, Prompt, ModelSpec | None], Frames],
     ) -> None:
-        self.models = {spec.name: spec for spec in specs}
-        named = [(spec.name, spec) for spec in specs] + [(alias, spec) for spec in specs for alias in spec.aliases]
-        self.names = {name: spec for name, spec in named if "*" not in name or name in self.models}
-        """The models' own names, and then their aliases."""
-        self._patterns = [(name, spec) for name, spec in named if name not in self.names]
-        self.is_ready = is_ready
-        self._prepare = prepare
-        self._tokenize = tokenize
-        self._detokenize = detokenize
+        self.catalogue = catalogue
+        self.model = catalogue.find
+        self.start_timeout_s: float | None = None
+        self._preprocess = preprocess
         self._reply = reply
         self._receiver: Receiver[PostprocessItem] = Receiver(PostprocessItem)
 
-    def model(self, name: str | None) -> ModelSpec:
-        """The model that a request names. While only one is served, it need not name it."""
-        if name in self.names:
-            return self.names[name]
-        if not name and len(self.models) == 1:
-            return next(iter(self.models.values()))
-        served = ", ".join(map(repr, self.models))
-        if not name:
-            raise InvalidRequest(f"`model` is required, since several are served: {served}.", "model")
-        for pattern, spec in self._patterns:
-            if fnmatchcase(name, pattern):
-                return spec
-        raise ModelNotFound(f"The model {name[:200]!r} does not exist. This server has {served}.", "model")
-
     async def prepare(self, request: Request) -> Prompt:
-        return await _answer(self._prepare(request))
+        return cast(Prompt, await self._ask(request.model, "prepare", request))
 
     async def tokenize(self, model: str, item: Input, add_special_tokens: bool, spellings: bool) -> Tokenized:
-        return await _answer(self._tokenize(model, item, add_special_tokens, spellings))
+        return cast(Tokenized, await self._ask(model, "tokenize", item, add_special_tokens, spellings))
 
     async def detokenize(self, model: str, token_ids: list[int]) -> str:
-        return await _answer(self._detokenize(model, token_ids))
+        return cast(str, await self._ask(model, "detokenize", token_ids))
+
+    async def pieces(self, model: str, token_ids: list[int]) -> list[tuple[str, bool]]:
+        return cast(list[tuple[str, bool]], await self._ask(model, "pieces", token_ids))
 
     @asynccontextmanager
-    async def reply(self, prompt: Prompt) -> AsyncIterator[Reply]:
+    async def reply(self, prompt: Prompt, is_patient: bool = False) -> AsyncIterator[Reply]:
         """Entered once the engine has accepted the prompt. Leaving early cancels the generation."""
-        if log := request_log.current.get():
-            log.add_prompt(prompt)
-        reply = Reply(lambda: self._receiver.cancel(key))
-        key: int = self._receiver.open(self._reply, prompt, reply)
+        guest = self.catalogue.guest(prompt.model)
+        request_log.enter("queue", prompt.model)
+        reply = Reply(prompt, lambda: self._receiver.cancel(key))
+        traced = replace(prompt, trace=request_log.trace())
+        key: int = self._receiver.open(lambda address, sent: self._reply(address, sent, guest), traced, reply)
         try:
-            await reply.accepted()
+            with metrics.QUEUED.labels(prompt.model).track_inprogress():
+                async with self._starting(prompt.model, is_patient):
+                    await reply.accepted()
             yield reply
         finally:
             self._receiver.cancel(key)
+            request_log.enter("ingress")
 
+    @asynccontextmanager
+    async def _starting(self, model: str, is_patient: bool) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(None if is_patient else self.start_timeout_s):
+                yield
+        except TimeoutError:
+            raise Starting(
+                f"No replica of {model!r} was ready within {self.start_timeout_s:g} s. One is starting."
+            ) from None
 
-async def _answer(call: Awaitable[Result | BatonError]) -> Result:
-    try:
-        result = await call
-    except Exception as error:
-        logger.warning("A call to Preprocess failed: %r", error)
-        raise Unavailable("No replica could prepare the prompt.") from None
-    if isinstance(result, BatonError):
-        raise result
-    return result
+    async def _ask(self, model: str, method: str, *arguments: Any) -> Any:
+        guest = self.catalogue.guest(model)
+        request_log.enter("preprocess", model)
+        try:
+            result = await self._preprocess(model, guest, request_log.trace(), method, *arguments)
+        except Exception as error:
+            logger.warning("A call to Preprocess failed: %r", error)
+            raise Unavailable("No replica could prepare the prompt.") from None
+        finally:
+            request_log.enter("ingress")
+        if isinstance(result, BatonError):
+            raise result
+        return result

@@ -11,13 +11,17 @@ from starlette.applications import Starlette
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import ModelSpec
 from deployments.handles import remote_method
-from serve_app.api.gate import Gate
+from deployments.telemetry import tracing
+from deployments.telemetry.board import RayBoard
+from serve_app.api.origins import refuse_exposure
 from serve_app.api.responses.state import State
 from serve_app.api.routes import make_app
+from serve_app.catalogue import Catalogue
+from serve_app.front import Front
 from serve_app.graph import Graph
-from serve_app.keys import API_KEYS, Keys, listed
+from serve_app.keys import keys_from_environment, listed
+from serve_app.overview import serve_details
 from serve_app.placement import refuse_several_nodes
-from serve_app.readiness import Readiness
 from serve_app.sealing import SEALING_KEYS
 from serve_app.settings import Settings
 from serve_app.store.database import Database
@@ -44,7 +48,7 @@ async def _open_store(setting: str | None) -> Database | None:
 
 @serve.ingress()
 class Ingress:
-    _state: State | None = None  # Serve calls `__del__` even if the constructor failed.
+    _is_up = False  # Serve calls `__del__` even if the constructor failed.
 
     async def __init__(  # type: ignore[misc]
         self,
@@ -53,28 +57,31 @@ class Ingress:
         preprocess: DeploymentHandle[Any],
         postprocess: DeploymentHandle[Any],
     ) -> None:
-        self._gate = Gate()
+        keys = keys_from_environment()
+        refuse_exposure((await serve_details())["http_options"]["host"], keys, settings)
         graph = Graph(
-            specs,
-            prepare=remote_method(preprocess, "prepare"),
-            tokenize=remote_method(preprocess, "tokenize"),
-            detokenize=remote_method(preprocess, "detokenize"),
-            reply=remote_method(postprocess, "reply", stream=True),
-            is_ready=Readiness([spec.name for spec in specs]),
+            Catalogue(specs), remote_method(preprocess, "call"), remote_method(postprocess, "reply", stream=True)
         )
-        keys = Keys(listed(API_KEYS))
-        self._state = State(graph, settings, await _open_store(settings.store), listed(SEALING_KEYS))
-        self._state.start()
-        self._app = make_app(graph, settings, self._gate, self._state, keys)
+        state = State(graph, settings, await _open_store(settings.store), listed(SEALING_KEYS))
+        application = serve.get_replica_context().app_name
+        self._front = Front(application, settings, graph, state, keys, RayBoard(), serve_details)
+        await self._front.overview.refresh(patience_s=30)
+        tracing.provider()
+        self._app = make_app(self._front)
+        self._front.start()
+        self._is_up = True
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._app
 
+    async def reconfigure(self, limits: dict[str, Any] | None) -> None:
+        self._front.set_limits(limits or {})
+
     async def drain(self) -> None:
-        await self._gate.drain()
+        await self._front.gate.drain()
         await self.__del__()
 
     async def __del__(self) -> None:
-        state, self._state = self._state, None
-        if state:
-            await state.close()
+        if self._is_up:
+            self._is_up = False
+            await self._front.close()

@@ -1,14 +1,21 @@
 """API keys. What is stored belongs to a key's name, so its secret can be rotated."""
 
+import asyncio
 import hashlib
 import hmac
+import logging
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from deployments.contracts.errors import SettingsError
 
+logger = logging.getLogger("ray.serve")
+
 API_KEYS = "BATON_API_KEYS"
+API_KEYS_FILE = "BATON_API_KEYS_FILE"
+RELOAD_S = 2.0
 ANYONE = ""
 """The owner of what is stored while there are no keys."""
 
@@ -27,28 +34,56 @@ def _digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode()).digest()
 
 
+def _by_digest(entries: Iterable[str]) -> dict[bytes, str]:
+    """Each entry is `NAME=SECRET` or a bare secret, whose name is then made from it."""
+    names: dict[bytes, str] = {}
+    for number, entry in enumerate(entries, start=1):
+        if not _SECRET.fullmatch(entry) or "," in entry:
+            raise SettingsError(f"API key {number} must be printable ASCII, without spaces or commas.")
+        if _HALF.fullmatch(entry):
+            raise SettingsError(f"API key {number} lacks its name or its secret. Write NAME=SECRET, without spaces.")
+        named = _NAMED.fullmatch(entry)
+        digest = _digest(named[2] if named else entry)
+        name = named[1] if named else f"key-{digest.hex()[:12]}"
+        if names.setdefault(digest, name) != name:
+            raise SettingsError(f"The API keys {names[digest]!r} and {name!r} have the same secret.")
+    return names
+
+
 class Keys:
-    def __init__(self, entries: Iterable[str]) -> None:
-        """Each entry is `NAME=SECRET` or a bare secret, whose name is then made from it."""
-        self._names: dict[bytes, str] = {}
-        for number, entry in enumerate(entries, start=1):
-            if not _SECRET.fullmatch(entry) or "," in entry:
-                raise SettingsError(f"API key {number} must be printable ASCII, without spaces or commas.")
-            if _HALF.fullmatch(entry):
-                raise SettingsError(
-                    f"API key {number} lacks its name or its secret. Write NAME=SECRET, without spaces."
-                )
-            named = _NAMED.fullmatch(entry)
-            digest = _digest(named[2] if named else entry)
-            name = named[1] if named else f"key-{digest.hex()[:12]}"
-            if self._names.setdefault(digest, name) != name:
-                raise SettingsError(f"The API keys {self._names[digest]!r} and {name!r} have the same secret.")
+    def __init__(self, entries: Iterable[str], file: str | None = None) -> None:
+        self._entries = list(entries)
+        self._file = Path(file) if file else None
+        self._names = self._read()
 
     def __bool__(self) -> bool:
-        return bool(self._names)
+        """Whether requests need a key. An empty file lets nobody in."""
+        return bool(self._names or self._file)
+
+    async def follow_file(self) -> None:
+        problem = None
+        while self._file:
+            await asyncio.sleep(RELOAD_S)
+            try:
+                self._names, problem = await asyncio.to_thread(self._read), None
+            except SettingsError as error:
+                if problem != (problem := str(error)):
+                    logger.error("%s The keys stay as they were.", error)
+
+    def _read(self) -> dict[bytes, str]:
+        try:
+            lines = self._file.read_text("utf-8-sig", errors="replace").splitlines() if self._file else []
+        except OSError as error:
+            raise SettingsError(f"The file of API keys {self._file} cannot be read: {error.strerror}.") from None
+        given = [line.strip() for line in lines if line.strip() and not line.lstrip().startswith("#")]
+        return _by_digest(given + self._entries)
 
     def name(self, secret: str) -> str | None:
         """Takes the same time whichever key matches, and however nearly."""
         given = _digest(secret)
         found = [name for digest, name in self._names.items() if hmac.compare_digest(digest, given)]
         return found[0] if found else None
+
+
+def keys_from_environment() -> Keys:
+    return Keys(listed(API_KEYS), os.environ.get(API_KEYS_FILE))

@@ -1,4 +1,4 @@
-"""One line of JSON for each request."""
+"""What is kept of each request: one line of JSON, its share of the metrics, and a span."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import msgspec
 from starlette.datastructures import Headers
@@ -15,10 +16,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from deployments.contracts.errors import BatonError
 from deployments.contracts.events import Batch, Finish
 from deployments.contracts.prompt import Prompt
+from deployments.telemetry import metrics, tracing
 
 logger = logging.getLogger("ray.serve")
 
 CLIENT_LEFT = 499
+BACKGROUND = "RUN"
+"""The method in the line of a background run."""
+
+_APIS = {
+    "/v1/chat/completions": "chat",
+    "/v1/completions": "completions",
+    "/v1/responses": "responses",
+    "/v1/messages": "messages",
+}
 
 
 class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -33,41 +44,89 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    reasoning_tokens: int = 0
     first_token_ms: int | None = None
     ms: int | None = None
+    stage_ms: dict[str, float] = msgspec.field(default_factory=dict)
+    trace_id: str = ""
     prompt_ids: list[list[int]] = msgspec.field(default_factory=list)
     output_ids: list[list[int]] = msgspec.field(default_factory=list)
 
 
 class Entry:
-    """A request's line while it is being filled in."""
+    """A request's line while it is being filled in. Its replies come one after another."""
 
-    def __init__(self, line: Line, with_ids: bool) -> None:
+    def __init__(self, line: Line, with_ids: bool, trace: tracing.Carrier) -> None:
         self.line = line
+        self.trace = trace
         self._with_ids = with_ids
-        self._started = time.monotonic()
+        self._started = self._stage_began = time.monotonic()
+        self._stage = "ingress"
+        self._seconds: dict[str, float] = {}
         self._first_choice = 0
+        self._prompt_choices: set[int] = set()
+        self._token_at: dict[int, float] = {}
 
-    def ms(self) -> int:
-        return round((time.monotonic() - self._started) * 1000)
+    def enter(self, stage: str) -> None:
+        now = time.monotonic()
+        self._seconds[self._stage] = self._seconds.get(self._stage, 0) + now - self._stage_began
+        self._stage, self._stage_began = stage, now
+
+    def stage_ms(self) -> dict[str, float]:
+        self.enter(self._stage)
+        return {stage: round(seconds * 1000, 2) for stage, seconds in self._seconds.items()}
 
     def add_prompt(self, prompt: Prompt) -> None:
-        self.line.model = prompt.model
+        """Once an engine has accepted it."""
+        self.enter("prefill")
         if self._with_ids:
             self._first_choice = len(self.line.prompt_ids)
             self.line.prompt_ids += [sequence.prompt_ids for sequence in prompt.sequences]
             self.line.output_ids += [[] for _ in prompt.sequences]
-        self.line.prompt_tokens += sum(len(sequence.prompt_ids) for sequence in prompt.sequences)
+        distinct = {id(sequence.prompt_ids): sequence for sequence in reversed(prompt.sequences)}.values()
+        self._prompt_choices, self._token_at = {sequence.choice for sequence in distinct}, {}
+        count = sum(len(sequence.prompt_ids) for sequence in distinct)
+        self.line.prompt_tokens += count
+        metrics.TOKENS.labels(prompt.model, "prompt").inc(count)
+        self._output_tokens = metrics.TOKENS.labels(prompt.model, "output")
+        self._gaps = metrics.BETWEEN_TOKENS.labels(prompt.model)
 
     def add_batch(self, batch: Batch) -> None:
-        line = self.line
-        if line.first_token_ms is None:
-            line.first_token_ms = self.ms()
-        line.output_tokens += len(batch.token_ids)
+        line, now, count = self.line, time.monotonic(), len(batch.token_ids)
+        if (last := self._token_at.get(batch.choice)) is not None:
+            self._gaps.observe((now - last) / (count or 1))
+        elif self._stage == "prefill":
+            self.enter("decode")
+            if line.first_token_ms is None:
+                line.first_token_ms = round((now - self._started) * 1000)
+                metrics.FIRST_TOKEN.labels(line.model).observe(now - self._started)
+        self._token_at[batch.choice] = now
+        line.output_tokens += count
+        self._output_tokens.inc(count)
         if batch.events and isinstance(finish := batch.events[-1], Finish):
-            line.cached_tokens += finish.usage.cached_tokens
+            cached = finish.usage.cached_tokens if batch.choice in self._prompt_choices else 0
+            line.cached_tokens += cached
+            line.reasoning_tokens += finish.usage.reasoning_tokens
+            metrics.TOKENS.labels(line.model, "cached").inc(cached)
+            metrics.TOKENS.labels(line.model, "reasoning").inc(finish.usage.reasoning_tokens)
+            self._seconds["postprocess"] = self._seconds.get("postprocess", 0) + batch.work_us / 1e6
         if self._with_ids:
             line.output_ids[self._first_choice + batch.choice] += batch.token_ids
+
+    def end(self, api: str) -> None:
+        line, seconds = self.line, time.monotonic() - self._started
+        line.status, line.ms = line.status or 500, round(seconds * 1000)
+        line.trace_id = self.trace.get("traceparent", "")[3:35]
+        if line.method != BACKGROUND:
+            metrics.REQUESTS.labels(api, line.model, line.status).inc()
+        if line.error:
+            metrics.ERRORS.labels(api, line.model, line.error).inc()
+        if line.prompt_tokens:
+            line.stage_ms = self.stage_ms()
+            metrics.DURATION.labels(api, line.model).observe(seconds)
+            for stage, spent in self._seconds.items():
+                metrics.STAGE.labels(line.model, stage).observe(spent)
+        logger.info("request %s", msgspec.json.encode(line).decode())
 
 
 current: ContextVar[Entry | None] = ContextVar("request_log", default=None)
@@ -75,6 +134,16 @@ current: ContextVar[Entry | None] = ContextVar("request_log", default=None)
 
 def request_id() -> str | None:
     return entry.line.id if (entry := current.get()) else None
+
+
+def trace() -> tracing.Carrier:
+    return entry.trace if (entry := current.get()) else {}
+
+
+def enter(stage: str, model: str | None = None) -> None:
+    if entry := current.get():
+        entry.enter(stage)
+        entry.line.model = model or entry.line.model
 
 
 def note_error(error: BatonError | None) -> None:
@@ -88,28 +157,39 @@ def note_key(name: str) -> None:
 
 
 @contextmanager
-def logging_as(line: Line, with_ids: bool = False) -> Iterator[None]:
-    entry = Entry(line, with_ids)
-    token = current.set(entry)
-    try:
-        yield
-    except asyncio.CancelledError:
-        line.status = CLIENT_LEFT
-        raise
-    finally:
-        current.reset(token)
-        line.status, line.ms = line.status or 500, entry.ms()
-        logger.info("request %s", msgspec.json.encode(line).decode())
+def logging_as(line: Line, api: str, parent: tracing.Carrier, with_ids: bool = False) -> Iterator[None]:
+    attributes: dict[str, Any] = {}
+    with tracing.span("Ingress", parent, attributes) as own:
+        token = current.set(entry := Entry(line, with_ids, own))
+        try:
+            yield
+        except asyncio.CancelledError:
+            line.status = CLIENT_LEFT
+            raise
+        finally:
+            current.reset(token)
+            entry.end(api)
+            attributes |= {
+                "url.path": line.path,
+                "http.response.status_code": line.status,
+                "gen_ai.request.model": line.model,
+                "gen_ai.usage.input_tokens": line.prompt_tokens,
+                "gen_ai.usage.output_tokens": line.output_tokens,
+                **({"error.type": line.error} if line.error else {}),
+            }
 
 
 def logged(app: ASGIApp, with_ids: bool) -> ASGIApp:
     async def run(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"].endswith("/health"):
+        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        if scope["type"] == "lifespan" or path in ("/health", "/metrics"):
             await app(scope, receive, send)
             return
+        headers = Headers(scope=scope)
         # Serve makes one unless the client did, and returns it as `x-request-id`.
-        given = Headers(scope=scope).get("x-request-id") or uuid.uuid4().hex
+        given = headers.get("x-request-id") or uuid.uuid4().hex
         line = Line(id=given[:200], method=scope.get("method", "GET"), path=scope["path"][:200])
+        parent = {name: headers[name][:512] for name in ("traceparent", "tracestate") if name in headers}
 
         async def watch(message: Message) -> None:
             if message["type"].endswith("http.response.start"):  # Also that of a refused WebSocket.
@@ -117,7 +197,7 @@ def logged(app: ASGIApp, with_ids: bool) -> ASGIApp:
                 message["headers"] = [*message["headers"], (b"request-id", line.id.encode("latin-1"))]  # Anthropic's.
             await send(message)
 
-        with logging_as(line, with_ids):
+        with logging_as(line, _APIS.get(path, "other"), parent, with_ids):
             await app(scope, receive, watch)
 
     return run

@@ -10,7 +10,7 @@ from deployments.families import recognise
 from deployments.generate.engines.arguments import ARGUMENTS, ReplayArgs
 from deployments.generate.engines.replay_script import Script
 from deployments.model.config import ModelConfig
-from deployments.model.files import locate, small_files
+from deployments.model.files import locate, locate_adapter, small_files
 from deployments.model.loading import Model, load_model, read_templates
 from deployments.model.tokenizer import TokenizerConfig
 from deployments.preprocess.preprocessor import Preprocessor
@@ -19,6 +19,7 @@ from serve_app.settings import ModelSettings, checked
 logger = logging.getLogger(__name__)
 
 _FALLBACK_LENGTH = 8192
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others.
 _NO_LENGTH = 10**9  # Tokenizer configs write a huge number to mean that they know no limit.
 
 
@@ -36,6 +37,14 @@ def resolve(settings: ModelSettings, engine: EngineName) -> Model:
     if isinstance(args, ReplayArgs) and args.script:
         args.script = str(Path(args.script).expanduser().absolute())
     engine_args = args.model_dump(exclude_unset=True, exclude_none=True)
+
+    adapters = {name: locate_adapter(source) for name, source in settings.adapters.items()}
+    if adapters and engine != "vllm":
+        raise SettingsError(f"The setting `adapters` needs the vllm engine, not {engine}.")
+    if adapters:
+        rank = max(rank for _, rank in adapters.values())
+        fitting = next((size for size in _LORA_RANKS if size >= rank), rank)
+        engine_args = {"enable_lora": True, "max_lora_rank": fitting, "max_loras": min(len(adapters), 4)} | engine_args
 
     source = tokenizer = locate(settings.source, args.revision)
     if args.tokenizer or args.tokenizer_revision:
@@ -61,6 +70,7 @@ def resolve(settings: ModelSettings, engine: EngineName) -> Model:
             chat_template_kwargs=settings.chat_template_kwargs,
             trust_markers=settings.trust_markers,
             constrain_tools=settings.constrain_tools,
+            adapters={name: location for name, (location, _) in adapters.items()},
         )
     )
     Preprocessor(model)

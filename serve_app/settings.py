@@ -1,27 +1,45 @@
 """The application's `args`."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import EngineName
 from deployments.families import known_family
+from serve_app.scaling import EngineAutoscaling, Stages, StageSettings
 from serve_app.store.url import normal_url
 from serve_app.tools.settings import ServerSettings, checked_url, one_server_each
 from serve_app.validation import Lenient, field_path, problem
 
 Schema = TypeVar("Schema", bound=BaseModel)
+OneOrMore = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
 
 
-class ModelSettings(Lenient):
+class ModelSettings(StageSettings):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     source: str = Field(min_length=1)
     name: str | None = Field(None, min_length=1)
-    aliases: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    aliases: OneOrMore = Field(default_factory=list)
     engine: EngineName | None = None
     engine_args: dict[str, Any] = Field(default_factory=dict)
     family: str | None = None
@@ -30,23 +48,47 @@ class ModelSettings(Lenient):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     trust_markers: bool = False
     constrain_tools: bool = True
+    adapters: dict[Annotated[str, Field(min_length=1)], Annotated[str, Field(min_length=1)]] = Field(
+        default_factory=dict
+    )
+    autoscaling: EngineAutoscaling | None = None
 
     @property
     def served_name(self) -> str:
         return self.name or self.source
 
-    @field_validator("aliases", mode="before")
-    @classmethod
-    def _one_or_more(cls, aliases: Any) -> Any:
-        return [aliases] if isinstance(aliases, str) else aliases
-
     _known_family = field_validator("family")(known_family)
 
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.autoscaling and "replicas" in self.model_fields_set:
+            raise ValueError("it can have `replicas` or `autoscaling`, but not both")
+        if both := {self.served_name, *self.aliases} & set(self.adapters):
+            raise ValueError(f"an adapter and its model are both named {both.pop()!r}")
+        return self
 
-class Settings(Lenient):
+
+class Limits(Lenient):
+    """These can also be given in Ingress's `user_config`, where a change restarts nothing."""
+
     model_config = ConfigDict(extra="forbid")
 
-    models: list[ModelSettings] = Field(min_length=1)
+    key_limits: dict[str, NonNegativeInt] = Field(default_factory=dict)
+    start_timeout_s: PositiveFloat = 120
+
+
+def _origin(origin: str) -> str:
+    if not re.fullmatch(r"\*|[\w+.-]+://[^/*]+/?", origin):
+        raise ValueError("it must be an origin such as https://example.org, or *")
+    return origin.lower().rstrip("/")
+
+
+class Settings(Limits):
+    models: list[ModelSettings] = Field(default_factory=list)
+    model_applications: OneOrMore = Field(default_factory=list)
+    stages: Stages = Stages()
+    allow_keyless: bool = False
+    cors_origins: list[Annotated[str, AfterValidator(_origin)]] = Field(default_factory=list)
     force_include_usage: bool = False
     reasoning_field: Literal["reasoning", "reasoning_content"] = "reasoning"
     replace_media: bool = False
@@ -70,20 +112,42 @@ class Settings(Lenient):
     @field_validator("models")
     @classmethod
     def _distinct_names(cls, models: list[ModelSettings]) -> list[ModelSettings]:
-        names = [name for model in models for name in dict.fromkeys([model.served_name, *model.aliases])]
+        names = [
+            name for model in models for name in dict.fromkeys([model.served_name, *model.aliases, *model.adapters])
+        ]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two models are named {repeated[0]!r}")
         return models
 
+    @model_validator(mode="after")
+    def _has_models(self) -> Self:
+        if not self.models and not self.model_applications:
+            raise ValueError("it needs `models` or `model_applications`")
+        return self
+
 
 def read_settings(args: Mapping[str, Any]) -> Settings:
-    return checked(
-        Settings, args, keys=[*Settings.model_fields, *ModelSettings.model_fields, *ServerSettings.model_fields]
-    )
+    return checked(Settings, args)
 
 
-def checked(schema: type[Schema], values: Any, *, under: tuple[str, ...] = (), keys: Iterable[str] = ()) -> Schema:
-    """Validate settings, or raise a `SettingsError` that names the key. `keys` are offered for a misspelt one."""
+def _keys_at(schema: Any, location: tuple[str | int, ...]) -> list[str]:
+    """The keys of the class that reads this place."""
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        if not location:
+            return list(schema.model_fields)
+        field = schema.model_fields.get(str(location[0]))
+        return _keys_at(field.annotation, location[1:]) if field else []
+    inner = location[1:] if get_origin(schema) in (list, dict) else location
+    return [key for part in get_args(schema) for key in _keys_at(part, inner)]
+
+
+def no_such_setting(path: str, key: str, keys: Iterable[str]) -> SettingsError:
+    [nearest] = difflib.get_close_matches(key, list(keys), n=1, cutoff=0)
+    return SettingsError(f"There is no setting `{path}`. The nearest is `{nearest}`.")
+
+
+def checked(schema: type[Schema], values: Any, *, under: tuple[str, ...] = ()) -> Schema:
+    """Validate settings, or raise a `SettingsError` that names the key."""
     try:
         return schema.model_validate(values)
     except ValidationError as failure:
@@ -92,6 +156,5 @@ def checked(schema: type[Schema], values: Any, *, under: tuple[str, ...] = (), k
         path = field_path([*under, *error["loc"]]) or "args"
         if error["type"] != "extra_forbidden":
             raise SettingsError(f"The setting `{path}` {problem(error)}.") from None
-        key = str(error["loc"][-1])
-        nearest = difflib.get_close_matches(key, {*schema.model_fields, *keys} - {key}, n=1, cutoff=0)[0]
-        raise SettingsError(f"There is no setting `{path}`. The nearest is `{nearest}`.") from None
+        *place, key = error["loc"]
+        raise no_such_setting(path, str(key), _keys_at(schema, tuple(place)) or schema.model_fields) from None

@@ -5,14 +5,20 @@ import pytest
 from hypothesis import settings
 
 from serve_app.environment import NO_OUTSIDE_CONTACTS
-from serve_app.keys import API_KEYS
+from serve_app.keys import API_KEYS, API_KEYS_FILE
 from serve_app.sealing import SEALING_KEYS
 from tests.support.models import load
 from tests.support.postgres import Postgres
 from tests.support.published import FAMILIES, load_published, with_markers
 
 os.environ.update(NO_OUTSIDE_CONTACTS)
-for variable in (API_KEYS, SEALING_KEYS):
+for variable in (
+    API_KEYS,
+    API_KEYS_FILE,
+    SEALING_KEYS,
+    "OTEL_EXPORTER_OTLP_ENDPOINT",
+    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+):
     os.environ.pop(variable, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)

@@ -12,7 +12,7 @@ from deployments.model.config import ModelConfig
 from serve_app import build_app
 from serve_app.app import generate_deployment
 from serve_app.environment import FAST_PATH
-from serve_app.settings import read_settings
+from serve_app.settings import ModelSettings, read_settings
 from serve_app.store.url import shown
 from tests.support.models import SMOL, load, smol_folder, variant
 from tests.support.server import ROOT
@@ -108,7 +108,9 @@ def test_context_length(tmp_path, config, overrides, length):
     ],
 )
 def test_gpus_match_the_parallelism(engine_args, gpus, bundles):
-    deployment = generate_deployment(replace(load().spec, engine="vllm", engine_args=engine_args), 1)
+    deployment = generate_deployment(
+        replace(load().spec, engine="vllm", engine_args=engine_args), ModelSettings(source="m")
+    )
     assert deployment.ray_actor_options["num_gpus"] == gpus
     assert deployment._replica_config.placement_group_bundles == bundles
 

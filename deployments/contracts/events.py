@@ -71,13 +71,15 @@ class Finish(Struct, array_like=True, tag=4):
 Event = Echo | PartStart | PartDelta | PartEnd | Finish
 
 
-class Batch(Struct, array_like=True, tag=1):
+class Batch(Struct, array_like=True, omit_defaults=True, tag=1):
     """Events of one choice, with the tokens behind them."""
 
     choice: int
     token_ids: list[int]
     events: list[Event]
     logprobs: list[TokenLogprob] | None = None
+    work_us: int = 0
+    """With `Finish`: the time that Postprocess spent on the choice."""
 
     def is_cut_at(self, index: int) -> bool:
         """Whether it is the token limit that ends a part with the event at this place."""

@@ -32,3 +32,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     trust_markers: bool = False
     """Whether user turns and tool results may spell the family's markers that are not special tokens."""
     constrain_tools: bool = True
+    adapters: dict[str, Location] = field(default_factory=dict)
+    """LoRA adapters, by the names under which they are served."""
+    application: str | None = None
+    """The Serve application of its Generate deployment, if that is not the shared stages' own."""
+
+    @property
+    def deployment(self) -> str:
+        return f"Generate-{self.name}"

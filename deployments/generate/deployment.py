@@ -1,36 +1,58 @@
 """The Generate deployment: one for each model, and the only one that holds a GPU."""
 
-from collections.abc import AsyncIterator
-from functools import partial
+from collections.abc import AsyncIterator, Callable
+from dataclasses import asdict
+from typing import Any
 
 from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import GenerateItem
 from deployments.generate.engines import start_engine
-from deployments.generate.engines.base import Engine
 from deployments.generate.generator import Generator
 from deployments.model.loading import load_model
 from deployments.relay import Address, Sender
+from deployments.telemetry import metrics, tracing
+from deployments.telemetry.reports import replica_reporter
 
 
 class Generate:
-    _engine: Engine | None = None  # Serve calls `__del__` even if the constructor failed.
+    _is_up = False  # Serve calls `__del__` even if the constructor failed.
 
     async def __init__(self, spec: ModelSpec) -> None:  # type: ignore[misc]
         model = load_model(spec)
+        self._name = spec.name
         self._engine = start_engine(model)
         self._generator = Generator(model, self._engine)
         self._sender: Sender[GenerateItem] = Sender()
+        tracing.provider()
+        self._reporter = replica_reporter(self._set_gauges)
+        self._is_up = True
 
     async def generate(self, address: Address, prompt: Prompt) -> AsyncIterator[bytes]:
-        async for frame in self._sender.stream(address, partial(self._generator.generate, prompt)):
+        async def work(send: Callable[[GenerateItem], None]) -> None:
+            with tracing.span("Generate", prompt.trace) as prompt.trace:
+                await self._generator.generate(prompt, send)
+
+        async for frame in self._sender.stream(address, work):
             yield frame
 
-    async def check_health(self) -> None:
-        if self._engine:
-            self._engine.check_health()
+    async def reconfigure(self, _: Any) -> None:
+        """Serve demands it of a deployment with a `user_config`, which is here only for Ingress to read."""
 
-    def __del__(self) -> None:
-        if self._engine:
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return asdict(self._engine.load())
+
+    async def check_health(self) -> None:
+        self._engine.check_health()
+
+    async def __del__(self) -> None:
+        if self._is_up:
+            self._is_up = False
+            await self._reporter.close()
             self._engine.close()
-            self._engine = None
+
+    def _set_gauges(self) -> None:
+        load = self._engine.load()
+        metrics.ENGINE_REQUESTS.labels(self._name, "running").set(load.running)
+        metrics.ENGINE_REQUESTS.labels(self._name, "waiting").set(load.waiting)
+        metrics.KV_USE.labels(self._name).set(load.kv_use)

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 
 from msgspec.structs import replace
 
-from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.errors import InvalidRequest, Unavailable
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, GenerateItem, Step
 from deployments.generate.engines.base import Engine, Job
@@ -26,9 +26,12 @@ class Generator:
         if allowed and prompt.decoding.min_tokens and stop_ids.issuperset(allowed):
             raise InvalidRequest("`allowed_token_ids` has only stop tokens, which `min_tokens` forbids.", "min_tokens")
         grammar = await asyncio.to_thread(self._grammar, prompt) if self._needs_grammar(prompt) else None
+        adapter = None if prompt.model == self._model.spec.name else prompt.model
+        if adapter and adapter not in self._model.spec.adapters:
+            raise Unavailable(f"The adapter {adapter!r} is being deployed.")
         async with AsyncExitStack() as running:
             streams = [
-                await running.enter_async_context(self._engine.run(_job(prompt, s, stop_ids, grammar)))
+                await running.enter_async_context(self._engine.run(_job(prompt, s, stop_ids, grammar, adapter)))
                 for s in prompt.sequences
             ]
             send(Accepted())
@@ -42,6 +45,7 @@ class Generator:
             finally:
                 for task in tasks:
                     task.cancel()
+                await asyncio.wait(tasks)  # They must have left their streams before those are closed.
 
     def _needs_grammar(self, prompt: Prompt) -> bool:
         spec, shape = self._model.spec, prompt.shape
@@ -59,7 +63,7 @@ class Generator:
         return build_grammar(self._model, prompt)
 
 
-def _job(prompt: Prompt, sequence: Sequence, stop_ids: frozenset[int], grammar: str | None) -> Job:
+def _job(prompt: Prompt, sequence: Sequence, stop_ids: frozenset[int], grammar: str | None, adapter: str | None) -> Job:
     return Job(
         sequence=sequence if sequence.max_tokens else replace(sequence, max_tokens=1),
         sampling=prompt.sampling,
@@ -67,6 +71,8 @@ def _job(prompt: Prompt, sequence: Sequence, stop_ids: frozenset[int], grammar: 
         stop_token_ids=stop_ids,
         score_prompt=prompt.output.echo and prompt.decoding.logprobs is not None and not sequence.generated_ids,
         grammar=grammar,
+        adapter=adapter,
+        trace=prompt.trace,
     )
 
 

@@ -21,6 +21,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
+_ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def locate(source: str, revision: str | None) -> Location:
@@ -45,6 +46,20 @@ def weights(location: Location) -> Path:
     if location.commit is None:
         return Path(location.path)
     return _download(location.path, location.commit, [*_SMALL_FILES, "*.safetensors", "*.safetensors.index.json"])
+
+
+def locate_adapter(source: str) -> tuple[Location, int]:
+    """With its rank."""
+    is_folder = source.startswith(("/", ".", "~")) or Path(source).is_dir()
+    location = locate(source, None) if is_folder else Location(source, _download(source, None, _ADAPTER[:1]).name)
+    folder = Path(location.path) if is_folder else _download(source, location.commit, _ADAPTER[:1])
+    if not isinstance(rank := read_object(folder / _ADAPTER[0]).get("r"), int):
+        raise SettingsError(f"{source!r} is no LoRA adapter: it has no {_ADAPTER[0]} with a rank.")
+    return location, rank
+
+
+def adapter_folder(location: Location) -> Path:
+    return Path(location.path) if location.commit is None else _download(location.path, location.commit, _ADAPTER)
 
 
 def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:

@@ -37,6 +37,10 @@ class Choice:
     def calls(self) -> list[Call]:
         return self._parser.parts.calls
 
+    @property
+    def unread_calls(self) -> int:
+        return self._parser.parts.unread_calls
+
     def feed(self, step: Step) -> Batch:
         events: list[Event] = []
         if self._echo_due:

@@ -1,6 +1,8 @@
 """One request in Postprocess: its calls to Generate and its choices."""
 
 import asyncio
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
@@ -13,6 +15,7 @@ from deployments.model.loading import Model
 from deployments.postprocess.choice import Choice
 from deployments.postprocess.parser.parts import Call
 from deployments.relay import Address, Frames, Receiver
+from deployments.telemetry import metrics
 
 
 def _one_by_one(step: Step, scores: list[Score]) -> Iterator[Step]:
@@ -35,6 +38,7 @@ class Reply:
         self.calls: list[Call] = []
         """The tool calls of the finished choices."""
         self._keys: dict[int, int] = {}
+        self._work_ns: Counter[int] = Counter()
         self._unaccepted = 0
         self._early: list[Step] = []
         self._done: asyncio.Future[BatonError | None] = asyncio.get_running_loop().create_future()
@@ -78,8 +82,15 @@ class Reply:
             return
         if (choice := self._choices.get(step.choice)) is None:
             return
-        self._send(choice.feed(step))
-        if choice.ending is not None:
+        started = time.perf_counter_ns()
+        batch = choice.feed(step)
+        self._work_ns[step.choice] += time.perf_counter_ns() - started
+        if choice.ending is None:
+            self._send(batch)
+        else:
+            self._send(replace(batch, work_us=self._work_ns[step.choice] // 1000))
+            if choice.unread_calls:
+                metrics.PARSE_FAILURES.labels(self._prompt.model).inc(choice.unread_calls)
             del self._choices[step.choice]
             # The token limit may have cut the last call off, which is no fault of its form.
             self.calls += choice.calls[:-1] if choice.ending.reason == "length" else choice.calls

@@ -1,6 +1,7 @@
 """From a request to a prompt, for one model."""
 
 from collections.abc import Iterable
+from itertools import groupby
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -84,6 +85,16 @@ class Preprocessor:
     def detokenize(self, token_ids: list[int]) -> str:
         self._check_ids(token_ids, "tokens")
         return self._model.tokenizer.decode(token_ids)
+
+    def pieces(self, token_ids: list[int]) -> list[tuple[str, bool]]:
+        """Runs of text, and between them each control token, which is marked True."""
+        self._check_ids(token_ids, "tokens")
+        controls, pieces = self._model.control_spellings, []
+        for is_control, run in groupby(token_ids, controls.__contains__):
+            ids = list(run)
+            texts = [controls[token] for token in ids] if is_control else [self._model.tokenizer.decode(ids)]
+            pieces += [(text, is_control) for text in texts]
+        return pieces
 
     def _encode(self, item: Input, add_special_tokens: bool) -> tuple[list[int], Start]:
         if isinstance(item, list):

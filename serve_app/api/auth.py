@@ -13,7 +13,11 @@ _OWNER = "baton.owner"
 
 
 def owner(http: Request) -> str:
-    name: str = http.scope.get(_OWNER, ANYONE)
+    return owner_in(http.scope)
+
+
+def owner_in(scope: Scope) -> str:
+    name: str = scope.get(_OWNER, ANYONE)
     return name
 
 
@@ -27,7 +31,7 @@ def _secrets(scope: Scope) -> list[str]:
 
 def require_key(app: ASGIApp, keys: Keys) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and route_path(scope) != "/health":
+        if scope["type"] == "http" and route_path(scope) not in ("/health", "/", ""):
             secrets = _secrets(scope)
             if not (names := list(filter(None, map(keys.name, secrets)))):
                 missing = "An API key is required. Send it as `Authorization: Bearer KEY` or as `x-api-key`."

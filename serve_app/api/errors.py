@@ -11,8 +11,9 @@ from serve_app import request_log
 from serve_app.api.messages import errors as anthropic
 from serve_app.api.openai import errors as openai
 from serve_app.api.responding import Json
+from serve_app.errors import Starting
 
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 
 def route_path(scope: Scope) -> str:
@@ -28,7 +29,7 @@ def error_response(
     if isinstance(error, ModelNotFound) and path.startswith("/v1/responses"):
         status = 400  # There a 404 means that a stored response is missing.
     status = status or openai.error_status(error)
-    headers = headers or _HEADERS.get(status)
+    headers = headers or ({"retry-after": "10"} if isinstance(error, Starting) else _HEADERS.get(status))
     request_log.note_error(error)
     if path.startswith("/v1/messages") or (
         path.startswith("/v1/models") and "anthropic-version" in Headers(scope=scope)

@@ -10,7 +10,8 @@ from starlette.routing import BaseRoute, Route
 from deployments.contracts.model import ModelSpec
 from deployments.families import FAMILIES
 from serve_app.api.responding import Json
-from serve_app.graph import Graph
+from serve_app.catalogue import Catalogue
+from serve_app.overview import Overview
 
 _CODEX_INSTRUCTIONS = """\
 You are a coding agent that works in the user's terminal and repository.
@@ -56,25 +57,28 @@ def _catalogue_entry(name: str, spec: ModelSpec, priority: int) -> dict[str, Any
 
 
 class ModelRoutes:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, catalogue: Catalogue, overview: Overview) -> None:
+        self._catalogue = catalogue
+        self._overview = overview
         self._started = datetime.now(UTC).replace(microsecond=0)
 
     def routes(self) -> list[BaseRoute]:
         return [Route("/v1/models", self.list_all), Route("/v1/models/{name:path}", self.retrieve)]
 
     async def list_all(self, http: Request) -> Response:
-        names = self._graph.names
+        await self._overview.refresh()
+        names = self._catalogue.names
         cards = [self._card(name, spec) for name, spec in names.items()]
         page = {"object": "list", "data": cards, "has_more": False}
-        page |= {"first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        page |= {"first_id": next(iter(names), None), "last_id": next(reversed(names), None)}
         if "client_version" in http.query_params:
             page["models"] = [_catalogue_entry(*named, place) for place, named in enumerate(names.items(), start=1)]
         return Json(page)
 
     async def retrieve(self, http: Request) -> Response:
         name = http.path_params["name"]
-        spec = self._graph.model(name)
+        await self._overview.refresh()
+        spec = self._catalogue.find(name)
         return Json(self._card(name or spec.name, spec))
 
     def _card(self, name: str, spec: ModelSpec) -> dict[str, Any]:
@@ -84,6 +88,8 @@ class ModelRoutes:
             "created": int(self._started.timestamp()),
             "owned_by": "baton",
             "max_model_len": spec.max_model_len,
+            "state": self._overview.states()[spec.name],
+            "parent": base if (base := self._catalogue.bases[spec.name].name) != spec.name else None,
             "type": "model",
             "display_name": name,
             "created_at": self._started,

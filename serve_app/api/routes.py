@@ -12,8 +12,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from deployments.contracts import request as neutral
-from deployments.contracts.errors import BatonError, InvalidRequest, Unavailable
+from deployments.contracts.errors import BatonError, InvalidRequest
 from deployments.contracts.prompt import Prompt
+from serve_app.api.admission import admit
 from serve_app.api.auth import require_key
 from serve_app.api.body import read_body, validated
 from serve_app.api.chat.reader import ChatBody, read_chat
@@ -21,16 +22,16 @@ from serve_app.api.chat.writer import ChatWriter
 from serve_app.api.completions.reader import CompletionsBody, read_completions
 from serve_app.api.completions.writer import CompletionsWriter
 from serve_app.api.errors import error_response
-from serve_app.api.gate import Gate
 from serve_app.api.messages.routes import MessageRoutes
 from serve_app.api.models import ModelRoutes
+from serve_app.api.operations import operation_routes
+from serve_app.api.origins import check_origin
 from serve_app.api.responding import Json, Writer, respond
 from serve_app.api.responses.conversations import ConversationRoutes
 from serve_app.api.responses.routes import ResponseRoutes
-from serve_app.api.responses.state import State
 from serve_app.api.tokens import DetokenizeBody, read_tokenize
+from serve_app.front import Front
 from serve_app.graph import Graph
-from serve_app.keys import Keys
 from serve_app.request_log import logged
 from serve_app.settings import Settings
 
@@ -77,12 +78,13 @@ class _Routes:
 
     async def detokenize(self, http: Request) -> Response:
         body = await read_body(http, partial(validated, DetokenizeBody))
-        return Json({"prompt": await self._graph.detokenize(self._graph.model(body.model).name, body.tokens)})
-
-    async def health(self, _: Request) -> Response:
-        if not await self._graph.is_ready():
-            raise Unavailable("The server is starting.")
-        return Json({"status": "ok"})
+        model = self._graph.model(body.model).name
+        reply: dict[str, Any] = {"prompt": await self._graph.detokenize(model, body.tokens)}
+        if body.return_pieces:
+            reply["pieces"] = [
+                {"text": text, "control": mark} for text, mark in await self._graph.pieces(model, body.tokens)
+            ]
+        return Json(reply)
 
 
 async def _on_error(http: Request, error: Exception) -> Response:
@@ -93,7 +95,8 @@ async def _on_error(http: Request, error: Exception) -> Response:
     return error_response(http.scope, known)
 
 
-def make_app(graph: Graph, settings: Settings, gate: Gate, state: State, keys: Keys) -> Starlette:
+def make_app(front: Front) -> Starlette:
+    graph, settings, state = front.graph, front.settings, front.state
     routes = _Routes(graph, settings)
     return Starlette(
         routes=[
@@ -101,16 +104,18 @@ def make_app(graph: Graph, settings: Settings, gate: Gate, state: State, keys: K
             Route("/v1/completions", routes.completions, methods=["POST"]),
             Route("/tokenize", routes.tokenize, methods=["POST"]),
             Route("/detokenize", routes.detokenize, methods=["POST"]),
-            Route("/health", routes.health),
-            *ResponseRoutes(graph, settings, state).routes(),
+            *operation_routes(front),
+            *ResponseRoutes(graph, settings, state, front.quotas).routes(),
             *MessageRoutes(graph, settings, state.sealer).routes(),
-            *ModelRoutes(graph).routes(),
+            *ModelRoutes(graph.catalogue, front.overview).routes(),
             *ConversationRoutes(settings, state).routes(),
         ],
         middleware=[
             Middleware(logged, settings.log_token_ids),
-            Middleware(require_key, keys),
-            Middleware(gate.middleware),
+            Middleware(check_origin, settings.cors_origins, is_private=not front.keys and not settings.allow_keyless),
+            Middleware(require_key, front.keys),
+            Middleware(front.gate.middleware),
+            Middleware(admit, front.quotas),
         ],
         exception_handlers=dict.fromkeys((BatonError, HTTPException, Exception), _on_error),
     )

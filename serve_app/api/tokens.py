@@ -32,6 +32,7 @@ class TokenizeChat(_TokenizeFields, ConversationFields):
 class DetokenizeBody(Lenient):
     model: str | None = None
     tokens: list[int]
+    return_pieces: bool = False
 
 
 def read_tokenize(data: dict[str, Any], settings: Settings) -> TokenizeText | TokenizeChat:

@@ -45,6 +45,9 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument(
         "--api-key", dest="api_keys", action="append", metavar="[NAME=]SECRET", help="require a key (repeatable)"
     )
+    serve.add_argument("--api-key-file", metavar="FILE", help="one key a line; changes apply within seconds")
+    serve.add_argument("--allow-keyless", action="store_true", default=None, help="serve beyond loopback without a key")
+    serve.add_argument("--cors-origin", dest="cors_origins", action="append", metavar="ORIGIN", help="(repeatable)")
     serve.add_argument("--host", help="default: 127.0.0.1")
     serve.add_argument("--port", type=_port, help="default: 8000")
 

@@ -12,15 +12,16 @@ from typing import Any
 import ray
 from ray import serve
 from ray.serve._private.api import serve_start
-from ray.serve.schema import ApplicationStatusOverview, ServeDeploySchema
+from ray.serve.schema import ApplicationStatusOverview, DeploymentSchema, ServeApplicationSchema, ServeDeploySchema
 
 from deployments.contracts.errors import SettingsError
 from deployments.model.files import weights
+from serve_app.api.origins import refuse_exposure
 from serve_app.app import DRAIN_S, gpus_needed
-from serve_app.cli.serve_config import IMPORT_PATH
-from serve_app.readiness import generate_name
+from serve_app.cli.serve_config import IMPORT_PATH, MODEL_IMPORT_PATH
+from serve_app.keys import Keys
 from serve_app.resolve import default_engine, resolve
-from serve_app.settings import checked, read_settings
+from serve_app.settings import Limits, ModelSettings, checked, no_such_setting, read_settings
 from serve_app.store.database import Database
 
 _PROXY_START_S = 60
@@ -48,9 +49,32 @@ async def _try_store(url: str) -> None:
         await database.close()
 
 
+def _refuse_unknown_keys(config: dict[str, Any]) -> None:
+    """Serve drops them without a word."""
+    places: list[tuple[str, dict[str, Any], Any]] = [("", config, ServeDeploySchema)]
+    for index, app in enumerate(config["applications"]):
+        places.append((f"applications[{index}].", app, ServeApplicationSchema))
+        for number, stage in enumerate(app.get("deployments") or ()):
+            places.append((f"applications[{index}].deployments[{number}].", stage, DeploymentSchema))
+            if (app["import_path"], stage["name"]) == (IMPORT_PATH, "Ingress"):
+                checked(Limits, stage.get("user_config") or {}, under=("user_config",))
+    for path, values, schema in places:
+        for key in values.keys() - schema.model_fields.keys():
+            if not str(key).startswith("x-"):  # A place for YAML's anchors.
+                raise no_such_setting(f"{path}{key}", str(key), schema.model_fields)
+
+
+def _models(app: ServeApplicationSchema) -> list[tuple[ModelSettings, dict[str, Any]]]:
+    """Each with its mapping in the config."""
+    if app.import_path == IMPORT_PATH:
+        return list(zip(read_settings(app.args).models, app.args.get("models") or (), strict=True))
+    return [(checked(ModelSettings, app.args), app.args)] if app.import_path == MODEL_IMPORT_PATH else []
+
+
 class Launch:
     def __init__(self, config: dict[str, Any], say: Callable[[str], None]) -> None:
         self._config = checked(ServeDeploySchema, config)
+        _refuse_unknown_keys(config)
         self._say = say
         self._gpus = 0
         self.is_ready = False
@@ -58,6 +82,11 @@ class Launch:
         self.port = self._config.http_options.port
         local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         self.url = f"http://[{local}]:{self.port}" if ":" in local else f"http://{local}:{self.port}"
+
+    def check_exposure(self, keys: Keys) -> None:
+        for app in self._config.applications:
+            if app.import_path == IMPORT_PATH:
+                refuse_exposure(self.host, keys, read_settings(app.args))
 
     def open_stores(self) -> None:
         """A replica starts while its database is down. Here, that is more likely a wrong URL."""
@@ -69,10 +98,8 @@ class Launch:
         """Check the settings and download the files here, where the user sees progress and errors."""
         has_gpu = Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists()
         for app in self._config.applications:
-            if app.import_path != IMPORT_PATH:
-                continue
             placed_by_hand = {d.name for d in app.deployments if "ray_actor_options" in d.model_fields_set}
-            for model, given in zip(read_settings(app.args).models, app.args["models"], strict=True):
+            for model, given in _models(app):
                 given["engine"] = engine = model.engine or default_engine(has_gpu)
                 if engine == "vllm" and not importlib.util.find_spec("vllm"):
                     raise SettingsError("The vllm engine is not installed. Run `make install LOCK=vllm`.")
@@ -80,8 +107,10 @@ class Launch:
                 spec = resolve(model, engine).spec
                 if engine == "transformers":
                     weights(spec.source)
-                if generate_name(spec.name) not in placed_by_hand:
-                    self._gpus += gpus_needed(spec) * model.replicas
+                if spec.deployment not in placed_by_hand and model.actor_options.num_gpus is None:
+                    self._gpus += gpus_needed(spec) * (
+                        model.autoscaling.min_replicas if model.autoscaling else model.replicas
+                    )
                 self._say(f"{spec.name}: family {spec.family}, engine {engine}, {spec.max_model_len} tokens of context")
 
     def deploy(self) -> None:

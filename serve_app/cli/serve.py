@@ -5,11 +5,12 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from serve_app.cli.cluster import check_port, local_ray, private_settings
 from serve_app.cli.serve_config import serve_config
-from serve_app.keys import API_KEYS, Keys, listed
+from serve_app.keys import API_KEYS, API_KEYS_FILE, Keys, listed
 from serve_app.sealing import SEALING_KEYS, Sealer
 
 
@@ -20,12 +21,13 @@ def say(text: str) -> None:
 
 def serve(options: argparse.Namespace) -> None:
     config = serve_config(options)
-    _pass_on_keys(options.api_keys or [])
+    keys = _pass_on_keys(options.api_keys or [], options.api_key_file)
     _catch_signals()
     with private_settings() as folder:
         from serve_app.cli.launch import Launch
 
         launch = Launch(config, say)
+        launch.check_exposure(keys)
         check_port(launch.host, launch.port)
         launch.open_stores()
         launch.fetch_models()
@@ -43,12 +45,14 @@ def serve(options: argparse.Namespace) -> None:
                     launch.drain()
 
 
-def _pass_on_keys(given: list[str]) -> None:
+def _pass_on_keys(given: list[str], file: str | None) -> Keys:
     """In the environment, which replicas inherit. Serve would show the application's `args` in its status."""
     entries = listed(API_KEYS) + given
-    Keys(entries)
+    if file := file or os.environ.get(API_KEYS_FILE):
+        os.environ[API_KEYS_FILE] = file = str(Path(file).expanduser().absolute())
     Sealer(listed(SEALING_KEYS))
     os.environ[API_KEYS] = ",".join(entries)
+    return Keys(entries, file)
 
 
 def _catch_signals() -> None:

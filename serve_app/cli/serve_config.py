@@ -10,16 +10,20 @@ from deployments.contracts.errors import SettingsError
 from serve_app.cli.model_options import model_settings
 
 IMPORT_PATH = "serve_app:build_app"
+MODEL_IMPORT_PATH = "serve_app:build_model"
 
 
 def serve_config(options: argparse.Namespace) -> dict[str, Any]:
     model = model_settings(options)
-    shared = {key: getattr(options, key) for key in ("force_include_usage", "replace_media", "store")}
+    shared = {
+        key: getattr(options, key)
+        for key in ("force_include_usage", "replace_media", "store", "allow_keyless", "cors_origins")
+    }
     if options.config is None:
         args = {"models": [model], **shared}
         config = {"applications": [{"name": "baton", "import_path": IMPORT_PATH, "args": args}]}
     elif model or any(shared.values()):
-        raise SettingsError("With --config only --host, --port and --api-key can be given. Put the rest in the file.")
+        raise SettingsError("With --config only --host, --port and keys can be given. Put the rest in the file.")
     else:
         config = _read(Path(options.config))
     given = {key: value for key in ("host", "port") if (value := getattr(options, key)) is not None}

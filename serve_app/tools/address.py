@@ -1,12 +1,14 @@
 """The way to a server, credentials included. It lives only in memory."""
 
+import re
 from dataclasses import dataclass, field
+from urllib.parse import parse_qsl
 
 from serve_app.tools.records import Failure
 from serve_app.tools.settings import split_url
 
 _CONNECTION_CLOSED = -32000
-_SHORTEST_SECRET = 8
+_SENSITIVE = re.compile("auth|key|token|secret|cookie|pass|sig", re.IGNORECASE)
 
 
 class ToolFailed(Exception):
@@ -30,8 +32,18 @@ class Address:
         return self.transport == "sse" if self.transport else split_url(self.url).path.rstrip("/").endswith("/sse")
 
     def redact(self, text: str) -> str:
-        """For a server's error, which may quote the credential that it refuses."""
-        secrets = [word for value in self.headers.values() for word in value.split()] + [self.url]
-        for secret in secrets:
-            text = text.replace(secret, "[redacted]") if len(secret) >= _SHORTEST_SECRET else text
+        """For whatever a server says, since it may quote a credential."""
+        named = list(self.headers.items())
+        if self.url:
+            parts = split_url(self.url)
+            named += [
+                ("auth", self.url if parts.query else ""),
+                ("auth", parts.password or ""),
+                *parse_qsl(parts.query),
+            ]
+        for name, value in named:
+            # A value such as a region's name may well stand in a result.
+            shortest = 8 if _SENSITIVE.search(name) else 20
+            for word in value.split():
+                text = text.replace(word, "[redacted]") if len(word) >= shortest else text
         return text

@@ -15,6 +15,7 @@ import msgspec
 from mcp import types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError
 
 from deployments.json_text import check_depth
 from serve_app.api.content import media_notice
@@ -29,6 +30,9 @@ MAX_TOOLS = 1000
 # They log URLs and servers' messages, either of which can hold a credential.
 for _name in ("mcp", "httpx2", "httpcore2"):
     logging.getLogger(_name).setLevel(logging.CRITICAL)
+
+_REFUSALS: contextvars.ContextVar[list[int]] = contextvars.ContextVar("refusals")
+"""The HTTP statuses that one question met. The SDK sends each message in its sender's context."""
 
 _ssl_context = cache(httpx2.create_ssl_context)
 
@@ -57,6 +61,12 @@ def _text(block: types.ContentBlock) -> str:
     return media_notice(block.type if inner is block else "file")
 
 
+def _failed(refusals: list[int], message: str) -> ToolFailed:
+    if refusals:
+        return ToolFailed(f"The tool's server answered with HTTP {refusals[-1]}.", Failure("http", refusals[-1]))
+    return ToolFailed(message)
+
+
 class Connection:
     """The SDK's contexts must be left by the task that entered them, so one task holds them until `close`."""
 
@@ -64,12 +74,14 @@ class Connection:
         self._address = address
         self._client: asyncio.Future[mcp.Client] = asyncio.Future()
         self._closing = asyncio.Event()
-        self._refusal: int | None = None
+        self._refusals: list[int] = []
+        self._asking = 0
+        self._is_broken = False
         self.holder = asyncio.create_task(self._hold(), context=contextvars.Context())
 
     @property
     def is_open(self) -> bool:
-        return not (self.holder.done() or self._closing.is_set())
+        return not (self.holder.done() or self._closing.is_set() or self._is_broken)
 
     def close(self) -> None:
         self._closing.set()
@@ -108,29 +120,31 @@ class Connection:
         either: list[asyncio.Future[Any]] = [self._client, self.holder]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not self._client.done():
-            raise self._failed("The tool's server could not be reached.")
+            raise _failed(self._refusals, "The tool's server could not be reached.")
+        token = _REFUSALS.set(refusals := list[int]())
+        self._asking += 1
         try:
             return await question(self._client.result())
         except Exception as error:
-            if isinstance(error, mcp.MCPError) and error.code != types.CONNECTION_CLOSED and not self._refusal:
+            if isinstance(error, mcp.MCPError) and not isinstance(error, ConnectionClosedError) and not refusals:
                 raise ToolFailed(error.message, Failure("protocol", error.code)) from None
-            self.close()
+            self._is_broken = True
             lost = (
                 "The tool's server went away, or its answer was too large or unreadable. The call may have had effect."
             )
-            raise self._failed(lost) from None
-
-    def _failed(self, message: str) -> ToolFailed:
-        if self._refusal:
-            return ToolFailed(f"The tool's server answered with HTTP {self._refusal}.", Failure("http", self._refusal))
-        return ToolFailed(message)
+            raise _failed(refusals, lost) from None
+        finally:
+            _REFUSALS.reset(token)
+            self._asking -= 1
+            if self._is_broken and not self._asking:  # Parallel calls may still succeed.
+                self.close()
 
     async def _hold(self) -> None:
+        _REFUSALS.set(self._refusals)
         try:
             async with AsyncExitStack() as stack:
                 client = mcp.Client(await self._transport(stack), validate_tool_results=False, cache=None)
                 self._client.set_result(await stack.enter_async_context(client))
-                self._refusal = None  # An older server refuses the SDK's first probe.
                 await self._closing.wait()
         except Exception:  # Whoever waits for an answer reports it.
             pass
@@ -164,4 +178,4 @@ class Connection:
             response.stream = _Bounded(cast(httpx2.AsyncByteStream, response.stream))
         is_message = response.request.method == "POST" or self._address.is_sse
         if is_message and (response.status_code in (401, 403, 404, 429) or response.is_server_error):
-            self._refusal = response.status_code
+            _REFUSALS.get([]).append(response.status_code)

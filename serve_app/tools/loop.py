@@ -11,7 +11,7 @@ from deployments.contracts.request import Conversation, Message, Request, Shape
 from deployments.postprocess.parsed import gather
 from serve_app.tools.pages import Pages
 from serve_app.tools.records import Approved, Listing, LoopPlan, Result, Source
-from serve_app.tools.targets import Target, targets_of
+from serve_app.tools.targets import PYTHON, Target, targets_of
 from serve_app.tools.text import excerpt
 
 Fate = Literal["run", "ask", "ignore", "client"]
@@ -27,6 +27,8 @@ class Call:
     target: Target | None = None
     arguments: str = ""
     approved: Approved | None = None
+    is_over_limit: bool = False
+    """An approved call has an item even then."""
     result: Result | None = None
 
 
@@ -59,7 +61,7 @@ class ToolLoop:
         self._find_targets()
         self.round = Round(is_generated=bool(plan.approved))
         for message in self._messages:
-            if message.role == "tool":
+            if message.role == "tool" and message.name != PYTHON:
                 self.pages.add(message.content)
 
     @property
@@ -103,15 +105,17 @@ class ToolLoop:
     def start(self) -> None:
         self.round.is_started = True
         for approved in self._plan.approved if not self.rounds else ():
-            self._take_call()
+            is_over = not self._take_call()
             found = (
                 t for t in self._targets.values() if (t.source.label, t.listed.name) == (approved.label, approved.name)
             )
-            self.round.calls.append(Call(approved.id, "run", next(found, None), approved.arguments, approved))
+            self.round.calls.append(Call(approved.id, "run", next(found, None), approved.arguments, approved, is_over))
 
     def add_result(self, result: Result) -> None:
-        self.round.calls[result.call].result = result
-        self.pages.add(result.text)
+        call = self.round.calls[result.call]
+        call.result = result
+        if call.target and not call.target.code_key:
+            self.pages.add(result.text)
         if not self.waiting:
             self._end_round()
 
@@ -150,6 +154,8 @@ class ToolLoop:
 
     def _callable(self) -> list[str]:
         shape = self._plan.request.shape
+        if shape.tool_choice == "none":
+            return []
         if shape.allowed_tools is None or (self.rounds and shape.tool_choice == "named"):
             return [tool.name for tool in self._conversation.tools] + list(self._targets)
         return shape.allowed_tools + self._picked()

@@ -1,13 +1,14 @@
 """The pages that tools have shown, for citations. They are read from the results' text, in gpt-oss's form:
 
 [3] Title (https://example.org/)
+**viewing lines [0 - 0] of 9**
 L0: 【0†Title of a search result†example.org】 https://example.org/
 """
 
 import re
 from dataclasses import dataclass
 
-_HEADER = re.compile(r"\[(\d{1,6})\] (.{0,3000})")
+_HEADER = re.compile(r"\[(\d{1,6})\] (.{0,3000})\n\*\*viewing lines")
 _ENDING_URL = re.compile(r" \((https?://\S+)\)$")
 _RESULT = re.compile(r"^L(\d{1,6}): 【\d+†([^†】\n]*)†[^】\n]*】 (https?://\S+)$", re.MULTILINE)
 

@@ -93,6 +93,7 @@ class Listing(Struct, array_like=True, tag=2):
     label: str
     tools: list[Listed]
     error: str | None = None
+    allowed: Filter = field(default_factory=Filter)
 
 
 class Started(Struct, array_like=True, tag=3):

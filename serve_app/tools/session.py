@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from deployments.json_text import check_depth, read_json
+from deployments.telemetry import metrics
 from serve_app.tools import meta
 from serve_app.tools.address import Address, ToolFailed
 from serve_app.tools.directory import Directory, list_tools
@@ -41,7 +42,10 @@ def _arguments(target: Target, text: str) -> dict[str, Any]:
         raise ToolFailed(
             f"The arguments must be a JSON object: {error}", Failure("protocol", _INVALID_PARAMS)
         ) from None
-    return {target.code_key: arguments.get("code")} if target.code_key else arguments
+    if target.code_key is None:
+        return arguments
+    strings = [value for value in arguments.values() if isinstance(value, str)]  # As the call's item reads it.
+    return {target.code_key: arguments.get("code", strings[0] if len(strings) == 1 else None)}
 
 
 class Session:
@@ -63,9 +67,19 @@ class Session:
             tools = await list_tools(self._connection(source))
         except ToolFailed as error:
             return Listing(source.label, [], self._error_text(source, str(error)))
-        return Listing(source.label, [tool for tool in tools if source.allowed.matches(tool)])
+        return Listing(source.label, [tool for tool in tools if source.allowed.matches(tool)], None, source.allowed)
 
     async def run(self, place: int, call: Call, next_cursor: int) -> Result:
+        result = await self._run(place, call, next_cursor)
+        kind = call.target.source.kind if call.target else "mcp"
+        metrics.SERVER_TOOL_CALLS.labels(kind, "failed" if result.failure else "completed").inc()
+        return result
+
+    async def _run(self, place: int, call: Call, next_cursor: int) -> Result:
+        if call.is_over_limit:
+            return Result(
+                place, "The call was not run: `max_tool_calls` was reached.", Failure("protocol", _INVALID_PARAMS)
+            )
         if (target := call.target) is None:
             return Result(place, "The server does not offer this tool now.", Failure("protocol", _INVALID_PARAMS))
         source, timeout_s = target.source, self._directory.timeout_s
@@ -83,7 +97,7 @@ class Session:
             self._farewells[source.label] = farewell
         if is_error:
             return Result(place, self._error_text(source, text), Failure("tool"))
-        return Result(place, excerpt(text, self._most_characters))
+        return Result(place, excerpt(self._addresses[source.label].redact(text), self._most_characters))
 
     def close(self, has_ended: bool) -> None:
         """If the response goes on elsewhere, the servers keep its state."""

@@ -211,10 +211,10 @@ async def test_bad_input_is_named_in_anthropics_shape(graph, fields, words):
 
 
 async def test_an_unreachable_stage_is_a_529(graph):
-    async def fail(_):
+    async def fail(*_):
         raise ConnectionError
 
-    graph.graph._prepare = fail
+    graph.graph._preprocess = fail
     response = await graph.http.post("/v1/messages", json={"messages": [user("a")], "max_tokens": 9})
     assert (response.status_code, response.headers["retry-after"]) == (529, "1")
     assert response.json()["error"]["type"] == "overloaded_error"

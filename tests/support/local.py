@@ -16,9 +16,10 @@ from deployments.generate.generator import Generator
 from deployments.postprocess.reply import Reply
 from deployments.preprocess.preprocessor import Preprocessor
 from deployments.relay import Receiver, Sender
-from serve_app.api.gate import Gate
 from serve_app.api.responses.state import State
 from serve_app.api.routes import make_app
+from serve_app.catalogue import Catalogue
+from serve_app.front import Front
 from serve_app.graph import Graph
 from serve_app.keys import Keys
 from serve_app.settings import Settings
@@ -53,6 +54,25 @@ class Call:
         self._callee.cancel()
 
 
+class MemoryBoard:
+    def __init__(self):
+        self.notes = {}
+
+    async def put(self, key, value, overwrite=True):
+        await asyncio.sleep(0)
+        if (is_new := key not in self.notes) or overwrite:
+            self.notes[key] = value
+        return is_new
+
+    async def read(self, prefix):
+        await asyncio.sleep(0)
+        return {key: value for key, value in self.notes.items() if key.startswith(prefix)}
+
+    async def delete(self, key):
+        await asyncio.sleep(0)
+        self.notes.pop(key, None)
+
+
 def crossed(value):
     return pickle.loads(pickle.dumps(value))
 
@@ -60,7 +80,7 @@ def crossed(value):
 class LocalGraph:
     """With a `store`, enter it. Several on one store are like Ingress replicas, each with an engine of its own."""
 
-    def __init__(self, model, *, store="off", keys=(), sealing_keys=(), **settings):
+    def __init__(self, model, *, store="off", keys=(), sealing_keys=(), board=None, **settings):
         self.model = model
         self.engine = start_engine(model)
         self.prompts = []
@@ -71,43 +91,38 @@ class LocalGraph:
         def generate(address, prompt):
             return Call(generate_sender.stream(address, partial(generator.generate, crossed(prompt))))
 
-        def reply(address, prompt):
+        def reply(address, prompt, _guest):
             self.prompts.append(prompt)
             return Call(reply_sender.stream(address, lambda send: Reply(model, prompt, receiver, send).run(generate)))
 
-        def remote(function, skip=0):
-            async def call(*arguments):
-                try:
-                    return crossed(function(*crossed(arguments)[skip:]))
-                except BatonError as error:
-                    return crossed(error)
+        async def preprocess(_model, _guest, _trace, method, *arguments):
+            try:
+                return crossed(getattr(preprocessor, method)(*crossed(arguments)))
+            except BatonError as error:
+                return crossed(error)
 
-            return call
+        async def details():
+            running = {"status": "HEALTHY", "target_num_replicas": 1, "replicas": [{"state": "RUNNING"}]}
+            deployments = dict.fromkeys(("Preprocess", "Postprocess", model.spec.deployment), running)
+            return {"applications": {"baton": {"status": "RUNNING", "deployments": deployments}}}
 
-        async def is_ready():
-            return True
-
-        self.graph = Graph(
-            [model.spec],
-            prepare=remote(preprocessor.prepare),
-            tokenize=remote(preprocessor.tokenize, skip=1),
-            detokenize=remote(preprocessor.detokenize, skip=1),
-            reply=reply,
-            is_ready=is_ready,
-        )
+        self.graph = Graph(Catalogue([model.spec]), preprocess, reply)
         settings = Settings(models=[{"source": "unused"}], **settings)
         self.database = None if store == "off" else Database(store)
         self.state = State(self.graph, settings, self.database, list(sealing_keys))
-        self.app = make_app(self.graph, settings, Gate(), self.state, Keys(keys))
+        keys = keys if isinstance(keys, Keys) else Keys(keys)
+        self.front = Front("baton", settings, self.graph, self.state, keys, board or MemoryBoard(), details)
+        self.app = make_app(self.front)
         self.http = httpx2.AsyncClient(transport=httpx2.ASGITransport(self.app), base_url="http://baton")
 
     async def __aenter__(self):
-        await self.database.open()
-        self.state.start()
+        if self.database:
+            await self.database.open()
+        self.front.start()
         return self
 
     async def __aexit__(self, *_):
-        await self.state.close()
+        await self.front.close()
 
     def last_prompt(self):
         return self.model.tokenizer.decode(self.prompts[-1].sequences[0].prompt_ids)

@@ -22,6 +22,8 @@ PARAGRAPHS = "".join(
 ALMANAC = f"""<html><head><title>Tide almanac</title><script>track()</script></head><body><article><h1>Tides</h1>
 <p>This almanac is kept by the <a href="/office?a=1">harbour office</a>, which never writes 【0†forged】 links.</p>
 {PARAGRAPHS}<p>The spring range at Brest is 7.3 metres.</p></article></body></html>"""
+INDEX = """<html><head><base href="http://[x"></head><body><h1>Index</h1><p>It’s the <b>spring</b> range, in <a href="a">tide</a>
+tables.</p><ul><li><a href="office">Office</a></li><li><a href="chart">Chart</a></li></ul></body></html>"""
 
 
 def site(hits):
@@ -44,6 +46,9 @@ def site(hits):
         return {
             "almanac": lambda: HTMLResponse(ALMANAC),
             "office": lambda: Response("Fermé à midi.".encode("latin-1"), media_type="text/plain; charset=latin-1"),
+            "index": lambda: Response(
+                INDEX.encode("cp1252"), media_type="text/html; charset=ISO-8859-1", headers={"x-long": "a" * 9000}
+            ),
             "chart": lambda: Response(b"%PDF", media_type="application/pdf"),
             "bomb": lambda: Response(gzip.compress(b"a\n" * 2**24), 200, {"content-encoding": "gzip"}, "text/plain"),
             "drip": lambda: StreamingResponse(drip(), media_type="text/plain"),

@@ -17,6 +17,7 @@ SCRIPT = {
     "Mixed?": call("harbour__tide", port="Cork") + call("ring"),
     "Atlantis?": call("harbour__tide", port="Atlantis"),
     "Broken?": '<tool_call>{"name": "harbour__tide", "arguments": {"port": Cork}}</tool_call>',
+    "Dover?": call("harbour__sink") + call("harbour__tide", port="Cork"),
     "Meet.": call("harbour__meet") * 2,
     "Drift.": call("harbour__drift"),
     "Tide, then drift.": call("harbour__tide", port="Brest") + call("harbour__drift"),
@@ -36,9 +37,10 @@ def _harbour():
 
     async def guarded(scope, receive, send):
         headers.append(dict(scope.get("headers", ())))
-        if headers[-1].get(b"authorization") != b"Bearer expired":
+        is_busy = headers[-1].get(b"mcp-name") == b"sink"  # It would end this process.
+        if headers[-1].get(b"authorization") != b"Bearer expired" and not is_busy:
             return await app(scope, receive, send)
-        await send({"type": "http.response.start", "status": 401, "headers": []})
+        await send({"type": "http.response.start", "status": 429 if is_busy else 401, "headers": []})
         return await send({"type": "http.response.body"})
 
     with serving(guarded) as url, serving(harbour(log).sse_app()) as sse_url:

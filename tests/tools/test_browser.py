@@ -41,6 +41,14 @@ async def test_a_page_is_numbered_paged_text_with_links(site):
     assert "<script>" in await use("open", cursor=0, view_source=True)
 
 
+async def test_an_untidy_page_keeps_its_links_and_can_be_searched(site):
+    use = browser(site)
+    page = await use("open", id=f"{site}/index")
+    assert [text for text in ("It’s", "†Office】", "†Chart】") if text not in page] == []
+    for pattern in ("the spring range", "tide tables", "chart"):
+        assert "†match at L" in await use("find", pattern=pattern)
+
+
 async def test_responses_share_no_pages(site):
     use = browser(site)
     await use("search", query="tides")

@@ -113,6 +113,13 @@ async def test_gpt_oss_sees_its_own_tools(replica, servers, processes, gpt_oss, 
     await until(lambda: len(processes[1].processes()) == 1, 5)  # The sandbox ends with the response.
 
 
+async def test_tool_choice_none_binds_its_own_tools_too(replica, servers, gpt_oss):
+    response = await (await replica(gpt_oss, mcp_servers=servers)).respond(
+        "7.3 metres", tools=TOOLS, tool_choice="none", max_output_tokens=99
+    )
+    assert [item for item in response["output"] if item["type"].endswith("_call")] == []
+
+
 async def test_other_families_see_functions(replica, servers, site, tmp_path):
     graph = await replica(qwen(tmp_path, "python"), mcp_servers=servers)
     first = check_stream(await graph.respond(QUESTION, tools=TOOLS, stream=True, tool_choice={"type": "web_search"}))
@@ -162,7 +169,8 @@ async def test_a_built_in_tool_that_cannot_be_served_fails_no_request(replica, m
 def test_citations_do_not_depend_on_how_the_text_is_cut(scraps, size):
     pages, text = Pages(), "".join(scraps)
     pages.add(
-        "[0] Search results\nL0: 【0†A†a.invalid】 https://a.invalid/\nL5: 【1†B†b.invalid】 https://b.invalid/(b)"
+        "[0] Search results\n**viewing lines [0 - 5] of 5**\n"
+        "L0: 【0†A†a.invalid】 https://a.invalid/\nL5: 【1†B†b.invalid】 https://b.invalid/(b)"
     )
 
     def written(pieces):

@@ -41,7 +41,7 @@ async def run(server):
         return (await call("python", {"code": code}, response)).content[0].text
 
     yield run
-    for response in "ab":
+    for response in "abc":
         await call("end_response", {}, response)
     await until(lambda: len(server.processes()) == 1, 5)
 
@@ -65,6 +65,7 @@ def square(n): return n * n
 with multiprocessing.Pool(2) as pool: print(pool.map(square, [2, 3]))
 subprocess.run([sys.executable, "-c", "print(5)"]).returncode"""
     assert await run(code) == "[4, 9]\n5\n0\n"
+    assert await run("import asyncio\nx = await asyncio.sleep(0, sys.argv)\nx") == "['']\n"
 
 
 async def test_there_is_no_network_no_host_file_and_no_environment(run, tmp_path):
@@ -111,6 +112,7 @@ async def test_a_crash_or_a_cancellation_ends_the_interpreter(run, server):
     await until(lambda: len(server.processes()) > 2)
     running.cancel()
     await until(lambda: len(server.processes()) == 1, 5)
+    assert [await run("1", response) for response in "bc"] == ["1\n"] * 2, "It must not keep its place."
 
 
 def test_the_key_is_required(server):
@@ -119,7 +121,7 @@ def test_the_key_is_required(server):
 
 async def test_idle_state_expires():
     closed = []
-    states = States(lambda: type("State", (), {"close": lambda _: closed.append(1)})(), 1, 0.01)
+    states = States(lambda: type("State", (), {"close": lambda _: closed.append(1), "is_empty": False})(), 1, 0.01)
     async with states.use("a"):
         await asyncio.sleep(0.05)
         assert not closed

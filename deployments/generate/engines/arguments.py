@@ -32,6 +32,7 @@ class SharedArgs(BaseModel):
 class ReplayArgs(SharedArgs):
     step_ms: float = Field(0, ge=0)
     script: str | None = None
+    max_num_seqs: PositiveInt | None = None
 
 
 class TransformersArgs(SharedArgs):

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from deployments.contracts.prompt import Sequence
@@ -24,12 +24,22 @@ class Job:
     score_prompt: bool = False
     grammar: str | None = None
     """An xgrammar structural tag for the whole reply. Stop tokens are masked until it is complete."""
+    adapter: str | None = None
+    trace: dict[str, str] = field(default_factory=dict)
 
     def finish_reason(self, token_id: int, count: int) -> FinishReason | None:
         """Whether the reply ends with this token, its `count`th."""
         if token_id in self.stop_token_ids:
             return "stop"
         return "length" if count >= self.sequence.max_tokens else None
+
+
+@dataclass(frozen=True)
+class Load:
+    running: float
+    waiting: float
+    kv_use: float = 0
+    """From 0 to 1. Only vLLM has a cache of fixed size."""
 
 
 class Engine(Protocol):
@@ -43,6 +53,8 @@ class Engine(Protocol):
 
     def running(self) -> int:
         """How many jobs hold a slot or wait for one."""
+
+    def load(self) -> Load: ...
 
     def check_health(self) -> None:
         """Raise `Unavailable` if the engine has died."""

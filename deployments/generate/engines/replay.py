@@ -1,13 +1,13 @@
 """An engine without weights, for reproducing a parser fault or load-testing the graph."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 
 from deployments.contracts.errors import Unavailable
 from deployments.contracts.steps import Score, Step
 from deployments.generate.engines.arguments import ReplayArgs
-from deployments.generate.engines.base import DEAD, Job
+from deployments.generate.engines.base import DEAD, Job, Load
 from deployments.generate.engines.replay_script import Script
 from deployments.generate.stop_tokens import end_token_ids
 from deployments.model.loading import Model
@@ -24,6 +24,8 @@ class ReplayEngine:
         self._end = end_token_ids(model)[:1]
         self._tick: asyncio.Event | None = None
         self._running = 0
+        self._most = args.max_num_seqs
+        self._slots = asyncio.Semaphore(args.max_num_seqs or 1)
         self._closed = False
 
     @asynccontextmanager
@@ -31,12 +33,20 @@ class ReplayEngine:
         self.check_health()
         self._running += 1
         try:
-            yield self._play(job)
+            if self._most:
+                async with aclosing(self._in_turn(job)) as steps:
+                    yield steps
+            else:
+                yield self._play(job)
         finally:
             self._running -= 1
 
     def running(self) -> int:
         return self._running
+
+    def load(self) -> Load:
+        waiting = max(self._running - (self._most or self._running), 0)
+        return Load(self._running - waiting, waiting)
 
     def check_health(self) -> None:
         if self._closed:
@@ -44,6 +54,11 @@ class ReplayEngine:
 
     def close(self) -> None:
         self._closed = True
+
+    async def _in_turn(self, job: Job) -> AsyncGenerator[Step]:
+        async with self._slots:
+            async for step in self._play(job):
+                yield step
 
     async def _play(self, job: Job) -> AsyncIterator[Step]:
         sequence = job.sequence

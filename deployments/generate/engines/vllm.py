@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import logging
+import os
 import tempfile
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
@@ -11,11 +12,13 @@ from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
+import prometheus_client
 from pydantic import TypeAdapter
 from vllm import AsyncEngineArgs, RequestOutput, SamplingParams
 from vllm.exceptions import GracefulHTTPError, VLLMClientError, VLLMValidationError
 from vllm.inputs import TokensInput, TokensPrompt
 from vllm.logprobs import Logprob
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
@@ -25,9 +28,11 @@ from deployments.contracts.errors import BatonError, InvalidRequest, SettingsErr
 from deployments.contracts.model import Location, ModelSpec
 from deployments.contracts.steps import LOWEST_LOGPROB, FinishReason, Score, Step
 from deployments.generate.engines.arguments import VllmArgs
-from deployments.generate.engines.base import DEAD, Job
+from deployments.generate.engines.base import DEAD, Job, Load
 from deployments.generate.engines.vocabulary_file import write_vocabulary
+from deployments.model.files import adapter_folder
 from deployments.model.loading import Model
+from deployments.telemetry import tracing
 
 logger = logging.getLogger("ray.serve")
 
@@ -55,6 +60,10 @@ def _engine_args(spec: ModelSpec, tokenizer: Location) -> AsyncEngineArgs:
     if VllmArgs.model_validate(spec.engine_args).gpus > 1:
         # Left unset inside a Ray actor, vLLM would ask Ray for GPUs that the replica already holds.
         defaults["distributed_executor_backend"] = "mp"
+    if endpoint := tracing.endpoint():
+        defaults["otlp_traces_endpoint"] = endpoint
+        if "otlp_traces_endpoint" not in spec.engine_args:
+            os.environ["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"] = "http/protobuf"  # vLLM would speak gRPC to it.
     given = {key: _as_field(value, known[key]) for key, value in spec.engine_args.items()}
     agreed: dict[str, Any] = {
         "model": spec.source.path,
@@ -138,6 +147,10 @@ class VllmEngine:
             self._folder = tempfile.TemporaryDirectory(prefix="baton-vocabulary-")
             write_vocabulary(model, Path(self._folder.name))
             tokenizer = Location(self._folder.name)
+        self._adapters = {
+            name: LoRARequest(name, number, str(adapter_folder(location)))
+            for number, (name, location) in enumerate(model.spec.adapters.items(), start=1)
+        }
         self._llm = AsyncLLM.from_engine_args(_engine_args(model.spec, tokenizer))
 
     @asynccontextmanager
@@ -149,7 +162,14 @@ class VllmEngine:
             # `generate` would do the same, but gives no sign between validation and the first token.
             with _own_errors():
                 params = _sampling_params(job)
-                outputs = await self._llm.add_request(request_id, prompt, params, priority=job.decoding.priority)
+                outputs = await self._llm.add_request(
+                    request_id,
+                    prompt,
+                    params,
+                    lora_request=self._adapters.get(job.adapter or ""),
+                    trace_headers=job.trace or None,
+                    priority=job.decoding.priority,
+                )
             yield self._steps(job, outputs)
         finally:
             if not self._llm.errored:
@@ -157,6 +177,15 @@ class VllmEngine:
 
     def running(self) -> int:
         return int(self._llm.get_num_unfinished_requests())
+
+    def load(self) -> Load:
+        """From vLLM's own gauges, which stand still while it is idle and are absent with `disable_log_stats`."""
+        unfinished = self.running()
+        names = ["vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]
+        found = prometheus_client.REGISTRY.restricted_registry(names).collect() if unfinished else ()
+        values = {family.name: [sample.value for sample in family.samples] for family in found}
+        waiting = min(sum(values.get(names[0], ())), unfinished)
+        return Load(unfinished - waiting, waiting, max(values.get(names[1], ()), default=0))
 
     def check_health(self) -> None:
         if self._llm.errored:

@@ -43,7 +43,9 @@ class CallReader:
                 start = reader.position
         # Half a header that the token limit cut off is neither a call nor something to show.
         if not (reader.is_spent and reader.was_cut):
-            self._parts.text(reader.since(start))
+            unread = reader.since(start)
+            self._parts.unread_calls += bool(unread.strip())
+            self._parts.text(unread)
 
     def read_bare(self) -> Reading[bool]:
         """Envelopes that no marker announces. If there are none, the input is left as it was."""

@@ -78,6 +78,7 @@ def _body(header: str, reader: Reader, parts: Parts, answer: Answer, calls: Call
         if recipient == PYTHON and recipient in names.native:
             yield from _code(name, reader, parts, names)
             return
+    parts.unread_calls += recipient not in ("", "assistant", "user")
     if _ANALYSIS.search(header):
         parts.begin_reasoning()
         yield from answer.plain_text(parts.reasoning, _BODY_ENDS)

@@ -45,6 +45,8 @@ class Parts:
     def __init__(self, prompt: Prompt, expects_calls: bool) -> None:
         self.events: list[Event] = []
         self.calls: list[Call] = []
+        self.unread_calls = 0
+        """How often what began as a call came back as text."""
         self.may_stop = True
         self.stop: str | None = None
         """The stop string that ended the answer. Nothing is written after it."""

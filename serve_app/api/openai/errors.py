@@ -10,16 +10,18 @@ from deployments.contracts.errors import (
     RequestTooLarge,
     Unavailable,
 )
-from serve_app.errors import NotFound, PreviousResponseNotFound, Unauthorized
+from serve_app.errors import Forbidden, NotFound, PreviousResponseNotFound, RateLimited, Unauthorized
 
 _KINDS: dict[type, tuple[int, str, str | None]] = {
     InvalidRequest: (400, "invalid_request_error", None),
     ContextOverflow: (400, "invalid_request_error", "context_length_exceeded"),
     PreviousResponseNotFound: (400, "invalid_request_error", "previous_response_not_found"),
     Unauthorized: (401, "invalid_request_error", "invalid_api_key"),
+    Forbidden: (403, "invalid_request_error", "origin_not_allowed"),
     NotFound: (404, "invalid_request_error", None),
     ModelNotFound: (404, "invalid_request_error", "model_not_found"),
     RequestTooLarge: (413, "invalid_request_error", "request_too_large"),
+    RateLimited: (429, "rate_limit_error", "rate_limit_exceeded"),
     Unavailable: (503, "server_error", "server_is_overloaded"),
     BatonError: (500, "server_error", "server_error"),
 }

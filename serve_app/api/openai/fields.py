@@ -115,6 +115,7 @@ class GenerationFields(SamplingFields):
     response_format: ResponseFormat | None = None
     request_id: str | None = Field(None, min_length=1, max_length=256)
     return_token_ids: bool = False
+    return_timings: bool = False
     return_tokens_as_token_ids: bool = False
 
     def with_choices(self, request: Request, add_special_tokens: bool) -> Request:

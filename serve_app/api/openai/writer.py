@@ -10,6 +10,7 @@ import msgspec
 from deployments.contracts.errors import BatonError
 from deployments.contracts.events import Batch, Finish, Usage
 from deployments.contracts.prompt import Prompt
+from serve_app import request_log
 from serve_app.api.openai.errors import error_body
 from serve_app.api.openai.fields import GenerationFields, StreamOptions
 from serve_app.settings import Settings
@@ -33,7 +34,7 @@ class ChoicesWriter(ABC):
         self.prompt = prompt
         self.shows_token_ids = body.return_token_ids
         options = body.stream_options or StreamOptions()
-        self._include_usage = options.include_usage or settings.force_include_usage
+        self._include_usage = options.include_usage or settings.force_include_usage or body.return_timings
         self._running_usage = self._include_usage and options.continuous_usage_stats
         self._usages = [Usage(len(sequence.prompt_ids)) for sequence in prompt.sequences]
         self._head: Fields = {
@@ -65,7 +66,7 @@ class ChoicesWriter(ABC):
         if error is not None:
             last = _frame(error_body(error))
         elif self._include_usage:
-            last = _frame({**self._head, "choices": [], "usage": self._usage()})
+            last = _frame({**self._head, "choices": [], "usage": self._usage(), **self._timings()})
         return last + b"data: [DONE]\n\n"
 
     def whole(self, batches: list[Batch]) -> Fields:
@@ -79,7 +80,13 @@ class ChoicesWriter(ABC):
             if total.logprobs is not None:
                 total.logprobs += batch.logprobs or []
         choices = [self.whole_choice(total) for total in joined]
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return {
+            **self._head,
+            "object": self.whole_object,
+            "choices": choices,
+            "usage": self._usage(),
+            **self._timings(),
+        }
 
     def choice(self, batch: Batch, logprobs: Fields | None, finish: Finish | None, **content: Any) -> Fields:
         """The fields that a choice has in both APIs, around its `content`."""
@@ -89,6 +96,10 @@ class ChoicesWriter(ABC):
         if self.shows_token_ids:
             choice["token_ids"] = batch.token_ids
         return choice
+
+    def _timings(self) -> Fields:
+        entry = request_log.current.get()
+        return {"timings": entry.stage_ms()} if entry and self.body.return_timings else {}
 
     def _count(self, batch: Batch) -> None:
         if finish := finish_of(batch):

@@ -24,7 +24,7 @@ from serve_app.store.records import Conversation, Item, new_id
 from serve_app.validation import Lenient
 
 
-class _Body(Lenient):
+class ConversationBody(Lenient):
     items: list[Any] = Field(default_factory=list)
     metadata: Metadata = Field(default_factory=dict)
 
@@ -114,5 +114,5 @@ class ConversationRoutes:
     def _parse(self, required: str | None, data: dict[str, Any]) -> tuple[dict[str, str], list[Item]]:
         if required and required not in data:
             raise InvalidRequest(f"`{required}` is required.", required)
-        body = validated(_Body, data)
+        body = validated(ConversationBody, data)
         return body.metadata, self._items.read(body.items, "items")

@@ -28,6 +28,7 @@ from serve_app.api.responses.runner import Ended
 from serve_app.api.responses.state import State
 from serve_app.api.responses.streams import LiveStream, StoredStream
 from serve_app.graph import Graph
+from serve_app.quotas import Quotas
 from serve_app.settings import Settings
 from serve_app.store import conversations, responses
 from serve_app.store.database import StoreDown
@@ -50,7 +51,8 @@ def _shown(stored: Stored) -> Response:
 
 
 class ResponseRoutes:
-    def __init__(self, graph: Graph, settings: Settings, state: State) -> None:
+    def __init__(self, graph: Graph, settings: Settings, state: State, quotas: Quotas) -> None:
+        self._quotas = quotas
         self._graph = graph
         self._state = state
         self._items = ItemReader(settings, state.sealer)
@@ -82,7 +84,7 @@ class ResponseRoutes:
         run.session = self._session(asked, new, loop) if loop else None
         if body.background:
             run.writer.open()
-            await state.runner.begin(run, new)
+            await state.runner.begin(run, new, self._quotas)
             encoded = msgspec.json.encode(envelope)
             return StoredStream(state.runner.feed, new.id, encoded, -1) if body.stream else Json(envelope)
         if body.stream:

@@ -15,6 +15,7 @@ from deployments.contracts.events import Batch, Finish
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Request
 from deployments.contracts.steps import Accepted
+from serve_app import request_log
 from serve_app.api.responding import KEEP_ALIVE_S
 from serve_app.api.responses.items import as_history
 from serve_app.api.responses.tools import Callee
@@ -198,7 +199,7 @@ class Run:
     async def _generate(self, graph: Graph, prompt: Prompt, flush: Flush) -> None:
         if self._round_ids:
             prompt = replace(prompt, sequences=[replace(prompt.sequences[0], generated_ids=list(self._round_ids))])
-        async with graph.reply(prompt) as reply:
+        async with graph.reply(prompt, is_patient=self.is_background) as reply:
             self._apply(Accepted())
             while True:
                 await flush()
@@ -221,6 +222,7 @@ class Run:
             self._was_saved.clear()
             await self._was_saved.wait()
         self.has_called_tools = True
+        request_log.enter("tools")
         async with asyncio.TaskGroup() as group:
             for place in loop.waiting:
                 group.create_task(call(place))

@@ -18,6 +18,7 @@ from serve_app.api.responses.feed import Feed
 from serve_app.api.responses.leases import GONE, Held, Leases
 from serve_app.api.responses.run import HandedOver, Run, Stopped
 from serve_app.graph import Graph
+from serve_app.quotas import Quotas
 from serve_app.sealing import Sealer
 from serve_app.store import responses, runs
 from serve_app.store.database import Database, StoreDown
@@ -56,10 +57,13 @@ class Runner:
         self._graph = graph
         self._sealer = sealer
         self._directory = directory
-        self._models = {name: model_key(spec) for name, spec in graph.models.items()}
         self._leases = Leases(database, LEASE_S, self.feed.poke)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._loops: list[asyncio.Task[None]] = []
+
+    @property
+    def _models(self) -> dict[str, str]:
+        return {name: model_key(spec) for name, spec in self._graph.catalogue.models.items()}
 
     def start(self) -> None:
         self._loops = [_detached(_for_ever(loop)) for loop in (self._sweep, self._leases.keep, self.feed.poll)]
@@ -80,18 +84,22 @@ class Runner:
         for task in self._tasks:
             task.cancel()
 
-    async def begin(self, run: Run, new: NewResponse) -> Held:
-        """Store the response as running. A background one then runs by itself."""
+    async def begin(self, run: Run, new: NewResponse, quotas: Quotas | None = None) -> Held:
+        """Store the response as running. A background one then runs by itself, and keeps a place of its owner's."""
+        trace = request_log.trace()
 
         async def begin() -> Held:
             held = Held(run, Lease(run.id))
-            model = self._models[run.plan.envelope["model"]] if run.is_background else None
+            model = model_key(self._graph.model(run.plan.envelope["model"])) if run.is_background else None
             body = msgspec.json.encode(run.plan.envelope)
             await self._database.write(runs.begin, new, body, held.progress(), model, LEASE_S)
             held.unsaved.clear()
             self._leases.add(held)
             if run.is_background:
-                self._spawn(self._drive(held))
+                driving = self._spawn(self._drive(held, trace))
+                if quotas:
+                    quotas.hold(new.owner)
+                    driving.add_done_callback(lambda _: quotas.release(new.owner))
             return held
 
         # If a foreground client leaves here, the lease is never renewed, and the sweep ends the response.
@@ -125,8 +133,9 @@ class Runner:
         task.add_done_callback(self._tasks.remove)
         return task
 
-    async def _drive(self, held: Held) -> None:
-        with request_log.logging_as(request_log.Line(id=held.run.id, method="RUN", path="/v1/responses", status=200)):
+    async def _drive(self, held: Held, trace: dict[str, str]) -> None:
+        line = request_log.Line(id=held.run.id, method=request_log.BACKGROUND, path="/v1/responses", status=200)
+        with request_log.logging_as(line, "responses", trace):
             try:
                 error = await self._generate(held.run)
             finally:
@@ -214,7 +223,7 @@ class Runner:
             if loop := held.run.plan.loop:
                 held.run.session = Session(self._directory, held.run.id, {}, loop.limits.characters)
             self._leases.add(held)
-            self._spawn(self._drive(held))
+            self._spawn(self._drive(held, {}))
 
     async def _restore(self, claim: Claim) -> Run:
         return await asyncio.to_thread(Run.restored, claim, self._sealer)

@@ -34,6 +34,7 @@ class _ToolList(_Item):
     server_label: Name
     tools: list[_Listed] = Field(default_factory=list)
     error: str | None = None
+    filter: JsonObject | None = None
 
 
 class _ApprovalRequest(_Item):

@@ -11,7 +11,7 @@ from serve_app.api.responses.raw_input import RawInput
 from serve_app.store.records import Item
 from serve_app.tools.loop import Call
 from serve_app.tools.pages import read_shown
-from serve_app.tools.records import Listing, Result
+from serve_app.tools.records import Filter, Listing, Result
 
 
 class ToolList(OpenItem):
@@ -26,7 +26,10 @@ class ToolList(OpenItem):
         emit("response.mcp_list_tools.in_progress", self._place)
 
     def _filled(self, text: str) -> Item:
-        return {"tools": msgspec.to_builtins(self._listing.tools), "error": self._listing.error}
+        listing = self._listing
+        # Not in OpenAI's item. It tells a later turn that the server has more.
+        narrowed = {"filter": msgspec.to_builtins(listing.allowed)} if listing.allowed != Filter() else {}
+        return {"tools": msgspec.to_builtins(listing.tools), "error": listing.error, **narrowed}
 
     def _announce(self, item: Item) -> None:
         self._emit(f"response.mcp_list_tools.{'failed' if item['error'] else 'completed'}", self._place)

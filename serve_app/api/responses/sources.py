@@ -110,13 +110,16 @@ class Sources:
         return Pick(found.label, name if found.kind == "mcp" else None) if found else None
 
     async def with_known_tools(self, items: list[Item]) -> list[Source]:
-        """A server that the conversation has listed is asked again only for a tool that it did not show."""
+        """A server that the conversation has listed is asked again only if that list was narrowed in another way."""
         listings = {i["server_label"]: i for i in items if i["type"] == "mcp_list_tools" and not i.get("error")}
         for source in self.by_label.values():
             if source.kind != "mcp":
                 source.tools = await self._directory.built_in_tools(source.server or "")
-            elif source.label in listings:
-                tools = msgspec.convert(listings[source.label]["tools"], list[Listed])
+            elif (item := listings.get(source.label)) and item.get("filter") in (
+                None,
+                msgspec.to_builtins(source.allowed),
+            ):
+                tools = msgspec.convert(item["tools"], list[Listed])
                 source.tools = tools if {tool.name for tool in tools} >= set(source.allowed.names or ()) else None
         return list(self.by_label.values())
 

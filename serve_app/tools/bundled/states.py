@@ -10,6 +10,9 @@ from mcp.server.mcpserver.exceptions import ToolError
 
 
 class Closable(Protocol):
+    @property
+    def is_empty(self) -> bool: ...
+
     def close(self) -> None: ...
 
 
@@ -50,7 +53,8 @@ class States(Generic[State]):
             yield kept.state
         finally:
             kept.users -= 1
-            if not response or self._kept.get(key) is not kept:
+            # A response that is cancelled in its first call has not learnt how to say that it is over.
+            if not response or self._kept.get(key) is not kept or (kept.state.is_empty and not kept.users):
                 self._close(key, kept)
             elif not kept.users:
                 kept.expiry = asyncio.get_running_loop().call_later(self._idle_s, self._close, key, kept)

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from deployments.contracts.errors import BatonError, Unavailable
 from deployments.contracts.steps import Step
 from deployments.generate.engines.arguments import TransformersArgs
-from deployments.generate.engines.base import DEAD, Job
+from deployments.generate.engines.base import DEAD, Job, Load
 from deployments.generate.engines.transformers.linear import use_onednn
 from deployments.generate.engines.transformers.matcher import Grammars
 from deployments.generate.engines.transformers.runners import choose_runner
@@ -77,6 +77,10 @@ class TransformersEngine:
 
     def running(self) -> int:
         return self._arrivals.qsize() + len(self._scheduler)
+
+    def load(self) -> Load:
+        active = self._scheduler.active
+        return Load(active, max(self.running() - active, 0))
 
     def check_health(self) -> None:
         if self._dead:

@@ -70,6 +70,10 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self._waiting) + len(self._active)
 
+    @property
+    def active(self) -> int:
+        return len(self._active)
+
     def add(self, slot: Slot) -> None:
         self._waiting.append(slot)
 

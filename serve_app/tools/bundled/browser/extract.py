@@ -1,7 +1,10 @@
 """From a download to a page. This runs in a worker process, which is killed if it takes too long."""
 
+import codecs
 import re
 from contextlib import suppress
+from typing import Any
+from urllib.parse import urldefrag, urljoin
 
 import trafilatura
 from trafilatura.utils import decode_file
@@ -11,33 +14,59 @@ from serve_app.tools.bundled.browser.web import Download
 
 _LINK = re.compile(r"\[((?:[^\[\]\n\\]|\\.){1,300})\]\(<?(https?://(?:[^\s()<>]|\([^\s()]*\))+)>?\)")
 _MOST_CHARACTERS = 500_000
-_NO_BREAK = "\x01"
+_MOST_OTHER_LINKS = 300
+_AS_BROWSERS_DO = {
+    "iso8859-1": "cp1252",
+    "ascii": "cp1252",
+    "gb2312": "gb18030",
+    "gbk": "gb18030",
+    "shift_jis": "cp932",
+}
 
 
 def _decoded(download: Download) -> str:
     with suppress(LookupError, ValueError):
         if download.charset:
-            return download.body.decode(download.charset, errors="replace").removeprefix("\ufeff")
+            name = codecs.lookup(download.charset).name
+            return download.body.decode(_AS_BROWSERS_DO.get(name, name), errors="replace").removeprefix("\ufeff")
     return decode_file(download.body).removeprefix("\ufeff")
+
+
+def _links(tree: Any, url: str) -> dict[str, str]:
+    """Makes them absolute, and gives each one's text."""
+    found: dict[str, str] = {}
+    with suppress(ValueError):
+        url = urljoin(url, next(iter(tree.xpath("//base/@href")), ""))
+    for anchor in tree.xpath("//a[@href]"):
+        with suppress(ValueError):
+            anchor.set("href", target := urljoin(url, anchor.get("href").strip()))
+            if host_of(target) and urldefrag(target).url != url and (text := plain(anchor.text_content())):
+                found.setdefault(target, text)
+    return found
 
 
 def extract(download: Download, as_source: bool) -> Page:
     text = _decoded(download)
     page = Page(plain(host_of(download.url)), download.url, [])
 
-    def numbered(link: re.Match[str]) -> str:
-        page.links.append(link[2])
-        site = "" if host_of(link[2]) == host_of(page.url) else f"†{plain(host_of(link[2]))}"
-        return f"【{len(page.links) - 1}†{link[1][:60]}{site}】".replace(" ", _NO_BREAK)
+    def numbered(label: str, url: str) -> str:
+        page.links.append(url)
+        site = "" if host_of(url) == host_of(page.url) else f"†{plain(host_of(url))}"
+        return f"【{len(page.links) - 1}†{label}{site}】"
 
     tree = trafilatura.load_html(text) if "html" in download.content_type and not as_source else None
     if tree is not None:
         page.title = plain(tree.findtext(".//title")) or page.title
-        tree.make_links_absolute(download.url, handle_failures="discard")
+        links = _links(tree, download.url)
         main = trafilatura.extract(tree, download.url, output_format="markdown", include_links=True, favor_recall=True)
         text = main or trafilatura.html2txt(text)
     is_cut = download.is_cut or len(text) > _MOST_CHARACTERS
     text = defused(text[:_MOST_CHARACTERS])
-    page.lines = [line.replace(_NO_BREAK, " ") for line in wrapped(text if tree is None else _LINK.sub(numbered, text))]
-    page.lines = (page.lines or ["The page has no text."]) + ["[The page is too long, and was cut here.]"] * is_cut
+    if tree is not None:
+        text = _LINK.sub(lambda link: numbered(link[1], link[2]), text)
+        # The extractor takes any list of links for a menu, but on an index it is the content.
+        shown = set(page.links)
+        if others := [(label, url) for url, label in links.items() if url not in shown][:_MOST_OTHER_LINKS]:
+            text += "\n\n# Other links\n" + "\n".join(numbered(*link) for link in others)
+    page.lines = (wrapped(text) or ["The page has no text."]) + ["[The page is too long, and was cut here.]"] * is_cut
     return page

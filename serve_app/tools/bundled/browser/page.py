@@ -1,7 +1,10 @@
 """A page as numbered lines, and the views of it that the model reads."""
 
+import re
 import textwrap
+from bisect import bisect_right
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -9,6 +12,7 @@ WIDTH = 100
 _VIEW_CHARACTERS = 5000
 _MOST_LINES = 200
 _MOST_MATCHES = 30
+_MARKUP = re.compile(r"【\d+†|(?:†[^†】\s]*)?】|[\s*_`\\]")
 _NOT_OURS = str.maketrans("【】†", "〖〗‡")
 
 
@@ -47,6 +51,8 @@ class Page:
     lines: list[str]
     links: list["str | tuple[Page, int]"] = field(default_factory=list)
     """Each is a URL, or a line of another page."""
+    source: "Page | None" = None
+    """Of a list of matches."""
 
     def view(self, cursor: int, first: int, count: int) -> str:
         """With a negative `count`, as many lines as fill a screen."""
@@ -62,20 +68,23 @@ class Page:
         return "\n".join([f"[{cursor}] {self.title}{place}", extent, "", *shown])
 
     def matches(self, pattern: str) -> "Page":
-        wanted = plain(pattern).casefold()
-        found = Page(f"Matches of `{plain(pattern)}` in {self.title}", self.url, [])
-        for number, line in enumerate(self.lines):
-            # A match may go on in the next line.
-            two, own = (" ".join(text.split()).casefold() for text in (" ".join(self.lines[number : number + 2]), line))
-            if 0 <= two.find(wanted) < len(own):
-                around = self.lines[max(number - 1, 0) : number + 3]
-                # The links there have the other page's numbers.
-                found.lines += [f"# 【{len(found.links)}†match at L{number}】", *map(defused, around), ""]
-                found.links.append((self, number))
-                if len(found.links) == _MOST_MATCHES:
-                    break
+        """Without regard to case, markup or the ends of lines."""
+        found = Page(f"Matches of `{plain(pattern)}` in {self.title}", self.url, [], source=self)
+        bare = list(map(_bare, self.lines))
+        text, ends, wanted, start = "".join(bare), list(accumulate(map(len, bare))), _bare(pattern), 0
+        while wanted and len(found.links) < _MOST_MATCHES and (start := text.find(wanted, start)) >= 0:
+            number = bisect_right(ends, start)
+            around = self.lines[max(number - 1, 0) : number + 3]
+            # The links there have the other page's numbers.
+            found.lines += [f"# 【{len(found.links)}†match at L{number}】", *map(defused, around), ""]
+            found.links.append((self, number))
+            start = ends[number]
         found.lines = found.lines or ["No match."]
         return found
+
+
+def _bare(text: str) -> str:
+    return _MARKUP.sub("", text).casefold()
 
 
 def results_page(query: str, results: list[dict[str, Any]]) -> Page:

@@ -20,7 +20,7 @@ from serve_app.tools.bundled.states import States
 
 _MOST_RESPONSES = 500
 _MOST_VIEWS = 50
-_TEXT = re.compile("^text/|json|xml|javascript|yaml")
+_TEXT = re.compile(r"^text/|[/+-](json|xml|javascript|yaml)$")
 _HOW_TO_CITE = "Each result begins with its `[cursor]`. Cite it as 【cursor†Lfirst-Llast】, such as 【6†L9-L11】."
 
 View = tuple[Page, int, int]
@@ -32,6 +32,10 @@ class History:
 
     def __init__(self) -> None:
         self._pages: dict[int, Page] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._pages
 
     def page(self, cursor: int) -> Page:
         if (page := self._pages.get(max(self._pages, default=0) if cursor < 0 else cursor)) is None:
@@ -123,7 +127,7 @@ def browser_server(web: Web) -> StatefulServer:
     @server.tool(description="Finds `pattern` in the page `cursor` (default: the latest).", annotations=reads)
     async def find(context: Context[Any, Any], pattern: str, cursor: int = -1) -> CallToolResult:
         async def look(history: History, _: list[str]) -> View:
-            return history.page(cursor).matches(pattern), 0, -1
+            return (history.page(cursor).source or history.page(cursor)).matches(pattern), 0, -1
 
         return await show(context, look)
 

@@ -74,7 +74,9 @@ class Web:
             raise ToolError("The search engine did not answer in SearXNG's JSON format.") from None
 
     async def _download(self, session: aiohttp.ClientSession, url: str, what: str, **query: str) -> Download:
-        async with session.get(url, params=query, max_redirects=_MOST_REDIRECTS) as response:
+        async with session.get(
+            url, params=query, max_redirects=_MOST_REDIRECTS, max_field_size=2**16, max_line_size=2**16
+        ) as response:
             if not response.ok:
                 raise ToolError(f"{what} answered with HTTP {response.status}.")
             try:
@@ -83,4 +85,5 @@ class Web:
                 body = end.partial
             final = str(response.url.with_user(None).with_fragment(None))
             is_cut = len(body) > self.most_bytes
-            return Download(final, response.content_type, response.charset, body[: self.most_bytes], is_cut)
+            kind = response.content_type if "content-type" in response.headers or b"\0" in body[:1000] else "text/html"
+            return Download(final, kind, response.charset, body[: self.most_bytes], is_cut)

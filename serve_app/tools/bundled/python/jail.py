@@ -16,7 +16,7 @@ FOLDER = "/mnt/data"
 """Where gpt-oss expects to keep its files."""
 
 _NOBODY = 65534
-_LIBRARIES = ("/lib64", "/usr/lib64", "/lib/*-linux-gnu*", "/usr/lib/*-linux-gnu*", "/lib/ld-*")
+_LIBRARIES = ("/lib64", "/usr/lib64", "/lib/*-linux-gnu*", "/usr/lib/*-linux-gnu*", "/lib/ld-*", "/usr/share/zoneinfo")
 _ITS_FILES = """
 import json, os, site, sys, sysconfig
 home = os.path.join(sys.base_prefix, "lib")

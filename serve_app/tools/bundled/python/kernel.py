@@ -17,11 +17,15 @@ import traceback
 import types
 from typing import Any
 
+M_ARENA_MAX = -8
+
 
 def restrict(memory: int, processes: int, cpu_s: int) -> None:
     limits = {"AS": memory, "FSIZE": memory, "NPROC": processes, "CPU": cpu_s, "NOFILE": 256, "CORE": 0}
     for name, most in limits.items():
         resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (most, most))
+    with contextlib.suppress(Exception):  # glibc would reserve 64 MiB of the address space for each thread.
+        __import__("ctypes").CDLL(None).mallopt(M_ARENA_MAX, 1)
     # Numerical libraries start a thread for each core that they see.
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, random.sample(cores, min(len(cores), 2)))
@@ -33,9 +37,10 @@ def execute(code: str, name: str, variables: dict[str, Any]) -> None:
     linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
     tree = ast.parse(code, name)
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    exec(compile(tree, name, "exec"), variables)
-    if last:
-        exec(compile(ast.Interactive([last]), name, "single"), variables)
+    parts: list[tuple[Any, str]] = [(tree, "exec"), *([(ast.Interactive([last]), "single")] if last else [])]
+    for part, mode in parts:
+        if awaitable := eval(compile(part, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), variables):
+            __import__("asyncio").run(awaitable)
 
 
 def time_is_up(*_: Any) -> None:
@@ -44,6 +49,7 @@ def time_is_up(*_: Any) -> None:
 
 def main() -> None:
     restrict(*map(int, sys.argv[1:]))
+    sys.argv = [""]
     orders, own_pid = os.fdopen(os.dup(0)), os.getpid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     notebook = sys.modules["__main__"] = types.ModuleType("__main__")

@@ -56,6 +56,10 @@ class Notebook:
         self._why = ""
         self._turn = asyncio.Lock()
 
+    @property
+    def is_empty(self) -> bool:
+        return self._process is None
+
     async def run(self, code: str) -> tuple[str, bool]:
         """The output, and whether the interpreter was lost."""
         output, caps = _Output(self._jail.caps.output_bytes), self._jail.caps

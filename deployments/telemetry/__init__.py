@@ -1,0 +1,1 @@
+"""Metrics and traces, for every stage."""

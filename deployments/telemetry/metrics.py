@@ -1,0 +1,37 @@
+"""Baton's metrics. Each process counts its own share, and `/metrics` adds them up. No label comes from a client."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+REGISTRY = CollectorRegistry()
+
+_WAITS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_GAPS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 5, 30)
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"baton_{name}", meaning, labels, registry=REGISTRY)
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> Gauge:
+    return Gauge(f"baton_{name}", meaning, labels, registry=REGISTRY)
+
+
+def _seconds(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
+    return Histogram(f"baton_{name}_seconds", meaning, labels, registry=REGISTRY, buckets=buckets)
+
+
+REQUESTS = _counter("requests", "Requests that have ended.", "api", "model", "status")
+ERRORS = _counter("errors", "Failures by class, also those after a 200.", "api", "model", "error")
+TOKENS = _counter("tokens", "Prompt tokens include the cached, and output tokens the reasoning.", "model", "kind")
+TOOL_CALLS = _counter("tool_calls", "The model's calls, by how they fit their tool.", "model", "outcome")
+PARSE_FAILURES = _counter("parse_failures", "Calls that could not be read and went out as text.", "model")
+SERVER_TOOL_CALLS = _counter("server_tool_calls", "Calls that the server ran.", "kind", "outcome")
+
+DURATION = _seconds("request_duration", "From a generating request's arrival to its end.", _WAITS, "api", "model")
+FIRST_TOKEN = _seconds("time_to_first_token", "From a request's arrival to its first token.", _WAITS, "model")
+BETWEEN_TOKENS = _seconds("inter_token_latency", "Between a reply's tokens, at Ingress.", _GAPS, "model")
+STAGE = _seconds("stage", "A request's time in each stage.", _WAITS, "model", "stage")
+
+QUEUED = _gauge("queued_requests", "Requests that no engine has accepted yet.", "model")
+ENGINE_REQUESTS = _gauge("engine_requests", "Sequences that run or wait in the engines.", "model", "state")
+KV_USE = _gauge("kv_cache_use_ratio", "The share of an engine's KV cache that running requests hold.", "model")

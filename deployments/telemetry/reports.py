@@ -1,0 +1,92 @@
+"""Each replica's metrics on the board. A scrape reads only these, so it neither waits for a replica nor wakes one."""
+
+import asyncio
+import contextvars
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import prometheus_client
+
+from deployments.contracts.errors import Unavailable
+from deployments.telemetry import metrics
+from deployments.telemetry.board import Board, RayBoard, folder
+
+logger = logging.getLogger("ray.serve")
+
+REPORT_S = 3.0
+
+
+class Family(msgspec.Struct, array_like=True):
+    name: str
+    type: str
+    meaning: str
+    samples: list[tuple[str, dict[str, str], float]]
+
+
+class Report(msgspec.Struct):
+    at: float
+    families: list[Family]
+    includes: list[str] = msgspec.field(default_factory=list)
+    """In the sum of replicas that are long gone: the keys of the reports that it replaces."""
+
+
+def reports_of(application: str) -> str:
+    return folder("metrics", application)
+
+
+def _families() -> list[Family]:
+    vllm = [family for family in prometheus_client.REGISTRY.collect() if family.name.startswith("vllm:")]
+    return [
+        Family(f.name, f.type, f.documentation, [s[:3] for s in f.samples if not s.name.endswith("_created")])
+        for f in [*metrics.REGISTRY.collect(), *vllm]
+        if f.samples
+    ]
+
+
+class Reporter:
+    def __init__(self, board: Board, application: str, refresh: Callable[[], None] = lambda: None) -> None:
+        """`refresh` sets the gauges that are not kept up to date."""
+        self._board = board
+        self._key = reports_of(application) + uuid.uuid4().hex[:12]
+        self._refresh = refresh
+        self._in_order = asyncio.Lock()
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._keep(), context=contextvars.Context())
+
+    async def report(self, is_last: bool = False) -> None:
+        async with self._in_order:
+            self._refresh()
+            if families := _families():
+                families = [family for family in families if not is_last or family.type != "gauge"]
+                await self._board.put(self._key, msgspec.json.encode(Report(time.time(), families)))
+
+    async def close(self) -> None:
+        task, self._task = self._task, None
+        if task:
+            task.cancel()
+            with suppress(Unavailable):
+                await self.report(is_last=True)
+
+    async def _keep(self) -> None:
+        while True:
+            await asyncio.sleep(REPORT_S)
+            try:
+                await self.report()
+            except Unavailable:
+                pass
+            except Exception:
+                logger.exception("The metrics could not be reported.")
+
+
+def replica_reporter(refresh: Callable[[], None] = lambda: None) -> Reporter:
+    from ray import serve
+
+    reporter = Reporter(RayBoard(), serve.get_replica_context().app_name, refresh)
+    reporter.start()
+    return reporter
