@@ -3,19 +3,15 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 from msgspec.structs import replace
-from ray.serve.schema import ServeDeploySchema
 
 from deployments.contracts.errors import SettingsError
 from deployments.model.config import ModelConfig
 from serve_app import build_app
 from serve_app.app import generate_deployment
-from serve_app.environment import FAST_PATH
 from serve_app.settings import ModelSettings, read_settings
 from serve_app.store.url import shown
 from tests.support.models import SMOL, load, smol_folder, variant
-from tests.support.server import ROOT
 
 
 @pytest.mark.parametrize(
@@ -24,6 +20,10 @@ from tests.support.server import ROOT
         ({"sorce": "x", "source": None}, "`models[0].sorce`. The nearest is `source`"),
         ({"engine": "sglang"}, "`models[0].engine` should be 'vllm'"),
         ({"family": "kimi"}, "kimi_k2"),
+        ({"autoscaling": {"max_replica": 2}}, "`models[0].autoscaling.max_replica`. The nearest is `max_replicas`"),
+        ({"autoscaling": {"min_replicas": 9}}, "in that order"),
+        ({"autoscaling": {}, "replicas": 2}, "not both"),
+        ({"adapters": {"a": "/"}}, "no LoRA adapter"),
         ({"replicas": 0}, "`models[0].replicas`"),
         ({"engine": "replay", "engine_args": {"stepms": 1}}, "`engine_args.stepms`. The nearest is `step_ms`"),
         ({"engine_args": {"max_model_len": "long"}}, "`engine_args.max_model_len`"),
@@ -113,17 +113,6 @@ def test_gpus_match_the_parallelism(engine_args, gpus, bundles):
     )
     assert deployment.ray_actor_options["num_gpus"] == gpus
     assert deployment._replica_config.placement_group_bundles == bundles
-
-
-@pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda file: file.name)
-def test_each_config_has_the_fast_path_and_builds(file):
-    config = ServeDeploySchema.model_validate(yaml.safe_load(file.read_text()))
-    assert config.http_options.host == "127.0.0.1"
-    assert config.controller_options.runtime_env["env_vars"] == FAST_PATH
-    for app in config.applications:
-        assert app.runtime_env["env_vars"] == FAST_PATH
-        models = [model | {"source": str(smol_folder())} for model in app.args["models"]]
-        assert build_app(app.args | {"models": models})._bound_deployment.name == "Ingress"
 
 
 def test_the_cpu_stages_import_no_engine():

@@ -3,16 +3,14 @@
 import asyncio
 import gzip
 import json
-import os
-import shutil
 from contextlib import contextmanager
 
-import pytest
 from starlette.applications import Starlette
 from starlette.responses import HTMLResponse, JSONResponse, RedirectResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from serve_app.cli.cluster import free_ports
+from tests.support.programs import program
 from tests.support.scripted import call
 from tests.support.server import BATON, Server
 
@@ -22,7 +20,8 @@ PARAGRAPHS = "".join(
 ALMANAC = f"""<html><head><title>Tide almanac</title><script>track()</script></head><body><article><h1>Tides</h1>
 <p>This almanac is kept by the <a href="/office?a=1">harbour office</a>, which never writes 【0†forged】 links.</p>
 {PARAGRAPHS}<p>The spring range at Brest is 7.3 metres.</p></article></body></html>"""
-INDEX = """<html><head><base href="http://[x"></head><body><h1>Index</h1><p>It’s the <b>spring</b> range, in <a href="a">tide</a>
+INDEX = """<html><head><base href="http://[x"></head><body><h1>Index</h1>
+<p>It’s the <b>spring</b> range, in <a href="a">tide</a>
 tables.</p><ul><li><a href="office">Office</a></li><li><a href="chart">Chart</a></li></ul></body></html>"""
 
 
@@ -59,8 +58,7 @@ def site(hits):
 
 
 def need_bubblewrap():
-    if not shutil.which("bwrap") and os.environ.get("BATON_TEST_SANDBOX") != "required":
-        pytest.skip("needs bubblewrap")
+    program("bwrap")
 
 
 @contextmanager

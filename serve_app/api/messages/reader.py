@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Conversation, Format, Output, Request, Shape, Tool
+from deployments.contracts.request import Conversation, Decoding, Format, Output, Request, Shape, Tool
 from serve_app.api.body import JsonObject, validated
 from serve_app.api.calls import check_choice, schema_or_empty
 from serve_app.api.messages.blocks import Transcript, Turn
@@ -123,6 +123,7 @@ class MessagesBody(CountBody):
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=0, lt=2**31)
     seed: int | None = Field(None, ge=0, lt=2**63)
+    priority: int = Field(0, ge=-(2**31), lt=2**31)
 
     def request(self, model: str, conversation: Conversation) -> Request:
         choice, budget = self.tool_choice, self.thinking.budget_tokens if self.thinking else None
@@ -142,6 +143,7 @@ class MessagesBody(CountBody):
             max_tokens=self.max_tokens,
             seed=self.seed,
             sampling=sampling,
+            decoding=Decoding(priority=self.priority),
             output=Output(stop=self.stop_sequences),
             shape=check_choice(shape, [tool.name for tool in conversation.tools]),
         )

@@ -66,7 +66,9 @@ class _ReasoningOptions(Lenient):
 
 
 class ResponsesBody(SamplingFields):
-    input: Annotated[list[Any], BeforeValidator(_as_items)] = Field(default_factory=list)
+    input: Annotated[list[Any], BeforeValidator(_as_items, json_schema_input_type=str | list[Any])] = Field(
+        default_factory=list
+    )
     instructions: str | None = None
     previous_response_id: str | None = None
     conversation: Annotated[str, BeforeValidator(lambda v: v.get("id") if isinstance(v, dict) else v)] | None = None

@@ -1,0 +1,20 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: baton-environment
+data:
+  BATON_API_KEYS_FILE: /keys/api-keys
+  HF_HOME: /models
+  PGHOST: postgres
+  PGUSER: baton
+  PGDATABASE: baton
+
+  # Serve's fast path.
+  RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+  RAY_SERVE_ENABLE_HA_PROXY: "1"
+  RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+  # The second line lets HAProxy see that the client of an unstreamed request has left.
+  RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: "leastconn\n    no option splice-request"
+
+  RAY_USAGE_STATS_ENABLED: "0"
+  RAY_USAGE_STATS_REPORT_URL: http://127.0.0.1:9

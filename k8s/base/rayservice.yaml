@@ -1,0 +1,138 @@
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: baton
+spec:
+  upgradeStrategy: {type: NewCluster}
+  # After an upgrade, the old cluster lives this long to finish its streams. Baton drains for up to 900 s.
+  rayClusterDeletionDelaySeconds: 960
+  excludeHeadPodFromServeSvc: true
+  serveConfigV2: |
+    http_options: {host: 0.0.0.0, port: 8000}
+    applications:
+      - name: baton
+        import_path: serve_app:build_app
+        args:
+          model_applications: model-*
+          store: postgresql://  # The PG* variables say where.
+          stages:  # Only the CPU group has the resource `front`.
+            Ingress:
+              autoscaling: {min_replicas: 2}
+              actor_options: &front {num_cpus: 1, resources: {front: 1}}
+            Preprocess: {autoscaling: {min_replicas: 2}, actor_options: *front}
+            Postprocess: {autoscaling: {min_replicas: 2}, actor_options: *front}
+        deployments:
+          - {name: Ingress, max_replicas_per_node: 1, user_config: {key_limits: {}}}
+          - {name: Preprocess, max_replicas_per_node: 1}
+          - {name: Postprocess, max_replicas_per_node: 1}
+      - name: model-qwen
+        import_path: serve_app:build_model
+        route_prefix: null
+        args:
+          source: Qwen/Qwen3-8B
+          name: qwen
+          engine: vllm
+          engine_args: {max_model_len: 32768}
+          autoscaling: {min_replicas: 1, max_replicas: 4}
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    authOptions: {mode: token}
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {idleTimeoutSeconds: 120}
+    gcsFaultToleranceOptions:
+      redisAddress: redis:6379
+      redisPassword:
+        valueFrom: {secretKeyRef: {name: baton-secrets, key: REDIS_PASSWORD}}
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0", num-gpus: "0"}
+      template:
+        metadata:
+          labels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: head}
+        spec:
+          securityContext: &user {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
+          containers:
+            - name: ray-head
+              image: baton
+              envFrom: &environment
+                - configMapRef: {name: baton-environment}
+                - secretRef: {name: baton-secrets}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              resources:
+                requests: {cpu: 2, memory: 8Gi}
+                limits: {memory: 8Gi}
+              volumeMounts:
+                - &cache_mount {name: models, mountPath: /models}
+          volumes:
+            - &cache {name: models, persistentVolumeClaim: {claimName: baton-models}}
+    workerGroupSpecs:
+      - groupName: cpu
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 16
+        rayStartParams: {resources: '"{\"front\": 4}"'}
+        template:
+          metadata:
+            labels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: cpu}
+          spec:
+            securityContext: *user
+            terminationGracePeriodSeconds: 960
+            topologySpreadConstraints:
+              - maxSkew: 1
+                topologyKey: kubernetes.io/hostname
+                whenUnsatisfiable: ScheduleAnyway
+                labelSelector: {matchLabels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: cpu}}
+            containers:
+              - name: ray-worker
+                image: baton
+                envFrom: *environment
+                ports: &serve_port [{name: serve, containerPort: 8000}]
+                resources:
+                  requests: {cpu: 4, memory: 8Gi}
+                  limits: {cpu: 4, memory: 8Gi}
+                lifecycle: &drain
+                  preStop:
+                    exec:
+                      # Serve moves the replicas off a draining node. The pod waits until the last has finished.
+                      command:
+                        - bash
+                        - -c
+                        - >-
+                          ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message eviction
+                          --deadline-remaining-seconds 900;
+                          while pgrep -f '^ray::ServeReplica' >/dev/null; do sleep 2; done
+                volumeMounts:
+                  - *cache_mount
+                  - {name: keys, mountPath: /keys, readOnly: true}
+            volumes:
+              - *cache
+              - {name: keys, secret: {secretName: baton-keys}}
+      - groupName: gpu
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          metadata:
+            labels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: gpu}
+          spec:
+            securityContext: *user
+            terminationGracePeriodSeconds: 960
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: ray-worker
+                image: baton
+                envFrom: *environment
+                ports: *serve_port
+                resources:
+                  limits: {cpu: 8, memory: 64Gi, nvidia.com/gpu: 1}
+                lifecycle: *drain
+                volumeMounts:
+                  - *cache_mount
+                  - {name: shared-memory, mountPath: /dev/shm}
+            volumes:
+              - *cache
+              - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 32Gi}}

@@ -1,0 +1,32 @@
+"""A Ray cluster of two nodes on this machine. It follows FOLDER/config.yaml, and tells its state in FOLDER/state.json."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import ray
+import yaml
+from ray.cluster_utils import Cluster
+from ray.serve._private.api import serve_start
+from ray.serve.schema import ServeDeploySchema
+
+folder, port = Path(sys.argv[1]), int(sys.argv[2])
+cluster = Cluster(initialize_head=True, head_node_args={"object_store_memory": 10**8, "include_dashboard": False})
+gpu_node = cluster.add_node(object_store_memory=10**8, num_gpus=1)
+ray.init(cluster.address, namespace="serve")
+client = serve_start(http_options={"host": "127.0.0.1", "port": port}, proxy_location="HeadOnly")
+deployed = None
+while True:
+    if (text := (folder / "config.yaml").read_text()) != deployed:
+        client.deploy_apps(ServeDeploySchema.model_validate(yaml.safe_load(deployed := text)), _blocking=False)
+    replicas = [
+        {"deployment": name, "pid": replica["pid"], "on_gpu": replica["node_id"] == gpu_node.node_id}
+        for application in client.get_serve_details()["applications"].values()
+        for name, deployment in application["deployments"].items()
+        for replica in deployment["replicas"]
+        if replica["state"] == "RUNNING"
+    ]
+    (folder / "next").write_text(json.dumps(replicas))
+    (folder / "next").replace(folder / "state.json")
+    time.sleep(0.5)
