@@ -106,7 +106,8 @@ def test_nothing_but_generation_wakes_a_model(cluster):
         counted = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
         url = f"{cluster.server.url}/v1/messages/count_tokens"
         assert httpx2.post(url, json=counted, headers={"x-api-key": "first"}, timeout=60).json()["input_tokens"]
-        assert total(first := cluster.get("/metrics").text, "baton_model_state", model="m", state="asleep") == 1
+        first = cluster.get("/metrics").text
+        assert total(first, "baton_model_state", model="m", state="asleep") == 1
         assert (cluster.get("/health").status_code, cluster.states()) == (200, {"m": "asleep"})
         time.sleep(1)
     promtool("check", "metrics", text=first)

@@ -1,4 +1,4 @@
-"""A Ray cluster of two nodes on this machine. It follows FOLDER/config.yaml, and tells its state in FOLDER/state.json."""
+"""A Ray cluster of two nodes on this machine. It follows FOLDER/config.yaml, and writes FOLDER/state.json."""
 
 import json
 import sys
