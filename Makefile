@@ -27,7 +27,7 @@ lint: $(INSTALLED)
 test-clients: $(INSTALLED) .clients/installed
 	tests/clients/offline .venv/bin/pytest tests/clients/test_agents.py $(ARGS)
 
-# llmprobe against real weights. It takes over half an hour on two cores, so CI leaves it out.
+# llmprobe against real weights. It takes half an hour on two cores, so CI leaves it out.
 conformance: $(INSTALLED) .clients/installed
 	tests/clients/offline .venv/bin/pytest --capture=no tests/clients/test_llmprobe.py $(ARGS)
 

@@ -6,8 +6,13 @@ import pytest
 
 from tests.clients.conftest import INSTALLED, KEY
 
-EXPECTED_FAILURES = {}
-"""Each with its reason."""
+_CACHED = "It wants cached tokens to be a part of `input_tokens`. In Anthropic's API they are not."
+EXPECTED_FAILURES = {
+    "messages-usage-cached-bound": _CACHED,
+    "messages-cache-bound": _CACHED,
+    "messages-cache-prefix-bound": _CACHED,
+    "messages-stop-reason": "The model writes 'Beta', which is not the stop sequence 'beta'. The check ignores case.",
+}
 
 
 @pytest.mark.timeout(0)

@@ -26,7 +26,7 @@ def test_a_tool_loop_can_be_followed_and_inspected(tmp_path):
     with Server.baton(smol_folder(), *arguments) as server, sync_playwright() as playwright:
         server.wait_until_ready()
         page = playwright.chromium.launch(executable_path=chromium, args=QUIET).new_page(
-            viewport={"width": 1000, "height": 900}
+            viewport={"width": 1000, "height": 1150}
         )
         expect.set_options(timeout=30_000)
         fetched = []
