@@ -13,6 +13,7 @@ controller_options:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       # The second line lets HAProxy see that the client of an unstreamed request has left.
       RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: "leastconn\n    no option splice-request"
 

@@ -11,9 +11,12 @@ rules then make the relay lossless without acknowledgements:
 - A call that takes over as carrier sends every open log from its start.
 - Every other call sends its own request's whole log before it ends, in case the carrier was
   cancelled with frames still on their way.
+
+A request that has nothing to say gets a sign of life, so that the receiver can tell a frozen replica from a slow one.
 """
 
 import asyncio
+import contextvars
 import itertools
 import logging
 import uuid
@@ -22,7 +25,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import msgspec
 
-from deployments.contracts.errors import ERRORS_BY_NAME, BatonError, Unavailable
+from deployments.contracts.errors import ERRORS_BY_NAME, BatonError, Lost, Unavailable
 
 logger = logging.getLogger("ray.serve")
 
@@ -32,6 +35,9 @@ Item_contra = TypeVar("Item_contra", contravariant=True)
 
 FRAME_BYTES = 1 << 20
 """A frame closes at this size, and holds less than twice as much. gRPC's default cap is 4 MiB."""
+BEAT_S = 2.0
+SILENT_BEATS = 6
+"""After this many, a call counts as lost. Beats are counted, not timed, so a receiver that was paused blames nobody."""
 
 Address = tuple[str, int]
 """The receiver's name and its key for the request."""
@@ -41,6 +47,27 @@ class _End(msgspec.Struct, array_like=True, tag=-1):
     """The last item of a log."""
 
     error: tuple[str, str, str | None] | None = None
+
+
+class _Alive(msgspec.Struct, array_like=True, tag=-2):
+    pass
+
+
+class _Beat:
+    """Calls `action` regularly for as long as it returns true."""
+
+    def __init__(self, action: Callable[[], bool]) -> None:
+        self._action = action
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start(self) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(BEAT_S, self._fire, context=contextvars.Context())
+
+    def _fire(self) -> None:
+        self._timer = None
+        if self._action():
+            self.start()
 
 
 _encode_item = msgspec.json.Encoder().encode
@@ -56,6 +83,7 @@ class _Call:
         self.lane = lane
         self.log = bytearray()
         self.sent = 0
+        self.size_at_beat = 0
         self.ended = False
         self.wake = asyncio.Event()
 
@@ -132,6 +160,15 @@ class Sender(Generic[Item]):
 
     def __init__(self) -> None:
         self._lanes: dict[str, _Lane] = {}
+        self._beat = _Beat(self._give_signs)
+
+    def _give_signs(self) -> bool:
+        for lane in self._lanes.values():
+            for call in lane.calls.values():
+                if len(call.log) == call.size_at_beat and not call.ended:
+                    call.put(_Alive())
+                call.size_at_beat = len(call.log)
+        return bool(self._lanes)
 
     async def stream(
         self, address: Address, work: Callable[[Callable[[Item], None]], Awaitable[None]]
@@ -140,6 +177,7 @@ class Sender(Generic[Item]):
         receiver, key = address
         lane = self._lanes.get(receiver) or self._lanes.setdefault(receiver, _Lane())
         call = lane.join(key)
+        self._beat.start()
         worker = asyncio.create_task(call.run(work))
 
         def leave(_: object = None) -> None:
@@ -197,9 +235,11 @@ class _Request(Generic[Item]):
         self.sink = sink
         self.received = 0
         self.partial = b""
+        self.silent_beats = 0
 
     def take(self, offset: int, data: bytes) -> bytes:
         """The whole lines that a slice of the log adds. Each call sends a log from its start, so there are no gaps."""
+        self.silent_beats = 0
         new = data[self.received - offset :]
         self.received += len(new)
         lines, _, self.partial = (self.partial + new).rpartition(b"\n")
@@ -211,10 +251,11 @@ class Receiver(Generic[Item]):
 
     def __init__(self, item_type: Any) -> None:
         self._name = uuid.uuid4().hex
-        self._decode = msgspec.json.Decoder(item_type | _End).decode_lines
+        self._decode = msgspec.json.Decoder(item_type | _End | _Alive).decode_lines
         self._keys = itertools.count()
         self._requests: dict[int, _Request[Item]] = {}
         self._calls: dict[int, tuple[Frames, asyncio.Task[None]]] = {}
+        self._beat = _Beat(self._end_silent)
 
     def open(self, call: Callable[[Address, Argument], Frames], argument: Argument, sink: Sink[Item]) -> int:
         """Make a request's call, and return the key that cancels it."""
@@ -222,6 +263,7 @@ class Receiver(Generic[Item]):
         frames = call((self._name, key), argument)
         self._requests[key] = _Request(sink)
         self._calls[key] = frames, asyncio.create_task(self._read(key, frames))
+        self._beat.start()
         return key
 
     def cancel(self, key: int) -> None:
@@ -233,19 +275,32 @@ class Receiver(Generic[Item]):
             # loop. By the next turn the reader is waiting on that call, and cancelling it works.
             asyncio.get_running_loop().call_soon(reader.cancel)
 
+    def _end_silent(self) -> bool:
+        for key, request in list(self._requests.items()):
+            request.silent_beats += 1
+            if request.silent_beats > SILENT_BEATS and key in self._requests:
+                self.cancel(key)
+                lost = Lost("The replica that served this request does not answer.")
+                lost.may_have_arrived = request.received > 0  # Or else it has only waited for a replica to start.
+                request.sink.end(lost)
+        return bool(self._requests)
+
     async def _read(self, key: int, frames: Frames) -> None:
+        ending: BatonError = Lost("The replica that served this request is gone or could not be reached.")
         try:
             async for frame in frames:
                 for owner, offset, data in _decode_frame(frame):
                     if (request := self._requests.get(owner)) and (lines := request.take(offset, data)):
                         self._deliver(owner, request.sink, lines)
         except Exception as error:
-            if key in self._requests:
-                logger.warning("A call to another replica failed: %r", error)
+            if type(error).__name__ in ("BackPressureError", "DeploymentUnavailableError"):  # Serve's refusals.
+                ending = Unavailable("The next stage is overloaded, or could not start.")
+            elif key in self._requests:
+                logger.warning("A call to another replica failed: %s", type(error).__name__)
         finally:
             self._calls.pop(key, None)
             if request := self._requests.pop(key, None):
-                request.sink.end(Unavailable("The replica that served this request is gone or could not be reached."))
+                request.sink.end(ending)
 
     def _deliver(self, key: int, sink: Sink[Item], lines: bytes) -> None:
         try:
@@ -255,7 +310,7 @@ class Receiver(Generic[Item]):
                 if isinstance(item, _End):
                     del self._requests[key]
                     sink.end(item.error and ERRORS_BY_NAME[item.error[0]](*item.error[1:]))
-                else:
+                elif not isinstance(item, _Alive):
                     sink.put(item)
         except Exception:
             # One request's fault must not end the call that carries the others.

@@ -18,7 +18,7 @@ groups:
         annotations: {summary: "{{ $labels.deployment }} has fewer replicas than it should."}
       - alert: BatonServerErrors
         expr: >-
-          sum by (model) (rate(baton_errors_total{error=~"BatonError|Unavailable|StoreDown"}[5m]))
+          sum by (model) (rate(baton_errors_total{error=~"BatonError|Unavailable|StoreDown|Abandoned|Poisonous"}[5m]))
           / sum by (model) (rate(baton_requests_total[5m])) > 0.02
         for: 5m
         labels: {severity: critical}

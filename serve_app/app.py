@@ -1,5 +1,6 @@
 """The graph: four deployments and the handles between them."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -30,6 +31,10 @@ def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options:
         options["autoscaling_config"] = serve_autoscaling(cls.__name__, given.autoscaling)
     if bundles := options.get("placement_group_bundles"):  # The replica itself lives in the first.
         own = {"CPU": actor["num_cpus"], "memory": actor.get("memory"), **actor.get("resources", {})}
+        kind = {f"accelerator_type:{actor['accelerator_type']}": 0.001} if "accelerator_type" in actor else {}
+        bundles[:] = [bundle | kind for bundle in bundles]
+        if labels := actor.pop("label_selector", None):
+            options["placement_group_bundle_label_selector"] = [labels]
         bundles[0] = bundles[0] | {resource: amount for resource, amount in own.items() if amount}
     return serve.deployment(
         name=name,
@@ -37,6 +42,7 @@ def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options:
         max_ongoing_requests=4096,
         graceful_shutdown_timeout_s=DRAIN_S,
         graceful_shutdown_wait_loop_s=0.5,
+        health_check_timeout_s=15,
         logging_config={"enable_access_log": False},
         ray_actor_options=actor | {"runtime_env": {"env_vars": environment.REPLICAS}},
         **options,
@@ -61,7 +67,14 @@ def generate_deployment(spec: ModelSpec, settings: ModelSettings) -> Any:
 
 def _spec(model: ModelSettings) -> ModelSpec:
     has_gpu = ray.is_initialized() and "GPU" in ray.cluster_resources()
-    return resolve(model, model.engine or default_engine(has_gpu)).spec
+    spec = resolve(model, model.engine or default_engine(has_gpu)).spec
+    if spec.engine == "vllm":
+        # A model that starts asleep would otherwise show a misspelt key only when it first wakes.
+        with suppress(ImportError):
+            from deployments.generate.engines.vllm import check_arguments
+
+            check_arguments(spec)
+    return spec
 
 
 def build(settings: Settings) -> serve.Application:
@@ -75,7 +88,8 @@ def build(settings: Settings) -> serve.Application:
         for spec, model in zip(specs, settings.models, strict=True)
     }
     preprocess, postprocess = shared(Preprocess).bind(specs), shared(Postprocess).bind(specs, generators)
-    app: serve.Application = shared(Ingress).bind(settings, specs, preprocess, postprocess)
+    # With None, Serve would not tell the replicas when a config's `user_config` is removed.
+    app: serve.Application = shared(Ingress).options(user_config={}).bind(settings, specs, preprocess, postprocess)
     return app
 
 

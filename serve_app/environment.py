@@ -21,6 +21,8 @@ FAST_PATH = {
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
     # By default a reloaded HAProxy cuts the streams of its old process after two minutes.
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
+    # A frozen replica cannot drain, and would hold its GPU for as long as a healthy one may take to.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     # With `splice-request`, HAProxy 2.8 misses the disconnect of a client that sent its body after its headers,
     # as Python's do, until the reply begins. Ray has no setting for the option, so it rides on this one's line.
     "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": "leastconn\n    no option splice-request",

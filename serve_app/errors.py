@@ -23,5 +23,9 @@ class RateLimited(InvalidRequest):
     """The caller's key has too many requests at once."""
 
 
+class TooSlow(InvalidRequest):
+    """The request's body did not arrive in time."""
+
+
 class Starting(Unavailable):
     """No replica of the model came up in time."""

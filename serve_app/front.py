@@ -45,12 +45,20 @@ class Front:
         own = self.settings.model_dump(include=set(Limits.model_fields))
         limits = checked(Limits, own | dict(changes), under=("user_config",))
         self.quotas.limits = limits.key_limits
+        self.quotas.max_requests = limits.max_requests
+        self.graph.max_queued = max(limits.max_requests // 2, 1)
         self.graph.start_timeout_s = limits.start_timeout_s
 
     def start(self) -> None:
         self.state.start()
         self._reporter.start()
-        loops = (self.overview.discover(), self.quotas.keep(), self.totals.keep_small(), self.keys.follow_file())
+        loops = (
+            self.overview.discover(),
+            self.quotas.keep(),
+            self.totals.keep_small(),
+            self.keys.follow_file(),
+            self.gate.drop_blocked(),
+        )
         self._tasks = [asyncio.create_task(loop, context=contextvars.Context()) for loop in loops]
 
     async def close(self) -> None:

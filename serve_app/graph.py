@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, cast
 
 from msgspec.structs import replace
 
+from deployments.continued import Continued
 from deployments.contracts.errors import BatonError, Unavailable
-from deployments.contracts.events import Batch, PostprocessItem
+from deployments.contracts.events import Batch, Finish, PostprocessItem
 from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt, Tokenized
 from deployments.contracts.request import Input, Request
@@ -22,6 +24,8 @@ from serve_app.errors import Starting
 
 logger = logging.getLogger("ray.serve")
 
+PREPARE_TIMEOUTS_S = (30, 120, 360)
+"""For each attempt. The first finds a frozen replica, and the last outlasts the largest body."""
 MAX_BACKLOG = 100_000
 """How many tokens and log-probabilities may wait for a client. No back-pressure reaches the engine."""
 
@@ -32,6 +36,8 @@ class Reply:
     def __init__(self, prompt: Prompt, cancel: Callable[[], None]) -> None:
         self._prompt = prompt
         self._cancel = cancel
+        self._token_ids = {sequence.choice: list(sequence.generated_ids) for sequence in prompt.sequences}
+        """Of the choices that have not ended."""
         self._batches: list[Batch] = []
         self._backlog = 0
         self._accepted = False
@@ -40,6 +46,13 @@ class Reply:
         self._changed = asyncio.Event()
         self._log = request_log.current.get()
 
+    def rest(self) -> Prompt:
+        """What another Postprocess replica needs to go on."""
+        open_ones = (sequence for sequence in self._prompt.sequences if sequence.choice in self._token_ids)
+        return replace(
+            self._prompt, sequences=[replace(s, generated_ids=list(self._token_ids[s.choice])) for s in open_ones]
+        )
+
     def put(self, item: PostprocessItem) -> None:
         if isinstance(item, Accepted):
             self._accepted = True
@@ -47,6 +60,9 @@ class Reply:
                 self._log.add_prompt(self._prompt)
         else:
             self._batches.append(item)
+            self._token_ids[item.choice] += item.token_ids
+            if item.events and isinstance(item.events[-1], Finish):
+                del self._token_ids[item.choice]
             if self._log:
                 self._log.add_batch(item)
             self._backlog += len(item.token_ids) + (sum(1 + len(e.top) for e in item.logprobs) if item.logprobs else 0)
@@ -96,6 +112,9 @@ class Graph:
         self.catalogue = catalogue
         self.model = catalogue.find
         self.start_timeout_s: float | None = None
+        self.max_queued = 1
+        """For each model, so that one which is starting cannot fill this replica."""
+        self._queued: Counter[str] = Counter()
         self._preprocess = preprocess
         self._reply = reply
         self._receiver: Receiver[PostprocessItem] = Receiver(PostprocessItem)
@@ -117,20 +136,25 @@ class Graph:
         """Entered once the engine has accepted the prompt. Leaving early cancels the generation."""
         guest = self.catalogue.guest(prompt.model)
         request_log.enter("queue", prompt.model)
-        reply = Reply(prompt, lambda: self._receiver.cancel(key))
-        traced = replace(prompt, trace=request_log.trace())
-        key: int = self._receiver.open(lambda address, sent: self._reply(address, sent, guest), traced, reply)
+        if self._queued[prompt.model] >= self.max_queued and not is_patient:
+            raise Unavailable(f"The model is overloaded: {self.max_queued} requests wait for a replica.")
+        reply = Reply(replace(prompt, trace=request_log.trace()), lambda: call.cancel())
+        patience_s = self.catalogue.bases[prompt.model].resume_timeout_s
+        call: Continued[PostprocessItem] = Continued(
+            self._receiver, lambda address, sent: self._reply(address, sent, guest), reply.rest, reply, patience_s
+        )
         try:
             with metrics.QUEUED.labels(prompt.model).track_inprogress():
                 async with self._starting(prompt.model, is_patient):
                     await reply.accepted()
             yield reply
         finally:
-            self._receiver.cancel(key)
+            call.cancel()
             request_log.enter("ingress")
 
     @asynccontextmanager
     async def _starting(self, model: str, is_patient: bool) -> AsyncIterator[None]:
+        self._queued[model] += 1
         try:
             async with asyncio.timeout(None if is_patient else self.start_timeout_s):
                 yield
@@ -138,17 +162,24 @@ class Graph:
             raise Starting(
                 f"No replica of {model!r} was ready within {self.start_timeout_s:g} s. One is starting."
             ) from None
+        finally:
+            self._queued[model] -= 1
 
     async def _ask(self, model: str, method: str, *arguments: Any) -> Any:
         guest = self.catalogue.guest(model)
         request_log.enter("preprocess", model)
         try:
-            result = await self._preprocess(model, guest, request_log.trace(), method, *arguments)
-        except Exception as error:
-            logger.warning("A call to Preprocess failed: %r", error)
-            raise Unavailable("No replica could prepare the prompt.") from None
+            for timeout_s in PREPARE_TIMEOUTS_S:
+                try:
+                    async with asyncio.timeout(timeout_s):
+                        result = await self._preprocess(model, guest, request_log.trace(), method, *arguments)
+                except Exception as error:
+                    logger.warning("A call to Preprocess failed: %s", type(error).__name__)
+                    await asyncio.sleep(0.1)
+                    continue
+                if isinstance(result, BatonError):
+                    raise result
+                return result
+            raise Unavailable("No replica could prepare the prompt.")
         finally:
             request_log.enter("ingress")
-        if isinstance(result, BatonError):
-            raise result
-        return result

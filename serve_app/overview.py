@@ -42,7 +42,7 @@ def _running(deployment: Details) -> int:
 def _state(deployment: Details | None) -> State:
     if deployment and _running(deployment):
         return "ready"
-    if deployment and deployment["status"] == "DEPLOY_FAILED":
+    if deployment and deployment["status"] in ("DEPLOY_FAILED", "UNHEALTHY"):
         return "failed"
     return "asleep" if deployment and not deployment["target_num_replicas"] else "starting"
 
@@ -106,7 +106,11 @@ class Overview:
 
     async def _update(self) -> None:
         try:
-            self.details = await asyncio.wait_for(self._ask(), 30)
+            details = await asyncio.wait_for(self._ask(), 30)
+            for name, application in details["applications"].items():
+                # While Serve builds a changed application, or if it cannot, it lists none of the old deployments.
+                application["deployments"] = application["deployments"] or self._deployments(name)
+            self.details = details
             self._catalogue.set_guests(list(self._guests()))
         except Exception as error:
             logger.warning("Serve's controller did not give the graph's state: %r", error)

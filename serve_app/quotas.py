@@ -1,6 +1,7 @@
-"""Each key's limit on concurrent requests, which holds across all Ingress replicas."""
+"""Limits on concurrent requests: this replica's own, and each key's, which holds across all Ingress replicas."""
 
 import asyncio
+import random
 import time
 import uuid
 from collections import Counter
@@ -23,6 +24,8 @@ class Quotas:
 
     def __init__(self, board: Board, application: str) -> None:
         self.limits: dict[str, int] = {}
+        self.max_requests = 1
+        self._total = 0
         self._board = board
         self._prefix = folder("quotas", application)
         self._key = self._prefix + uuid.uuid4().hex[:12]
@@ -32,11 +35,13 @@ class Quotas:
 
     async def take(self, name: str) -> None:
         """Raise, or else hold a place until `release`."""
+        if self._total >= self.max_requests:
+            raise Unavailable(f"The server is overloaded: it has {self.max_requests} requests (`max_requests`).")
         limit = self.limits.get(name, self.limits.get("*"))
-        # The second look is for a client whose last request has only just ended on another replica.
-        for is_second in (False, True):
-            if is_second:
-                await asyncio.sleep(0.05)
+        # The later looks are for a request that has only just ended elsewhere, and for two that raced.
+        for attempt in range(3):
+            if attempt:
+                await asyncio.sleep(random.uniform(0.01, 0.06))
             if limit is not None and self._held[name] >= limit:
                 continue
             self.hold(name)
@@ -51,9 +56,11 @@ class Quotas:
         raise RateLimited(f"This key may have {limit} requests at once.")
 
     def hold(self, name: str) -> None:
+        self._total += 1
         self._held[name] += 1
 
     def release(self, name: str) -> None:
+        self._total -= 1
         self._held[name] -= 1
         if self.limits:
             self._changed.set()

@@ -70,6 +70,9 @@ def resolve(settings: ModelSettings, engine: EngineName) -> Model:
             chat_template_kwargs=settings.chat_template_kwargs,
             trust_markers=settings.trust_markers,
             constrain_tools=settings.constrain_tools,
+            max_waiting=settings.max_waiting,
+            stall_timeout_s=settings.stall_timeout_s,
+            resume_timeout_s=settings.resume_timeout_s,
             adapters={name: location for name, (location, _) in adapters.items()},
         )
     )

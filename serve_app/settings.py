@@ -51,6 +51,9 @@ class ModelSettings(StageSettings):
     adapters: dict[Annotated[str, Field(min_length=1)], Annotated[str, Field(min_length=1)]] = Field(
         default_factory=dict
     )
+    max_waiting: PositiveInt = 512
+    stall_timeout_s: PositiveFloat = 300
+    resume_timeout_s: PositiveFloat = 600
     autoscaling: EngineAutoscaling | None = None
 
     @property
@@ -74,6 +77,7 @@ class Limits(Lenient):
     model_config = ConfigDict(extra="forbid")
 
     key_limits: dict[str, NonNegativeInt] = Field(default_factory=dict)
+    max_requests: int = Field(2000, ge=1, le=4000)
     start_timeout_s: PositiveFloat = 120
 
 

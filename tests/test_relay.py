@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from deployments import relay
-from deployments.contracts.errors import BatonError, ContextOverflow, Unavailable
+from deployments.contracts.errors import BatonError, ContextOverflow, Lost
 from deployments.relay import Receiver, Sender
 from tests.support.local import Call, until
 
@@ -157,7 +157,7 @@ async def test_a_call_that_breaks_off_ends_its_request():
     await until(lambda: sink.values)
     link.calls[0].cancel()
     await until(link.is_idle)
-    assert [type(error) for error in sink.ends] == [Unavailable]
+    assert [type(error) for error in sink.ends] == [Lost]
 
 
 async def test_an_item_larger_than_a_frame_arrives_whole():

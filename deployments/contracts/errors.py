@@ -33,11 +33,39 @@ class Unavailable(BatonError):
     """A replica or its engine is overloaded or gone. The same request may succeed later."""
 
 
+class EngineDead(Unavailable):
+    """Its replica is being replaced."""
+
+
+class Lost(Unavailable):
+    """A call's replica is gone or silent. Only the caller sees this, and calls again."""
+
+    may_have_arrived = True
+
+
+class Abandoned(Unavailable):
+    """A stage has waited for another replica as long as it may. The stage before it need not wait again."""
+
+
+class Poisonous(BatonError):
+    """The request seems to kill the replicas that run it."""
+
+
 class SettingsError(Exception):
     """The operator's settings or the model's files cannot be used."""
 
 
 ERRORS_BY_NAME = {
     error.__name__: error
-    for error in (BatonError, InvalidRequest, ContextOverflow, ModelNotFound, RequestTooLarge, Unavailable)
+    for error in (
+        BatonError,
+        InvalidRequest,
+        ContextOverflow,
+        ModelNotFound,
+        RequestTooLarge,
+        Unavailable,
+        EngineDead,
+        Abandoned,
+        Poisonous,
+    )
 }

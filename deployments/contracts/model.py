@@ -32,6 +32,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     trust_markers: bool = False
     """Whether user turns and tool results may spell the family's markers that are not special tokens."""
     constrain_tools: bool = True
+    max_waiting: int = 512
+    stall_timeout_s: float = 300
+    resume_timeout_s: float = 600
     adapters: dict[str, Location] = field(default_factory=dict)
     """LoRA adapters, by the names under which they are served."""
     application: str | None = None

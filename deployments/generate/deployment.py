@@ -1,5 +1,6 @@
 """The Generate deployment: one for each model, and the only one that holds a GPU."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
 from typing import Any
@@ -9,6 +10,7 @@ from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import GenerateItem
 from deployments.generate.engines import start_engine
 from deployments.generate.generator import Generator
+from deployments.generate.grammar.trial import trial
 from deployments.model.loading import load_model
 from deployments.relay import Address, Sender
 from deployments.telemetry import metrics, tracing
@@ -21,11 +23,14 @@ class Generate:
     async def __init__(self, spec: ModelSpec) -> None:  # type: ignore[misc]
         model = load_model(spec)
         self._name = spec.name
+        if spec.engine != "replay":
+            trial.start()
         self._engine = start_engine(model)
         self._generator = Generator(model, self._engine)
         self._sender: Sender[GenerateItem] = Sender()
         tracing.provider()
         self._reporter = replica_reporter(self._set_gauges)
+        self._watching = asyncio.create_task(self._generator.watch())
         self._is_up = True
 
     async def generate(self, address: Address, prompt: Prompt) -> AsyncIterator[bytes]:
@@ -43,11 +48,12 @@ class Generate:
         return asdict(self._engine.load())
 
     async def check_health(self) -> None:
-        self._engine.check_health()
+        self._generator.check_health()
 
     async def __del__(self) -> None:
         if self._is_up:
             self._is_up = False
+            self._watching.cancel()
             await self._reporter.close()
             self._engine.close()
 

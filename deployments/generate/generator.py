@@ -1,17 +1,29 @@
 """Running a prompt's sequences on an engine."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from deployments.contracts.errors import InvalidRequest, Unavailable
+from deployments.contracts.errors import EngineDead, InvalidRequest, Unavailable
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, GenerateItem, Step
-from deployments.generate.engines.base import Engine, Job
+from deployments.generate.engines.base import DEAD, Engine, Job
+from deployments.generate.grammar.builder import build_grammar
+from deployments.generate.guided import guided
 from deployments.generate.stop_tokens import end_token_ids, stop_token_ids
 from deployments.model.loading import Model
+
+if TYPE_CHECKING:
+    from deployments.generate.grammar.matcher import Grammars
+
+logger = logging.getLogger("ray.serve")
+
+_STALL_CHECKS = 10
 
 
 class Generator:
@@ -19,21 +31,73 @@ class Generator:
         self._model = model
         self._engine = engine
         self._end_ids = end_token_ids(model)
+        self._running: set[asyncio.Timeout] = set()
+        self._unstarted = 0
+        """Sequences that have been let in and have had no token yet."""
+        self._steps = 0
+        self._is_stalled = False
 
     async def generate(self, prompt: Prompt, send: Callable[[GenerateItem], None]) -> None:
         """Send `Accepted` once the engine has taken every sequence, and then their steps."""
+        self.check_health()
+        most = self._model.spec.max_waiting
+        if self._unstarted >= most and not any(sequence.generated_ids for sequence in prompt.sequences):
+            raise Unavailable(f"The model is overloaded: {most} requests wait for its engine.")
+        unstarted = {sequence.choice for sequence in prompt.sequences}
+        self._unstarted += len(unstarted)
+
+        def forward(item: GenerateItem) -> None:
+            if isinstance(item, Step):
+                self._steps += 1
+                if item.choice in unstarted:
+                    unstarted.remove(item.choice)
+                    self._unstarted -= 1
+            send(item)
+
+        try:
+            jobs = await self._jobs(prompt)
+            self.check_health()
+            async with asyncio.timeout(None) as scope:
+                self._running.add(scope)
+                try:
+                    await self._run(prompt, jobs, forward)
+                finally:
+                    self._running.remove(scope)
+        except TimeoutError:
+            raise EngineDead(DEAD) from None
+        finally:
+            self._unstarted -= len(unstarted)
+
+    def check_health(self) -> None:
+        if self._is_stalled:
+            raise EngineDead(DEAD)
+        self._engine.check_health()
+
+    async def watch(self) -> None:
+        """An engine that has work and makes no progress counts as dead."""
+        timeout_s, before, idle_checks = self._model.spec.stall_timeout_s, None, 0
+        while idle_checks < _STALL_CHECKS:
+            await asyncio.sleep(timeout_s / _STALL_CHECKS)
+            now = (self._steps, self._engine.passes()) if self._running else None
+            before, idle_checks = now, idle_checks + 1 if now is not None and now == before else 0
+        logger.error("The engine has made no progress for %g s, and counts as dead.", timeout_s)
+        self._is_stalled = True
+        for scope in self._running:
+            scope.reschedule(0)
+
+    async def _jobs(self, prompt: Prompt) -> list[Job]:
         allowed, stop_ids = prompt.decoding.allowed_token_ids, stop_token_ids(self._end_ids, prompt.decoding)
         if allowed and prompt.decoding.min_tokens and stop_ids.issuperset(allowed):
             raise InvalidRequest("`allowed_token_ids` has only stop tokens, which `min_tokens` forbids.", "min_tokens")
-        grammar = await asyncio.to_thread(self._grammar, prompt) if self._needs_grammar(prompt) else None
         adapter = None if prompt.model == self._model.spec.name else prompt.model
         if adapter and adapter not in self._model.spec.adapters:
             raise Unavailable(f"The adapter {adapter!r} is being deployed.")
+        grammar = await asyncio.to_thread(build_grammar, self._model, prompt) if self._needs_grammar(prompt) else None
+        return [_job(prompt, sequence, stop_ids, grammar, adapter) for sequence in prompt.sequences]
+
+    async def _run(self, prompt: Prompt, jobs: list[Job], send: Callable[[GenerateItem], None]) -> None:
         async with AsyncExitStack() as running:
-            streams = [
-                await running.enter_async_context(self._engine.run(_job(prompt, s, stop_ids, grammar, adapter)))
-                for s in prompt.sequences
-            ]
+            streams = [await running.enter_async_context(await self._opening(job)) for job in jobs]
             send(Accepted())
             pumps = [_pump(sequence, steps, send) for sequence, steps in zip(prompt.sequences, streams, strict=True)]
             if len(pumps) == 1:
@@ -45,22 +109,25 @@ class Generator:
             finally:
                 for task in tasks:
                     task.cancel()
-                await asyncio.wait(tasks)  # They must have left their streams before those are closed.
+                # They must have left their streams before those are closed.
+                await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _opening(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
+        if (grammar := job.grammar) and job.sequence.generated_ids and not self._engine.resumes_grammars:
+            return guided(self._engine, job, await asyncio.to_thread(lambda: self._grammars.matcher(grammar, job)))
+        return self._engine.run(job)
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from deployments.generate.grammar.matcher import Grammars  # Imports torch, which replay does without.
+
+        return Grammars(self._model)
 
     def _needs_grammar(self, prompt: Prompt) -> bool:
         spec, shape = self._model.spec, prompt.shape
         is_limited = shape.reasoning_budget is not None and prompt.start in ("either", "reasoning")
         is_shaped = shape.format is not None or is_limited or (spec.constrain_tools and bool(prompt.tools))
-        if spec.engine == "vllm" and any(sequence.generated_ids for sequence in prompt.sequences):
-            # vLLM cannot resume under a grammar. Where the request asks for no guarantee, the parser is enough.
-            is_strict = any(tool.strict for tool in shape.callable(prompt.tools))
-            is_shaped &= shape.format is not None or is_limited or shape.must_call or is_strict
         return is_shaped and spec.engine != "replay"
-
-    def _grammar(self, prompt: Prompt) -> str:
-        from deployments.generate.grammar.builder import build_grammar  # Imports torch, which replay does without.
-
-        return build_grammar(self._model, prompt)
 
 
 def _job(prompt: Prompt, sequence: Sequence, stop_ids: frozenset[int], grammar: str | None, adapter: str | None) -> Job:

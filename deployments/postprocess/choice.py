@@ -3,6 +3,8 @@
 import hashlib
 from array import array
 
+from msgspec.structs import replace
+
 from deployments.contracts.events import Batch, Echo, Event, Finish, TokenLogprob, Usage
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import FinishReason, Score, Step
@@ -29,6 +31,7 @@ class Choice:
         self._usage = Usage(prompt_tokens=len(sequence.prompt_ids))
         self._echo_due = prompt.output.echo and not sequence.generated_ids
         self.ending: Finish | None = None
+        self._token_ids: list[int] = []
         if sequence.generated_ids:
             # The events behind these tokens were delivered before.
             self.feed(Step(sequence.choice, sequence.generated_ids))
@@ -41,12 +44,17 @@ class Choice:
     def unread_calls(self) -> int:
         return self._parser.parts.unread_calls
 
+    def so_far(self) -> Sequence:
+        """What another engine needs to go on."""
+        return replace(self._sequence, generated_ids=list(self._token_ids))
+
     def feed(self, step: Step) -> Batch:
+        self._token_ids += step.token_ids
         events: list[Event] = []
         if self._echo_due:
             self._echo_due = False
             events.append(self._echo(step.prompt_scores))
-        if step.cached_tokens:
+        if step.cached_tokens and not self._usage.cached_tokens:
             self._usage.cached_tokens = min(step.cached_tokens, self._usage.prompt_tokens)
         logprobs: list[TokenLogprob] | None = None if step.scores is None else []
         token_ids, finish = step.token_ids, step.finish

@@ -4,9 +4,11 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
+from deployments.continued import Continued
 from deployments.contracts.errors import BatonError
 from deployments.contracts.events import PostprocessItem
 from deployments.contracts.prompt import Prompt
@@ -37,7 +39,8 @@ class Reply:
         self._choices = {sequence.choice: Choice(model, prompt, sequence) for sequence in prompt.sequences}
         self.calls: list[Call] = []
         """The tool calls of the finished choices."""
-        self._keys: dict[int, int] = {}
+        self._patience_s = model.spec.resume_timeout_s
+        self._calls: dict[int, Continued[GenerateItem]] = {}
         self._work_ns: Counter[int] = Counter()
         self._unaccepted = 0
         self._early: list[Step] = []
@@ -51,13 +54,17 @@ class Reply:
         self._unaccepted = len(groups)
         try:
             for group in groups:
-                key = self._receiver.open(generate, replace(prompt, sequences=group), self)
-                self._keys |= {sequence.choice: key for sequence in group}
+                choices = [sequence.choice for sequence in group]
+                call = Continued(self._receiver, generate, partial(self._rest, choices), self, self._patience_s)
+                self._calls |= dict.fromkeys(choices, call)
             if error := await self._done:
                 raise error
         finally:
-            for key in self._keys.values():
-                self._receiver.cancel(key)
+            for call in self._calls.values():
+                call.cancel()
+
+    def _rest(self, choices: list[int]) -> Prompt:
+        return replace(self._prompt, sequences=[self._choices[n].so_far() for n in choices if n in self._choices])
 
     def put(self, item: GenerateItem) -> None:
         if isinstance(item, Accepted):
@@ -95,9 +102,9 @@ class Reply:
             # The token limit may have cut the last call off, which is no fault of its form.
             self.calls += choice.calls[:-1] if choice.ending.reason == "length" else choice.calls
             # A call whose choices the engine finished ends by itself, and may be carrying for others.
-            key = self._keys.pop(step.choice)
+            call = self._calls.pop(step.choice)
             if step.finish is None:
-                self._receiver.cancel(key)
+                call.cancel()
             if not self._choices:
                 self._settle(None)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -11,6 +12,7 @@ from deployments.contracts.model import ModelSpec
 from deployments.model.loading import load_model
 from deployments.model.shelf import Shelf
 from deployments.preprocess.preprocessor import Preprocessor
+from deployments.preprocess.time_limit import TimeLimits
 from deployments.telemetry import tracing
 
 logger = logging.getLogger("ray.serve")
@@ -19,18 +21,20 @@ Method = Literal["prepare", "tokenize", "detokenize", "pieces"]
 
 _INLINE_BYTES = 16_000
 """A few milliseconds of work. Anything larger goes to a thread, so that it holds up no other request."""
+_INLINE_LIMIT_S = 5
 
 
-def _is_small(payload: object) -> bool:
+def _size(payload: object) -> int:
     try:
-        return len(msgspec.msgpack.encode(payload)) <= _INLINE_BYTES
+        return len(msgspec.msgpack.encode(payload))
     except OverflowError:  # A schema may hold a number that MessagePack cannot.
-        return False
+        return len(msgspec.json.encode(payload))
 
 
 class Preprocess:
     async def __init__(self, specs: list[ModelSpec]) -> None:  # type: ignore[misc]
         self._shelf = Shelf(specs, lambda spec: Preprocessor(load_model(spec)))
+        self._limits = TimeLimits()
         tracing.provider()
 
     async def call(
@@ -42,8 +46,10 @@ class Preprocess:
         """
         try:
             with tracing.span("Preprocess", trace):
-                work = getattr(await self._shelf.get(model, guest), method)
-                return work(*arguments) if _is_small(arguments) else await asyncio.to_thread(work, *arguments)
+                work, size = partial(getattr(await self._shelf.get(model, guest), method), *arguments), _size(arguments)
+                if size <= _INLINE_BYTES:
+                    return self._limits.run(_INLINE_LIMIT_S, work)
+                return await asyncio.to_thread(self._limits.run, 20 + size / 100_000, work)
         except BatonError as error:
             return error
         except Exception:

@@ -78,7 +78,7 @@ spec:
             labels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: cpu}
           spec:
             securityContext: *user
-            terminationGracePeriodSeconds: 960
+            terminationGracePeriodSeconds: 1860
             topologySpreadConstraints:
               - maxSkew: 1
                 topologyKey: kubernetes.io/hostname
@@ -95,13 +95,14 @@ spec:
                 lifecycle: &drain
                   preStop:
                     exec:
-                      # Serve moves the replicas off a draining node. The pod waits until the last has finished.
+                      # Serve moves the replicas off a draining node. Of the 1,800 s, half are for their
+                      # replacements to start and half for their replies to finish.
                       command:
                         - bash
                         - -c
                         - >-
                           ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message eviction
-                          --deadline-remaining-seconds 900;
+                          --deadline-remaining-seconds 1800;
                           while pgrep -f '^ray::ServeReplica' >/dev/null; do sleep 2; done
                 volumeMounts:
                   - *cache_mount
@@ -119,7 +120,7 @@ spec:
             labels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: gpu}
           spec:
             securityContext: *user
-            terminationGracePeriodSeconds: 960
+            terminationGracePeriodSeconds: 1860
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:

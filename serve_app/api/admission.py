@@ -1,13 +1,23 @@
 """Letting a request that generates in, or refusing it before its body is read."""
 
+from functools import partial
+
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from deployments.contracts.errors import Unavailable
 from serve_app.api.auth import owner_in
 from serve_app.api.errors import error_response, route_path
 from serve_app.errors import RateLimited
 from serve_app.quotas import Quotas
 
+_PLACE = "baton.place"
 _GENERATING = {"/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"}
+
+
+def give_up_place(scope: Scope) -> None:
+    """At the request's end, or once its background run holds one."""
+    while place := scope.get(_PLACE):
+        place.pop()()
 
 
 def admit(app: ASGIApp, quotas: Quotas) -> ASGIApp:
@@ -17,12 +27,13 @@ def admit(app: ASGIApp, quotas: Quotas) -> ASGIApp:
             return
         try:
             await quotas.take(name := owner_in(scope))
-        except RateLimited as refusal:
+        except (RateLimited, Unavailable) as refusal:
             await error_response(scope, refusal)(scope, receive, send)
             return
+        scope[_PLACE] = [partial(quotas.release, name)]
         try:
             await app(scope, receive, send)
         finally:
-            quotas.release(name)
+            give_up_place(scope)
 
     return guarded

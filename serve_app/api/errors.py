@@ -6,14 +6,19 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Scope
 
-from deployments.contracts.errors import BatonError, ModelNotFound
+from deployments.contracts.errors import BatonError, ModelNotFound, Poisonous
 from serve_app import request_log
 from serve_app.api.messages import errors as anthropic
 from serve_app.api.openai import errors as openai
 from serve_app.api.responding import Json
-from serve_app.errors import Starting
+from serve_app.errors import Starting, TooSlow
 
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+_OWN_HEADERS: dict[type, dict[str, str]] = {
+    Starting: {"retry-after": "10"},
+    Poisonous: {"x-should-retry": "false"},
+    TooSlow: {"connection": "close"},
+}
 
 
 def route_path(scope: Scope) -> str:
@@ -29,7 +34,7 @@ def error_response(
     if isinstance(error, ModelNotFound) and path.startswith("/v1/responses"):
         status = 400  # There a 404 means that a stored response is missing.
     status = status or openai.error_status(error)
-    headers = headers or ({"retry-after": "10"} if isinstance(error, Starting) else _HEADERS.get(status))
+    headers = headers or _OWN_HEADERS.get(type(error)) or _HEADERS.get(status)
     request_log.note_error(error)
     if path.startswith("/v1/messages") or (
         path.startswith("/v1/models") and "anthropic-version" in Headers(scope=scope)

@@ -12,7 +12,15 @@ from typing import Any
 import ray
 from ray import serve
 from ray.serve._private.api import serve_start
-from ray.serve.schema import ApplicationStatusOverview, DeploymentSchema, ServeApplicationSchema, ServeDeploySchema
+from ray.serve.config import AutoscalingConfig
+from ray.serve.schema import (
+    ApplicationStatusOverview,
+    DeploymentSchema,
+    HTTPOptionsSchema,
+    RayActorOptionsSchema,
+    ServeApplicationSchema,
+    ServeDeploySchema,
+)
 
 from deployments.contracts.errors import SettingsError
 from deployments.model.files import weights
@@ -25,6 +33,7 @@ from serve_app.settings import Limits, ModelSettings, checked, no_such_setting, 
 from serve_app.store.database import Database
 
 _PROXY_START_S = 60
+_NESTED = {"autoscaling_config": AutoscalingConfig, "ray_actor_options": RayActorOptionsSchema}
 
 
 def _node() -> Any:
@@ -52,10 +61,13 @@ async def _try_store(url: str) -> None:
 def _refuse_unknown_keys(config: dict[str, Any]) -> None:
     """Serve drops them without a word."""
     places: list[tuple[str, dict[str, Any], Any]] = [("", config, ServeDeploySchema)]
+    places.append(("http_options.", config.get("http_options") or {}, HTTPOptionsSchema))
     for index, app in enumerate(config["applications"]):
         places.append((f"applications[{index}].", app, ServeApplicationSchema))
         for number, stage in enumerate(app.get("deployments") or ()):
-            places.append((f"applications[{index}].deployments[{number}].", stage, DeploymentSchema))
+            path = f"applications[{index}].deployments[{number}]."
+            places.append((path, stage, DeploymentSchema))
+            places += [(f"{path}{key}.", stage.get(key) or {}, schema) for key, schema in _NESTED.items()]
             if (app["import_path"], stage["name"]) == (IMPORT_PATH, "Ingress"):
                 checked(Limits, stage.get("user_config") or {}, under=("user_config",))
     for path, values, schema in places:

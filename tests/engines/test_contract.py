@@ -13,6 +13,8 @@ from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Format, Shape
 from deployments.generate.engines import start_engine
 from deployments.generate.grammar.builder import build_grammar
+from deployments.generate.grammar.matcher import Grammars
+from deployments.generate.guided import guided
 from tests.support.jobs import STORY, job, steps_of, tokens_of
 from tests.support.local import until
 from tests.support.models import SMOL, VLLM_ARGS, load
@@ -68,6 +70,35 @@ async def test_min_tokens_holds_a_stop_token_back(engine):
 async def test_a_resumed_sequence_goes_on_where_it_was(engine):
     whole = await tokens_of(engine, job())
     assert await tokens_of(engine, job(generated=whole[:3])) == whole[3:]
+
+
+async def test_a_reply_is_resumed_under_its_grammar_by_checking_each_token(sampler):
+    schema = {
+        "type": "object",
+        "properties": {"sea": {"type": "string", "maxLength": 12}, "wind": {"enum": ["north", "west"]}},
+        "required": ["sea", "wind"],
+    }
+    prompt = Prompt(
+        model="m", sequences=[], shape=Shape(format=Format("json_schema", schema, "format")), start="content"
+    )
+    grammar, grammars = build_grammar(load(), prompt), Grammars(load())
+    whole = await tokens_of(sampler, job(max_tokens=80, stop=[END], grammar=grammar))
+    assert whole[-1] == END
+    for cut in (1, len(whole) // 2, len(whole) - 1):
+        rest = job(max_tokens=80, stop=[END], grammar=grammar, generated=whole[:cut])
+        async with guided(sampler, rest, grammars.matcher(grammar, rest)) as steps:
+            assert [token async for step in steps for token in step.token_ids] == whole[cut:]
+
+
+async def test_a_frequency_penalty_can_be_carried_over_as_a_bias(sampler):
+    whole = await tokens_of(sampler, job("ho ho ho ho", 12, frequency_penalty=0.4))
+    rest = job("ho ho ho ho", 12, frequency_penalty=0.4, generated=whole[:6])
+    as_prompt = rest.sequence.prompt_ids + whole[:6]
+    assert (
+        await tokens_of(sampler, job(as_prompt, 6, frequency_penalty=0.4, logit_bias=rest.bias_with_past_penalties()))
+        == whole[6:]
+    )
+    assert await tokens_of(sampler, job(as_prompt, 6, frequency_penalty=0.4)) != whole[6:]
 
 
 async def test_jobs_that_join_and_leave_do_not_disturb_each_other(engine):

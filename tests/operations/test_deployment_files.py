@@ -12,6 +12,7 @@ from jsonschema import Draft4Validator
 from ray.serve.schema import ServeDeploySchema
 
 import serve_app
+from deployments.contracts.errors import SettingsError
 from serve_app.app import DRAIN_S
 from serve_app.cli.launch import Launch
 from serve_app.environment import FAST_PATH
@@ -44,6 +45,12 @@ def test_each_config_has_the_fast_path_and_builds(file):
     for holder in [config["controller_options"], *config["applications"]]:
         assert holder["runtime_env"]["env_vars"] == FAST_PATH
     build(config)
+
+
+def test_a_key_that_serve_would_drop_is_refused():
+    stage = {"name": "Ingress", "ray_actor_options": {"num_gpu": 1}}
+    with pytest.raises(SettingsError, match="The nearest is `num_gpus`"):
+        Launch({"applications": [{"import_path": "serve_app:build_app", "deployments": [stage]}]}, print)
 
 
 @cache

@@ -15,6 +15,8 @@ from deployments.generate.scaling import engine_load
 from deployments.telemetry.reports import Family, Report, reports_of
 from serve_app import keys
 from serve_app.api.origins import refuse_exposure
+from serve_app.catalogue import Catalogue
+from serve_app.overview import PUBLISHED, Overview
 from serve_app.resolve import resolve
 from serve_app.settings import ModelSettings, read_settings
 from tests.support.local import LocalGraph, MemoryBoard, until
@@ -174,6 +176,21 @@ def test_two_engines_load_asks_for_replicas(calls, each, wanted):
         config=SimpleNamespace(target_ongoing_requests=32),
     )
     assert engine_load(context)[0] == pytest.approx(wanted)
+
+
+async def test_a_model_stays_while_its_application_is_rebuilt_and_tells_when_it_cannot_wake():
+    spec = scripted_model().spec
+    generate = {"status": "UNHEALTHY", "replicas": [], "target_num_replicas": 1}
+    generate["deployment_config"] = {"user_config": {PUBLISHED: msgspec.to_builtins(spec)}}
+    answers = [("RUNNING", {spec.deployment: generate}), ("DEPLOYING", {}), ("DELETING", {})]
+
+    async def ask():
+        return {"applications": {"model-m": dict(zip(("status", "deployments"), answers.pop(0), strict=True))}}
+
+    overview = Overview("baton", Catalogue([]), ["model-*"], ask)
+    for states in ({"m": "failed"}, {"m": "failed"}, {}):
+        await overview._update()
+        assert overview.states() == states
 
 
 async def test_an_adapter_and_a_priority_reach_the_engine(tmp_path):

@@ -4,8 +4,8 @@ import weakref
 
 import torch
 
-from deployments.generate.engines.transformers.matcher import Grammars
 from deployments.generate.grammar.builder import build_grammar
+from deployments.generate.grammar.matcher import Grammars
 from deployments.generate.stop_tokens import end_token_ids
 from tests.support.jobs import job
 

@@ -85,15 +85,20 @@ class LocalGraph:
         self.engine = start_engine(model)
         self.prompts = []
         preprocessor = Preprocessor(model)
-        generator = Generator(model, self.engine)
+        self.generator = Generator(model, self.engine)
+        self.calls = {"Generate": [], "Postprocess": []}
         receiver, generate_sender, reply_sender = Receiver(GenerateItem), Sender(), Sender()
 
         def generate(address, prompt):
-            return Call(generate_sender.stream(address, partial(generator.generate, crossed(prompt))))
+            call = Call(generate_sender.stream(address, partial(self.generator.generate, crossed(prompt))))
+            self.calls["Generate"].append(call)
+            return call
 
         def reply(address, prompt, _guest):
             self.prompts.append(prompt)
-            return Call(reply_sender.stream(address, lambda send: Reply(model, prompt, receiver, send).run(generate)))
+            call = Call(reply_sender.stream(address, lambda send: Reply(model, prompt, receiver, send).run(generate)))
+            self.calls["Postprocess"].append(call)
+            return call
 
         async def preprocess(_model, _guest, _trace, method, *arguments):
             try:
@@ -123,6 +128,16 @@ class LocalGraph:
 
     async def __aexit__(self, *_):
         await self.front.close()
+
+    def cut(self, stage):
+        """End every call to a stage, as the death of its replica does."""
+        while self.calls[stage]:
+            self.calls[stage].pop().cancel()
+
+    def replace_engine(self):
+        self.engine.close()
+        self.engine = start_engine(self.model)
+        self.generator = Generator(self.model, self.engine)
 
     def last_prompt(self):
         return self.model.tokenizer.decode(self.prompts[-1].sequences[0].prompt_ids)

@@ -1,5 +1,6 @@
 """The contract that every engine meets. `tests/engines/test_contract.py` checks it."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ from deployments.contracts.request import Decoding, Sampling
 from deployments.contracts.steps import FinishReason, Step
 
 DEAD = "The model's engine has died. Its replica is being replaced."
+MOST_LISTED_IDS = 1024
+"""In `allowed_token_ids` and in `logit_bias`. It is vLLM's limit."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,16 @@ class Job:
     """An xgrammar structural tag for the whole reply. Stop tokens are masked until it is complete."""
     adapter: str | None = None
     trace: dict[str, str] = field(default_factory=dict)
+
+    def bias_with_past_penalties(self) -> dict[int, float]:
+        """For an engine that takes a resumed sequence as a longer prompt, and so would forget its penalties."""
+        bias, sampling = dict(self.decoding.logit_bias), self.sampling
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            for token, count in Counter(self.sequence.generated_ids).most_common():
+                if token in bias or len(bias) < MOST_LISTED_IDS:
+                    bias[token] = bias.get(token, 0) - sampling.frequency_penalty * count - sampling.presence_penalty
+        # The bans of a guided reply come last, and must stay.
+        return dict(list(bias.items())[-MOST_LISTED_IDS:])
 
     def finish_reason(self, token_id: int, count: int) -> FinishReason | None:
         """Whether the reply ends with this token, its `count`th."""
@@ -45,6 +58,9 @@ class Load:
 class Engine(Protocol):
     """Used from one event loop, which it never blocks. It raises only `BatonError`s."""
 
+    resumes_grammars: bool
+    """Whether a job may have both a grammar and generated tokens."""
+
     def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
         """Entering accepts or refuses the job, before prefill. Leaving frees its slot.
 
@@ -56,7 +72,10 @@ class Engine(Protocol):
 
     def load(self) -> Load: ...
 
+    def passes(self) -> int:
+        """A number that grows while the engine works without giving a token."""
+
     def check_health(self) -> None:
-        """Raise `Unavailable` if the engine has died."""
+        """Raise `EngineDead` if the engine has died."""
 
     def close(self) -> None: ...

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
-from deployments.contracts.errors import Unavailable
+from deployments.contracts.errors import EngineDead
 from deployments.contracts.steps import Score, Step
 from deployments.generate.engines.arguments import ReplayArgs
 from deployments.generate.engines.base import DEAD, Job, Load
@@ -16,6 +16,8 @@ _WORDS = " the tide comes in and goes out again while small boats wait for water
 
 
 class ReplayEngine:
+    resumes_grammars = True
+
     def __init__(self, model: Model) -> None:
         args = ReplayArgs.model_validate(model.spec.engine_args)
         self._step_s = args.step_ms / 1000
@@ -48,9 +50,12 @@ class ReplayEngine:
         waiting = max(self._running - (self._most or self._running), 0)
         return Load(self._running - waiting, waiting)
 
+    def passes(self) -> int:
+        return 0
+
     def check_health(self) -> None:
         if self._closed:
-            raise Unavailable(DEAD)
+            raise EngineDead(DEAD)
 
     def close(self) -> None:
         self._closed = True

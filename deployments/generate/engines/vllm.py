@@ -7,7 +7,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
@@ -24,7 +24,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
-from deployments.contracts.errors import BatonError, InvalidRequest, SettingsError, Unavailable
+from deployments.contracts.errors import BatonError, EngineDead, InvalidRequest, SettingsError, Unavailable
 from deployments.contracts.model import Location, ModelSpec
 from deployments.contracts.steps import LOWEST_LOGPROB, FinishReason, Score, Step
 from deployments.generate.engines.arguments import VllmArgs
@@ -47,11 +47,17 @@ def _as_field(value: Any, annotation: Any) -> Any:
     return value
 
 
-def _engine_args(spec: ModelSpec, tokenizer: Location) -> AsyncEngineArgs:
+def check_arguments(spec: ModelSpec) -> dict[str, Any]:
+    """Gives the types of all that vLLM knows."""
     known = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
     for key in spec.engine_args.keys() - known:
         nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
         raise SettingsError(f"engine_args.{key} is not an argument of vLLM. The nearest is {nearest}.")
+    return known
+
+
+def _engine_args(spec: ModelSpec, tokenizer: Location) -> AsyncEngineArgs:
+    known = check_arguments(spec)
     defaults: dict[str, Any] = {
         "served_model_name": spec.name,
         "scheduling_policy": "priority",  # With equal priorities it is first come, first served.
@@ -76,10 +82,7 @@ def _engine_args(spec: ModelSpec, tokenizer: Location) -> AsyncEngineArgs:
 
 
 def _prompt(job: Job) -> TokensInput | TokensPrompt:
-    # vLLM takes a resumed sequence as a longer prompt, so its presence and frequency penalties start afresh.
     token_ids = job.sequence.prompt_ids + job.sequence.generated_ids
-    if job.grammar and job.sequence.generated_ids:
-        raise BatonError("A reply under a grammar cannot be resumed on vLLM, whose grammar would start again.")
     # vLLM checks a grammar on this loop, unless the prompt has no `type`: that kind it prepares in a thread.
     prompt: TokensInput | TokensPrompt
     prompt = (
@@ -102,7 +105,7 @@ def _sampling_params(job: Job) -> SamplingParams:
         min_tokens=max(0, min(decoding.min_tokens, sequence.max_tokens) - done),
         stop_token_ids=sorted(job.stop_token_ids),
         ignore_eos=True,  # Or vLLM would add ids of its own to the stop set.
-        logit_bias=decoding.logit_bias or None,
+        logit_bias=job.bias_with_past_penalties() or None,
         allowed_token_ids=decoding.allowed_token_ids,
         logprobs=decoding.logprobs,
         prompt_logprobs=decoding.logprobs if job.score_prompt else None,
@@ -133,20 +136,26 @@ def _own_errors() -> Iterator[None]:
     except GracefulHTTPError as error:
         raise Unavailable(str(error)) from None
     except EngineDeadError:
-        raise Unavailable(DEAD) from None
+        raise EngineDead(DEAD) from None
     except Exception:
         logger.exception("vLLM failed a request.")
         raise BatonError("The engine failed while generating the reply.") from None
 
 
 class VllmEngine:
+    resumes_grammars = False
+
     def __init__(self, model: Model) -> None:
+        with ExitStack() as temporary:
+            self._start(model, temporary)
+            self._temporary = temporary.pop_all()
+
+    def _start(self, model: Model, temporary: ExitStack) -> None:
         tokenizer = model.spec.tokenizer
         if not {"tokenizer.json", "vocab.json"} & set(model.tokenizer.files):
             # vLLM compiles grammars with a tokenizer of its own. For Kimi it would need the repository's code.
-            self._folder = tempfile.TemporaryDirectory(prefix="baton-vocabulary-")
-            write_vocabulary(model, Path(self._folder.name))
-            tokenizer = Location(self._folder.name)
+            tokenizer = Location(temporary.enter_context(tempfile.TemporaryDirectory(prefix="baton-vocabulary-")))
+            write_vocabulary(model, Path(tokenizer.path))
         self._adapters = {
             name: LoRARequest(name, number, str(adapter_folder(location)))
             for number, (name, location) in enumerate(model.spec.adapters.items(), start=1)
@@ -187,12 +196,16 @@ class VllmEngine:
         waiting = min(sum(values.get(names[0], ())), unfinished)
         return Load(unfinished - waiting, waiting, max(values.get(names[1], ()), default=0))
 
+    def passes(self) -> int:
+        return 0  # It tells of none. A pass that only reads prompts shows no progress.
+
     def check_health(self) -> None:
         if self._llm.errored:
-            raise Unavailable(DEAD)
+            raise EngineDead(DEAD)
 
     def close(self) -> None:
-        self._llm.shutdown()
+        with self._temporary:
+            self._llm.shutdown()
 
     async def _steps(self, job: Job, outputs: RequestOutputCollector) -> AsyncIterator[Step]:
         finished = False

@@ -2,10 +2,7 @@
 
 import json
 import logging
-import re
 from functools import lru_cache
-
-import xgrammar
 
 from deployments.contracts import request
 from deployments.contracts.errors import InvalidRequest
@@ -15,6 +12,7 @@ from deployments.generate.grammar.channels import channels_grammar
 from deployments.generate.grammar.formats import Format, either, json_value, regex, text
 from deployments.generate.grammar.inline import InlineGrammar
 from deployments.generate.grammar.schemas import Adapter
+from deployments.generate.grammar.trial import TOO_SLOW, trial
 from deployments.model.loading import Model
 
 logger = logging.getLogger("ray.serve")
@@ -26,13 +24,13 @@ def _tag(form: Format) -> str:
     return json.dumps({"type": "structural_tag", "format": form})
 
 
-@lru_cache(maxsize=512)  # An agent sends the same schemas with every turn.
-def _fault(tag: str) -> str | None:
-    try:
-        xgrammar.Grammar.from_structural_tag(tag)
-    except Exception as error:  # It raises several unrelated classes.
-        return re.sub(r"\[\d\d:\d\d:\d\d\] \S+: ", "", str(error)).strip().split("\n")[0][:300]
-    return None
+_tried = lru_cache(maxsize=4096)(trial.fault)  # An agent sends the same schemas with every turn.
+
+
+def _fault(form: Format, param: str) -> str | None:
+    if (fault := _tried(_tag(form))) == TOO_SLOW:  # Also for a tool that is not strict: a request may have many.
+        raise InvalidRequest(f"`{param}` cannot be compiled: {fault}.", param)
+    return fault
 
 
 def _answer(form: request.Format) -> Format:
@@ -60,7 +58,7 @@ def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str) ->
     # In a free one, xgrammar no longer insists on the required ones.
     value["any_order"] = adapter.rigour == "loose" and adapter.saw_optional
     is_object = tool.parameters.get("type", "object") == "object"
-    if (fault := _fault(_tag(value)) if is_object else "its type is not object") is None:
+    if (fault := _fault(value, param) if is_object else "its type is not object") is None:
         return value
     if tool.strict:
         raise InvalidRequest(f"`{param}` is strict, but its schema cannot be compiled: {fault}", param)
@@ -69,12 +67,12 @@ def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str) ->
 
 
 def build_grammar(model: Model, prompt: Prompt) -> str:
-    """A structural tag. This can take long, and releases the interpreter lock, so call it in a thread."""
+    """A structural tag. This can take long, so call it in a thread."""
     shape = prompt.shape
     answer = None
     if shape.format is not None:
         answer = _answer(shape.format)
-        if fault := _fault(_tag(answer)):
+        if fault := _fault(answer, shape.format.param):
             what = shape.format.kind.replace("_", " ")
             raise InvalidRequest(
                 f"The {what} in `{shape.format.param}` cannot be compiled: {fault}", shape.format.param

@@ -6,7 +6,7 @@ from pydantic import Field, PlainValidator, ValidationInfo
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Message, Tool, ToolCall
-from serve_app.api.body import JsonObject, replaces_media
+from serve_app.api.body import Schema, replaces_media
 from serve_app.api.calls import Arguments, schema_or_empty
 from serve_app.api.content import content_text
 from serve_app.validation import Lenient
@@ -69,7 +69,7 @@ class ChatMessage(Lenient):
 class Function(Lenient):
     name: str = Field(min_length=1)
     description: str = ""
-    parameters: JsonObject | None = None
+    parameters: Schema | None = None
     strict: bool = False
 
 

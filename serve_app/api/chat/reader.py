@@ -6,7 +6,7 @@ from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Conversation, Request, Shape
-from serve_app.api.body import validated
+from serve_app.api.body import MAX_TOOLS, validated
 from serve_app.api.calls import check_choice
 from serve_app.api.chat.messages import ChatMessage, ChatTool
 from serve_app.api.chat.tool_choice import ToolChoice
@@ -34,7 +34,7 @@ class ConversationFields(Lenient):
     """The fields that decide the prompt."""
 
     messages: list[ChatMessage] = Field(min_length=1)
-    tools: list[ChatTool] | None = None
+    tools: list[ChatTool] | None = Field(None, max_length=MAX_TOOLS)
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

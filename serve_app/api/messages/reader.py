@@ -8,7 +8,7 @@ from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Conversation, Decoding, Format, Output, Request, Shape, Tool
-from serve_app.api.body import JsonObject, validated
+from serve_app.api.body import MAX_TOOLS, JsonObject, Schema, validated
 from serve_app.api.calls import check_choice, schema_or_empty
 from serve_app.api.messages.blocks import Transcript, Turn
 from serve_app.api.openai.fields import Effort, StopString, TemplateVariables
@@ -28,7 +28,7 @@ _MODES: dict[str, Literal["auto", "none", "required", "named"]] = {
 class _Tool(Lenient):
     name: str = Field(min_length=1)
     description: str = ""
-    input_schema: JsonObject | None = None
+    input_schema: Schema | None = None
     input_examples: list[JsonObject] = Field(default_factory=list)
     strict: bool = False
     defer_loading: bool = False
@@ -53,7 +53,7 @@ class Thinking(Lenient):
 
 class _Format(Lenient):
     type: Literal["json_schema"]
-    schema_: JsonObject = Field(alias="schema")
+    schema_: Schema = Field(alias="schema")
 
 
 class _OutputConfig(Lenient):
@@ -67,7 +67,7 @@ class CountBody(Lenient):
     model: str | None = None
     messages: list[Turn] = Field(min_length=1)
     system: Any = ""
-    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()

@@ -10,7 +10,7 @@ from deployments.contracts.errors import (
     RequestTooLarge,
     Unavailable,
 )
-from serve_app.errors import Forbidden, NotFound, PreviousResponseNotFound, RateLimited, Unauthorized
+from serve_app.errors import Forbidden, NotFound, PreviousResponseNotFound, RateLimited, TooSlow, Unauthorized
 
 _KINDS: dict[type, tuple[int, str, str | None]] = {
     InvalidRequest: (400, "invalid_request_error", None),
@@ -20,6 +20,7 @@ _KINDS: dict[type, tuple[int, str, str | None]] = {
     Forbidden: (403, "invalid_request_error", "origin_not_allowed"),
     NotFound: (404, "invalid_request_error", None),
     ModelNotFound: (404, "invalid_request_error", "model_not_found"),
+    TooSlow: (408, "invalid_request_error", None),
     RequestTooLarge: (413, "invalid_request_error", "request_too_large"),
     RateLimited: (429, "rate_limit_error", "rate_limit_exceeded"),
     Unavailable: (503, "server_error", "server_is_overloaded"),

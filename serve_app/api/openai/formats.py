@@ -7,12 +7,12 @@ from pydantic import BeforeValidator, Field
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Format
 from deployments.json_text import read_json
-from serve_app.api.body import JsonObject
+from serve_app.api.body import JsonObject, Schema
 from serve_app.validation import Lenient
 
 ANY_OBJECT = {"type": "object"}
 
-ObjectOrItsText = Annotated[JsonObject, BeforeValidator(lambda v: read_json(v) if isinstance(v, str) else v)]
+ObjectOrItsText = Annotated[Schema, BeforeValidator(lambda v: read_json(v) if isinstance(v, str) else v)]
 Pattern = Annotated[str, Field(min_length=1, pattern="^[^\x00]*$")]
 
 
@@ -35,7 +35,7 @@ def _structural_tag(tag: dict[str, Any], param: str) -> Format:
 
 class NamedSchema(Lenient):
     name: str | None = None
-    schema_: JsonObject = Field(default_factory=lambda: dict(ANY_OBJECT), alias="schema")
+    schema_: Schema = Field(default_factory=lambda: dict(ANY_OBJECT), alias="schema")
 
 
 class ResponseFormat(Lenient):

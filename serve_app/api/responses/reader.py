@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Conversation, Format, Message, Request, Sampling, Shape, Truncation
-from serve_app.api.body import JsonObject, validated
+from serve_app.api.body import MAX_TOOLS, Schema, validated
 from serve_app.api.openai.fields import MAX_LOGPROBS, Effort, SamplingFields, TemplateVariables
 from serve_app.api.openai.formats import ANY_OBJECT
 from serve_app.api.openai.unsupported import COMMON, Unsupported, refuse_unsupported
@@ -45,7 +45,7 @@ class _Format(Lenient):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "answer"
     description: str | None = None
-    schema_: JsonObject | None = Field(default=None, alias="schema")
+    schema_: Schema | None = Field(default=None, alias="schema")
     strict: bool = False
 
     def neutral(self) -> Format | None:
@@ -75,7 +75,7 @@ class ResponsesBody(SamplingFields):
     store: bool | None = None
     background: bool = False
 
-    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     max_tool_calls: int | None = Field(None, ge=1, lt=2**31)

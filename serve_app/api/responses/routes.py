@@ -14,6 +14,7 @@ from starlette.websockets import WebSocket
 from deployments.contracts import request as neutral
 from deployments.contracts.errors import BatonError, InvalidRequest
 from serve_app import request_log
+from serve_app.api.admission import give_up_place
 from serve_app.api.auth import owner
 from serve_app.api.body import read_body, validated
 from serve_app.api.errors import error_response
@@ -85,6 +86,7 @@ class ResponseRoutes:
         if body.background:
             run.writer.open()
             await state.runner.begin(run, new, self._quotas)
+            give_up_place(http.scope)
             encoded = msgspec.json.encode(envelope)
             return StoredStream(state.runner.feed, new.id, encoded, -1) if body.stream else Json(envelope)
         if body.stream:

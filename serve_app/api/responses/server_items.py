@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from deployments.contracts.request import ToolCall
-from serve_app.api.body import JsonObject
+from serve_app.api.body import JsonObject, Schema
 from serve_app.store.records import Item
 from serve_app.tools.loop import as_told
 from serve_app.tools.targets import BROWSER, PYTHON, seen_name
@@ -25,7 +25,7 @@ class _Item(Lenient):
 
 class _Listed(Lenient):
     name: Name
-    input_schema: JsonObject = Field(default_factory=dict)
+    input_schema: Schema = Field(default_factory=dict)
     description: str | None = None
     annotations: JsonObject | None = None
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Shape, Tool
-from serve_app.api.body import JsonObject, validated
+from serve_app.api.body import MAX_TOOLS, Schema, validated
 from serve_app.api.calls import check_choice, schema_or_empty
 from serve_app.api.responses import raw_input
 from serve_app.api.responses.sources import Sources, built_in
@@ -48,7 +48,7 @@ class _Function(Lenient):
     type: Literal["function"] = "function"
     name: Name
     description: str | None = None
-    parameters: JsonObject | None = None
+    parameters: Schema | None = None
     strict: bool = False
 
 
@@ -138,6 +138,8 @@ class Toolset:
         callee = Callee(declared.type, declared.name, namespace)
         if self.callees.setdefault(tool.name, callee) != callee:
             raise InvalidRequest(f"`{path}` and another tool would both be named {tool.name[:100]!r}.", path)
+        if len(self.tools) == MAX_TOOLS:
+            raise InvalidRequest(f"`tools` has more than the limit of {MAX_TOOLS} tools.", "tools")
         self.tools.append(tool)
         return echo
 

@@ -11,14 +11,14 @@ from contextlib import asynccontextmanager, suppress
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from deployments.contracts.errors import BatonError, Unavailable
+from deployments.contracts.errors import BatonError, EngineDead
 from deployments.contracts.steps import Step
 from deployments.generate.engines.arguments import TransformersArgs
 from deployments.generate.engines.base import DEAD, Job, Load
 from deployments.generate.engines.transformers.linear import use_onednn
-from deployments.generate.engines.transformers.matcher import Grammars
 from deployments.generate.engines.transformers.runners import choose_runner
 from deployments.generate.engines.transformers.scheduler import Scheduler, Slot
+from deployments.generate.grammar.matcher import Grammars
 from deployments.model.files import weights
 from deployments.model.loading import Model
 
@@ -49,6 +49,8 @@ def _default_threads() -> int:
 
 
 class TransformersEngine:
+    resumes_grammars = True
+
     def __init__(self, model: Model) -> None:
         args = TransformersArgs.model_validate(model.spec.engine_args)
         self._threads = args.num_threads or _default_threads()
@@ -59,6 +61,7 @@ class TransformersEngine:
         self._arrivals: queue.SimpleQueue[Slot | None] = queue.SimpleQueue()
         self._outputs: dict[Slot, asyncio.Queue[Step | BatonError]] = {}
         self._dead = False
+        self._passes = 0
         self._thread = threading.Thread(target=self._work, name="transformers-engine", daemon=True)
         self._thread.start()
 
@@ -82,19 +85,23 @@ class TransformersEngine:
         active = self._scheduler.active
         return Load(active, max(self.running() - active, 0))
 
+    def passes(self) -> int:
+        return self._passes
+
     def check_health(self) -> None:
         if self._dead:
-            raise Unavailable(DEAD)
+            raise EngineDead(DEAD)
 
     def close(self) -> None:
         self._arrivals.put(None)
-        self._thread.join()
+        self._thread.join(10)
 
     def _work(self) -> None:
         torch.set_num_threads(self._threads)
         try:
             with torch.inference_mode():
                 while self._take_arrivals():
+                    self._passes += 1
                     if results := self._scheduler.step():
                         self._loop.call_soon_threadsafe(self._deliver, results)
         except Exception:
@@ -118,7 +125,7 @@ class TransformersEngine:
                 outputs.put_nowait(result)
 
     def _fail_all(self) -> None:
-        self._deliver([(slot, Unavailable(DEAD)) for slot in self._outputs])
+        self._deliver([(slot, EngineDead(DEAD)) for slot in self._outputs])
 
 
 async def _steps(outputs: asyncio.Queue[Step | BatonError]) -> AsyncIterator[Step]:

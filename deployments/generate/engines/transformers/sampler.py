@@ -8,7 +8,7 @@ import torch
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.steps import LOWEST_LOGPROB, Score
 from deployments.generate.engines.base import Job
-from deployments.generate.engines.transformers.matcher import Matcher
+from deployments.generate.grammar.matcher import Matcher
 
 _GREEDY_BELOW = 1e-5
 

@@ -8,9 +8,9 @@ import torch
 from deployments.contracts.errors import BatonError
 from deployments.contracts.steps import Score, Step
 from deployments.generate.engines.base import Job
-from deployments.generate.engines.transformers.matcher import Matcher
 from deployments.generate.engines.transformers.runners import Chunk, Runner
 from deployments.generate.engines.transformers.sampler import Sampler, score_tokens
+from deployments.generate.grammar.matcher import Matcher
 
 logger = logging.getLogger("ray.serve")
 

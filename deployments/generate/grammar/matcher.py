@@ -14,6 +14,7 @@ _CACHE_BYTES = 256 * 2**20
 class Matcher:
     def __init__(self, matcher: xgrammar.GrammarMatcher, size: int) -> None:
         self._matcher = matcher
+        self._size = size
         self._mask = xgrammar.allocate_token_bitmask(1, size)
 
     def restricted(self, logits: torch.Tensor) -> torch.Tensor:
@@ -24,8 +25,16 @@ class Matcher:
             xgrammar.apply_token_bitmask_inplace(logits, self._mask)
         return logits
 
+    def fitting(self) -> list[int]:
+        found: list[int] = self.restricted(torch.zeros(self._size)).isfinite().nonzero().flatten().tolist()
+        return found
+
+    def takes(self, token_id: int) -> bool:
+        """Go on past the token, if it fits."""
+        return bool(self._matcher.is_terminated() or self._matcher.accept_token(token_id))
+
     def accept(self, token_id: int) -> None:
-        if not self._matcher.is_terminated() and not self._matcher.accept_token(token_id):
+        if not self.takes(token_id):
             raise InvalidRequest(f"The token {token_id} does not fit the reply's grammar.")
 
 

@@ -1,0 +1,73 @@
+"""Resuming under a grammar on an engine whose grammars can only start at the beginning, as vLLM's do.
+
+The engine runs free, and a matcher here, brought to where the reply was, checks each token. A token that
+does not fit is thrown away with all after it, and that one position is drawn again from the tokens that fit.
+Nothing is replayed, and an engine that never loses a replica pays nothing.
+"""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.steps import Step
+from deployments.generate.engines.base import MOST_LISTED_IDS, Engine, Job
+
+if TYPE_CHECKING:
+    from deployments.generate.grammar.matcher import Matcher
+
+_BANNED = -100.0
+_MOST_BANS = 16
+
+
+def _after(job: Job, token_ids: list[int]) -> Job:
+    return replace(job, grammar=None, sequence=structs.replace(job.sequence, generated_ids=list(token_ids)))
+
+
+def _one_token(job: Job, fitting: list[int], misfits: list[int]) -> Job:
+    """Where too many tokens fit to be listed, as inside a string, those that were drawn and did not are banned."""
+    decoding = job.decoding
+    if decoding.allowed_token_ids is not None:
+        fitting = sorted(set(fitting) & set(decoding.allowed_token_ids))
+    if not fitting:
+        raise InvalidRequest("The grammar and `allowed_token_ids` leave no token to draw.")
+    if len(fitting) <= MOST_LISTED_IDS or len(misfits) > _MOST_BANS:
+        decoding = structs.replace(decoding, allowed_token_ids=fitting[:MOST_LISTED_IDS])
+    else:
+        decoding = structs.replace(decoding, logit_bias=decoding.logit_bias | dict.fromkeys(misfits, _BANNED))
+    limit = len(job.sequence.generated_ids) + 1
+    return replace(job, decoding=decoding, sequence=structs.replace(job.sequence, max_tokens=limit))
+
+
+async def _checked(engine: Engine, job: Job, matcher: "Matcher") -> AsyncGenerator[Step]:
+    token_ids = list(job.sequence.generated_ids)
+    misfits: list[int] = []
+    while True:
+        attempt = _after(job, token_ids)
+        async with engine.run(_one_token(attempt, matcher.fitting(), misfits) if misfits else attempt) as steps:
+            async for step in steps:
+                count = next(
+                    (n for n, token in enumerate(step.token_ids) if not matcher.takes(token)), len(step.token_ids)
+                )
+                if good := step.token_ids[:count]:
+                    token_ids += good
+                    misfits = []
+                    finish = job.finish_reason(good[-1], len(token_ids))
+                    yield structs.replace(
+                        step, token_ids=good, scores=step.scores and step.scores[:count], finish=finish
+                    )
+                    if finish:
+                        return
+                if count < len(step.token_ids):
+                    misfits.append(step.token_ids[count])
+                    break
+
+
+@asynccontextmanager
+async def guided(engine: Engine, job: Job, matcher: "Matcher") -> AsyncIterator[AsyncIterator[Step]]:
+    engine.check_health()
+    async with aclosing(_checked(engine, job, matcher)) as steps:
+        yield steps

@@ -1,0 +1,53 @@
+"""Cutting off Python code that runs for too long, such as a template. Jinja has no hook in its loops."""
+
+import ctypes
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from deployments.contracts.errors import InvalidRequest
+
+Result = TypeVar("Result")
+
+_CHECK_S = 0.25
+
+
+class _TimeIsUp(BaseException):
+    """No `except Exception` catches it."""
+
+
+def _raise_in(thread: int, error: type[BaseException] | None) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(error) if error else None)
+
+
+class TimeLimits:
+    """One thread watches them all. It counts its own ticks, so a process that was paused is not blamed."""
+
+    def __init__(self) -> None:
+        self._left: dict[int, float] = {}
+        self._lock = threading.Lock()
+        threading.Thread(target=self._watch, name="time-limits", daemon=True).start()
+
+    def run(self, seconds: float, work: Callable[[], Result]) -> Result:
+        thread = threading.get_ident()
+        try:
+            self._left[thread] = seconds
+            try:
+                return work()
+            finally:
+                with self._lock:
+                    if self._left.pop(thread, None) is None:
+                        _raise_in(thread, None)  # Withdrawn, if it has not been raised yet.
+        except _TimeIsUp:
+            raise InvalidRequest(f"Preparing the prompt was cut off after {seconds:.0f} s.") from None
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_CHECK_S)
+            with self._lock:
+                for thread in list(self._left):
+                    self._left[thread] -= _CHECK_S
+                    if self._left[thread] < 0:
+                        del self._left[thread]
+                        _raise_in(thread, _TimeIsUp)
