@@ -8,7 +8,7 @@ EXTRAS_cpu := dev
 EXTRAS_vllm := dev,vllm
 INSTALLED := .venv/installed-$(LOCK)
 
-.PHONY: serve test install lint test-clients conformance test-vllm lock
+.PHONY: serve test install lint test-clients conformance chaos test-vllm lock
 
 serve: $(INSTALLED)
 	@exec .venv/bin/baton serve '$(MODEL)' --port '$(PORT)' $(ARGS)
@@ -30,6 +30,16 @@ test-clients: $(INSTALLED) .clients/installed
 # llmprobe against real weights. It takes half an hour on two cores, so CI leaves it out.
 conformance: $(INSTALLED) .clients/installed
 	tests/clients/offline .venv/bin/pytest --capture=no tests/clients/test_llmprobe.py $(ARGS)
+
+# Faults on the real graph, and two fuzzers. It takes half an hour on two cores.
+chaos: $(INSTALLED) .clients/fuzz/installed
+	.venv/bin/python -m tests.chaos $(ARGS)
+
+.clients/fuzz/installed:
+	$(PYTHON) -m venv .clients/fuzz
+	.clients/fuzz/bin/pip install --quiet 'schemathesis>=4,<5'
+	.venv/bin/pip install --quiet --target .clients/fuzz/atheris 'atheris>=3,<4'
+	touch $@
 
 # The frameworks pin SDKs of their own, so they get an environment of their own.
 .clients/installed: tests/clients/package.json tests/clients/requirements.txt

@@ -34,4 +34,5 @@ STAGE = _seconds("stage", "A request's time in each stage.", _WAITS, "model", "s
 
 QUEUED = _gauge("queued_requests", "Requests that no engine has accepted yet.", "model")
 ENGINE_REQUESTS = _gauge("engine_requests", "Sequences that run or wait in the engines.", "model", "state")
+TASKS = _gauge("tasks", "The replicas' asyncio tasks. With no traffic, a rise is a leak.")
 KV_USE = _gauge("kv_cache_use_ratio", "The share of an engine's KV cache that running requests hold.", "model")

@@ -62,9 +62,9 @@ class Reporter:
     async def report(self, is_last: bool = False) -> None:
         async with self._in_order:
             self._refresh()
-            if families := _families():
-                families = [family for family in families if not is_last or family.type != "gauge"]
-                await self._board.put(self._key, msgspec.json.encode(Report(time.time(), families)))
+            metrics.TASKS.set(len(asyncio.all_tasks()))
+            families = [family for family in _families() if not is_last or family.type != "gauge"]
+            await self._board.put(self._key, msgspec.json.encode(Report(time.time(), families)))
 
     async def close(self) -> None:
         task, self._task = self._task, None

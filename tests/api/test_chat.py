@@ -131,19 +131,20 @@ async def test_a_silent_stream_gets_keep_alives(monkeypatch):
 
 
 async def test_a_failure_in_mid_stream_ends_with_an_error_event():
-    graph = LocalGraph(load(engine_args={"step_ms": 1}))
+    graph = LocalGraph(load(engine_args={"step_ms": 1}, resume_timeout_s=0.1))
     request = asyncio.create_task(graph.openai().chat.completions.create(model="m", messages=HELLO, stream=True))
     await until(graph.engine.running)
     graph.engine.close()
     stream = await request
-    with pytest.raises(openai.APIError, match="engine has died"):
+    with pytest.raises(openai.APIError, match="no other took it over"):
         _ = [chunk async for chunk in stream]
 
 
 async def test_the_engines_refusal_comes_before_the_stream(graph, monkeypatch):
     graph.engine.close()
+    graph.front.set_limits({"start_timeout_s": 0.1})
     response = await graph.http.post("/v1/chat/completions", json={"prompt": "hello", "stream": True})
-    assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+    assert (response.status_code, response.headers["retry-after"]) == (503, "10")
 
     def refuse():
         raise InvalidRequest("Too many.", "logprobs")

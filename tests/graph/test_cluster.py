@@ -1,28 +1,22 @@
 """A cluster of two nodes, with two Ingress replicas and each model as an application. The tests run in order."""
 
 import asyncio
-import json
 import sys
 import time
-from types import SimpleNamespace
 
 import httpx2
 import psutil
 import pytest
-import yaml
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
 
-from serve_app.cli.cluster import free_ports
-from serve_app.environment import fast_path
 from tests.graph.test_replicas import own_port
+from tests.support.cluster import Cluster, front_application, model_application
 from tests.support.harbour import serving
 from tests.support.metrics import promtool, total
-from tests.support.models import smol_folder
 from tests.support.scripted import PORT, scripted_settings
-from tests.support.server import Server
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="replicas have ports of their own only behind HAProxy")
 
@@ -30,33 +24,18 @@ QUICK = {"upscale_delay_s": 0, "downscale_delay_s": 3, "downscale_to_zero_delay_
 
 
 def model(name, **settings):
-    args = {"source": str(smol_folder()), "name": name, "engine": "replay", "actor_options": {"num_gpus": 0.25}}
-    return {
-        "name": f"model-{name}",
-        "import_path": "serve_app:build_model",
-        "route_prefix": None,
-        "args": args | settings,
-    }
+    return model_application(name, actor_options={"num_gpus": 0.25}, **settings)
 
 
-class Cluster(SimpleNamespace):
+class TwoNodes(Cluster):
     def deploy(self, *models, **limits):
-        front = {
-            "name": "baton",
-            "import_path": "serve_app:build_app",
-            "args": {"model_applications": "model-*", "store": "off", "stages": {"Postprocess": {"autoscaling": {}}}},
-            "deployments": [{"name": "Ingress", "num_replicas": 2, "user_config": limits}],
-        }
+        ingress = {"name": "Ingress", "num_replicas": 2, "user_config": limits}
         scaled = model(
             "m",
             autoscaling={"min_replicas": 0, "max_replicas": 2, **QUICK},
             **scripted_settings(step_ms=20, max_num_seqs=2),
         )
-        (self.folder / "new").write_text(yaml.safe_dump({"applications": [front, scaled, *models]}))
-        (self.folder / "new").replace(self.folder / "config.yaml")
-
-    def replicas(self, name=""):
-        return [r for r in json.loads((self.folder / "state.json").read_text()) if r["deployment"].startswith(name)]
+        self.write(front_application([ingress], stages={"Postprocess": {"autoscaling": {}}}), scaled, *models)
 
     def get(self, path, base=None):
         return httpx2.get((base or self.server.url) + path, headers={"x-api-key": "first"}, timeout=30)
@@ -73,20 +52,18 @@ class Cluster(SimpleNamespace):
                 f"{base or self.server.url}/v1/chat/completions", json={"model": "m", "prompt": "x"} | body
             )
 
-    async def until(self, condition):
-        await asyncio.to_thread(self.server.wait_for, condition, 120)
-
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    folder, [port], spans = tmp_path_factory.mktemp("cluster"), free_ports(1), []
+    folder, spans = tmp_path_factory.mktemp("cluster"), []
 
     async def collect(request):
         for resource in ExportTraceServiceRequest.FromString(await request.body()).resource_spans:
             spans.extend(span for scope in resource.scope_spans for span in scope.spans)
         return Response()
 
-    cluster = Cluster(folder=folder, spans=spans)
+    cluster = TwoNodes(folder)
+    cluster.spans = spans
     cluster.deploy(start_timeout_s=0.5)
     (folder / "keys").write_text("ops=first\n")
     with serving(Starlette(routes=[Route("/v1/traces", collect, methods=["POST"])])) as collector:
@@ -95,8 +72,7 @@ def cluster(tmp_path_factory):
             "OTEL_EXPORTER_OTLP_ENDPOINT": collector,
             "OTEL_BSP_SCHEDULE_DELAY": "200",
         }
-        command = [sys.executable, "-m", "tests.support.two_nodes", str(folder), str(port)]
-        with Server.on_plain_ray(command, port, env | fast_path()) as cluster.server:
+        with cluster.start(2, env):
             cluster.server.wait_for(lambda: cluster.server.is_healthy() and len(cluster.replicas("Ingress")) == 2)
             yield cluster
 

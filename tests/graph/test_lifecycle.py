@@ -1,10 +1,12 @@
 """Starting and stopping. Each test has a graph of its own."""
 
+import json
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
+import jsonschema
 import openai
 import psutil
 import pytest
@@ -66,7 +68,7 @@ def test_an_engine_that_cannot_start_ends_the_command_with_the_cause(tmp_path):
 
 @pytest.mark.vllm
 @pytest.mark.timeout(1200)
-def test_vllm_serves_and_a_dead_engine_is_replaced(tmp_path):
+def test_vllm_serves_and_a_constrained_reply_outlives_its_engine(tmp_path):
     model = {"source": SMOL, "name": "m", "engine": "vllm", "engine_args": VLLM_ARGS}
     app = {"name": "baton", "import_path": "serve_app:build_app", "args": {"models": [model]}}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump({"applications": [app]}))
@@ -74,8 +76,9 @@ def test_vllm_serves_and_a_dead_engine_is_replaced(tmp_path):
         server.wait_until_ready(600)
         assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream(server, temperature=0))
         [replica] = server.replicas("Generate-m")
-        chunks = stream(server, max_tokens=1900, extra_body={"ignore_eos": True})
+        log = {"type": "array", "items": {"enum": ["ebb", "flood"]}, "minItems": 100, "maxItems": 100}
+        chunks = stream(server, response_format={"type": "json_schema", "json_schema": {"name": "log", "schema": log}})
+        begun = "".join(next(chunks).choices[0].delta.content or "" for _ in range(5))
         next(p for p in replica.children(recursive=True) if "EngineCore" in "".join(p.cmdline())).kill()
-        with pytest.raises(openai.APIError, match="engine has died"):
-            list(chunks)
         server.wait_for(lambda: replica not in server.processes(), timeout=20)
+        jsonschema.validate(json.loads(begun + "".join(chunk.choices[0].delta.content or "" for chunk in chunks)), log)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from deployments.contracts.errors import BatonError
 from deployments.contracts.steps import Score, Step
 from serve_app.api.responses import run, streams
 from serve_app.api.responses.raw_input import RawInput
@@ -234,7 +235,7 @@ async def test_a_failure_in_mid_stream_ends_with_error_and_failed(graph, monkeyp
     async def dying(job):
         async for count, step in _numbered(play(job)):
             if count == 6:
-                graph.engine.close()
+                raise BatonError("The engine failed.")
             yield step
 
     monkeypatch.setattr(graph.engine, "_play", dying)
@@ -243,7 +244,6 @@ async def test_a_failure_in_mid_stream_ends_with_error_and_failed(graph, monkeyp
     assert events[-2]["message"] == events[-2]["error"]["message"] == response["error"]["message"]
     assert (response["status"], response["output"][0]["status"]) == ("failed", "incomplete")
     assert await graph.get(f"/v1/responses/{response['id']}") == response
-    await graph.respond("x", stream=True, status=503)
     for event in events:
         check_schema(event)
 

@@ -1,4 +1,4 @@
-"""A Ray cluster of two nodes on this machine. It follows FOLDER/config.yaml, and writes FOLDER/state.json."""
+"""A Ray cluster on this machine, whose last node has a logical GPU. It follows config.yaml and writes state.json."""
 
 import json
 import sys
@@ -11,9 +11,10 @@ from ray.cluster_utils import Cluster
 from ray.serve._private.api import serve_start
 from ray.serve.schema import ServeDeploySchema
 
-folder, port = Path(sys.argv[1]), int(sys.argv[2])
-cluster = Cluster(initialize_head=True, head_node_args={"object_store_memory": 10**8, "include_dashboard": False})
-gpu_node = cluster.add_node(object_store_memory=10**8, num_gpus=1)
+folder, port, nodes = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+cluster = Cluster()
+for is_last in [False] * (nodes - 1) + [True]:
+    gpu_node = cluster.add_node(object_store_memory=10**8, include_dashboard=False, num_gpus=int(is_last))
 ray.init(cluster.address, namespace="serve")
 client = serve_start(http_options={"host": "127.0.0.1", "port": port}, proxy_location="HeadOnly")
 deployed = None

@@ -1,0 +1,251 @@
+"""Each scenario gives whether its target was met, and what was measured."""
+
+import asyncio
+import json
+import random
+import statistics
+import time
+import urllib.request
+from contextlib import asynccontextmanager
+
+import psutil
+
+from tests.chaos.traffic import Heard, script, session, stream, streams, undisturbed
+from tests.support.cluster import Cluster, front_application, model_application
+from tests.support.metrics import total
+from tests.support.models import smol_weights, write_script
+from tests.support.scripted import TEMPLATE
+
+SHARED = ("Ingress", "Preprocess", "Postprocess")
+
+
+class Arena(Cluster):
+    """Two replicas of Generate and of Postprocess, on the replay engine."""
+
+    def __init__(self, folder, users, verses):
+        super().__init__(folder)
+        self.users = users
+        self._script = write_script(folder / "script.jsonl", script(verses))
+
+    def deploy(self, *more, counts=(1, 1, 2, 2), version=1, **limits):
+        stages = [{"name": name, "num_replicas": count} for name, count in zip(SHARED, counts, strict=False)]
+        stages[0]["user_config"] = limits
+        engine_args = {"script": self._script, "step_ms": 40}
+        model = model_application(
+            "m", family="qwen3", chat_template=TEMPLATE, engine_args=engine_args, max_waiting=500 + version
+        )
+        model["deployments"] = [{"name": "Generate-m", "num_replicas": counts[3]}]
+        self.write(front_application(stages, response_ttl_days=version), model, *more)
+        self._counts = counts
+
+    async def whole(self):
+        names = (*SHARED, "Generate-m")
+        await self.until(
+            lambda: tuple(len(self.replicas(name)) for name in names) == self._counts and self.server.is_healthy()
+        )
+
+    def metric(self, name, **labels):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"{self.server.url}/metrics", timeout=30) as response:
+            return total(response.read().decode(), f"baton_{name}", **labels)
+
+    def pids(self, name=""):
+        return {replica["pid"] for replica in self.replicas(name)}
+
+    def busiest(self, name):
+        """The replica that has been there longest, and so holds replies."""
+        return min(map(psutil.Process, self.pids(name)), key=psutil.Process.create_time)
+
+    async def kill(self, name):
+        victim = self.busiest(name)
+        victim.kill()
+        await self.until(lambda: victim.pid not in self.pids())
+
+    def traffic(self):
+        return streams(self.server.url, self.calm, self.users)
+
+
+@asynccontextmanager
+async def arena(folder, users, verses):
+    made = Arena(folder, users, verses)
+    made.deploy()
+    with made.start(nodes=1):
+        await made.whole()
+        made.calm = await undisturbed(made.server.url)
+        yield made
+
+
+def _verdict(outcome):
+    text = f"{len(outcome.wrong)} of {outcome.replies} replies failed or differ. Longest pause {outcome.pause_s:.1f} s."
+    return not outcome.wrong, text + (f" {outcome.wrong[:3]}" if outcome.wrong else "")
+
+
+async def kills(arena, generate, postprocess):
+    victims = ["Generate-m"] * generate + ["Postprocess"] * postprocess
+    random.Random(0).shuffle(victims)
+    async with arena.traffic() as outcome:
+        for name in victims:
+            await arena.kill(name)
+            await arena.whole()
+            await asyncio.sleep(1)
+    return _verdict(outcome)
+
+
+async def freeze(arena):
+    async with arena.traffic() as outcome:
+        victim = arena.busiest("Generate-m")
+        victim.suspend()
+        started = time.monotonic()
+        await arena.until(lambda: victim not in arena.server.processes())
+        ended_s = time.monotonic() - started
+        await arena.whole()
+    is_met, text = _verdict(outcome)
+    return is_met, f"{text} The frozen process was ended after {ended_s:.0f} s."
+
+
+async def controller(arena):
+    def controllers():
+        return [p for p in arena.server.processes() if "".join(p.cmdline()[:1]).startswith("ray::ServeController")]
+
+    async with arena.traffic() as outcome:
+        [victim] = controllers()
+        victim.kill()
+        await arena.kill("Generate-m")
+        await arena.until(lambda: controllers() not in ([], [victim]))
+        await arena.whole()
+    return _verdict(outcome)
+
+
+async def update(arena):
+    async with arena.traffic() as outcome:
+        old = arena.pids()
+        arena.deploy(version=2)
+        await arena.until(lambda: not old & {process.pid for process in arena.server.processes()}, 400)
+        await arena.whole()
+    return _verdict(outcome)
+
+
+async def scale_down(arena, version):
+    """Each change of Ingress also reloads the proxy."""
+    arena.deploy(counts=(2, 2, 2, 2), version=version)
+    await arena.whole()
+    async with arena.traffic() as outcome:
+        before = arena.pids()
+        arena.deploy(counts=(1, 1, 1, 1), version=version)
+        await arena.until(lambda: len(before & {process.pid for process in arena.server.processes()}) == 4)
+    arena.deploy(version=version)
+    await arena.whole()
+    return _verdict(outcome)
+
+
+async def ingress(arena):
+    async with session(arena.server.url) as http:
+        endless = asyncio.gather(
+            *(stream(http, "/v1/completions", {"prompt": "x", "max_tokens": 8000}) for _ in range(8))
+        )
+        await arena.until(lambda: arena.metric("engine_requests") == 8)
+        await arena.kill("Ingress")
+        await endless
+    await arena.whole()
+    await asyncio.sleep(4)
+    left = arena.metric("engine_requests")
+    return not left, f"{left:.0f} of 8 engine slots were still held once it had been replaced."
+
+
+async def real_weights(arena, version):
+    arena.deploy(model_application("real", source=str(smol_weights()), engine="transformers"), version=version)
+    await arena.until(lambda: arena.replicas("Generate-real"))
+    await asyncio.sleep(4)
+    properties = {
+        "title": {"type": "string", "minLength": 20, "maxLength": 60},
+        "port": {"enum": ["Brest", "Cork"]},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+    }
+    tool = {"name": "plan", "parameters": {"type": "object", "properties": properties, "required": list(properties)}}
+    body = {
+        "model": "real",
+        "prompt": "Plan a voyage.",
+        "tools": [{"function": tool}],
+        "temperature": 0,
+        "max_tokens": 200,
+    }
+    body["tool_choice"] = {"type": "function", "function": {"name": "plan"}}
+    async with session(arena.server.url) as http:
+        calm, heard = await stream(http, "/v1/chat/completions", body), Heard()
+        victim = arena.busiest("Generate-real")
+        running = asyncio.create_task(stream(http, "/v1/chat/completions", body, heard))
+        while len(heard.text) < 15 and not running.done():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        victim.kill()
+        await asyncio.sleep(1)
+        landed = len(heard.text)
+        await running
+    arena.deploy(version=version)
+    is_met = (
+        heard.reply == calm.reply
+        and 15 <= landed < len(calm.text)
+        and json.loads(calm.text).keys() == properties.keys()
+    )
+    same = "equal" if heard.reply == calm.reply else "differ"
+    return (
+        is_met,
+        f"Killed after {landed} of {len(calm.text)} characters. The arguments {same}. Pause {heard.pause_s:.0f} s.",
+    )
+
+
+async def overload(arena, version, capacity, seconds):
+    arena.deploy(version=version, max_requests=capacity)
+    await asyncio.sleep(3)
+
+    async def phase(users):
+        heard, until = [], time.monotonic() + seconds
+
+        async def user():
+            await asyncio.sleep(random.random())
+            while time.monotonic() < until:
+                heard.append(one := await stream(http, "/v1/completions", {"prompt": "x", "max_tokens": 50}))
+                await asyncio.sleep(int(one.retry_after or 0))
+
+        await asyncio.gather(*(user() for _ in range(users)))
+        served = [one.seconds for one in heard if (one.status, one.endings) == (200, ["length"])]
+        refused = [one.seconds for one in heard if (one.status, one.retry_after) == (503, "1")]
+        return served, refused, len(heard) - len(served) - len(refused)
+
+    async with session(arena.server.url) as http:
+        (calm, _, _), (served, refused, others) = await phase(capacity), await phase(10 * capacity)
+    arena.deploy(version=version)
+    pace = statistics.median(served) / statistics.median(calm)
+    return bool(refused) and not others, (
+        f"{len(served)} served, {len(refused)} refused (median {statistics.median(refused) * 1000:.0f} ms), {others} neither. "
+        f"The served took {pace:.2f} times as long as at capacity."
+    )
+
+
+async def soak(arena, count):
+    chance, failed = random.Random(0), []
+
+    async def load(requests):
+        left = iter(range(requests))
+
+        async def user():
+            for _ in left:
+                leaves = chance.random() < 0.1
+                body = {"prompt": "ebb and flow " * 50, "max_tokens": 8000 if leaves else 3}
+                asking = asyncio.create_task(stream(http, "/v1/chat/completions", body))
+                await asyncio.wait([asking], timeout=chance.random() * 0.6 if leaves else None)
+                if not asking.cancel() and asking.result().reply[::2] != (200, ["length"]):
+                    failed.append(asking.result())
+
+        await asyncio.gather(*(user() for _ in range(32)))
+        await asyncio.sleep(7)
+        return {pid: psutil.Process(pid).memory_info().rss for pid in arena.pids()}, arena.metric("tasks")
+
+    async with session(arena.server.url) as http:
+        (warm, warm_tasks), (end, end_tasks) = await load(count // 10), await load(count)
+    growth, slots = max(end[pid] / warm[pid] for pid in warm) - 1, arena.metric("engine_requests")
+    # Serve's own tasks come and go, and a leak would leave one for each client that left.
+    is_met = not failed and not slots and end_tasks - warm_tasks <= 5 and growth <= 0.1
+    return is_met, (
+        f"{len(failed)} failed, {slots:.0f} engine slots left, {end_tasks:.0f} tasks against {warm_tasks:.0f} when warm. "
+        f"The most that a replica's memory grew: {growth:.1%}."
+    )
