@@ -11,7 +11,7 @@ from tests.chaos import fuzzers, scenarios
 
 ON_THE_GRAPH = {
     "10 SIGKILLs of Generate and 5 of Postprocess": (scenarios.kills, 10, 5),
-    "SIGSTOP of a Generate replica": (scenarios.freeze,),
+    "SIGSTOP of a Generate replica": (scenarios.freeze, True),
     "SIGKILL of the controller, and then of a Generate replica": (scenarios.controller,),
     "SIGKILL of Ingress": (scenarios.ingress,),
     "A rolling update of every stage": (scenarios.update,),

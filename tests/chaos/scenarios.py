@@ -91,16 +91,18 @@ async def kills(arena, generate, postprocess):
     return _verdict(outcome)
 
 
-async def freeze(arena):
+async def freeze(arena, waits_for_serve):
     async with arena.traffic() as outcome:
         victim = arena.busiest("Generate-m")
         victim.suspend()
         started = time.monotonic()
-        await arena.until(lambda: victim not in arena.server.processes())
+        await arena.until(lambda: not waits_for_serve or victim not in arena.server.processes())
         ended_s = time.monotonic() - started
-        await arena.whole()
+    if not waits_for_serve:
+        victim.resume()
+    await arena.whole()
     is_met, text = _verdict(outcome)
-    return is_met, f"{text} The frozen process was ended after {ended_s:.0f} s."
+    return is_met and outcome.pause_s > 5, f"{text} Serve ended the frozen process after {ended_s:.0f} s."
 
 
 async def controller(arena):
@@ -216,8 +218,8 @@ async def overload(arena, version, capacity, seconds):
     arena.deploy(version=version)
     pace = statistics.median(served) / statistics.median(calm)
     return bool(refused) and not others, (
-        f"{len(served)} served, {len(refused)} refused (median {statistics.median(refused) * 1000:.0f} ms), {others} neither. "
-        f"The served took {pace:.2f} times as long as at capacity."
+        f"{len(served)} served, {len(refused)} refused (median {statistics.median(refused) * 1000:.0f} ms), "
+        f"{others} neither. The served took {pace:.2f} times as long as at capacity."
     )
 
 
@@ -246,6 +248,6 @@ async def soak(arena, count):
     # Serve's own tasks come and go, and a leak would leave one for each client that left.
     is_met = not failed and not slots and end_tasks - warm_tasks <= 5 and growth <= 0.1
     return is_met, (
-        f"{len(failed)} failed, {slots:.0f} engine slots left, {end_tasks:.0f} tasks against {warm_tasks:.0f} when warm. "
-        f"The most that a replica's memory grew: {growth:.1%}."
+        f"{len(failed)} failed, {slots:.0f} engine slots left, {end_tasks:.0f} tasks against {warm_tasks:.0f} "
+        f"when warm. The most that a replica's memory grew: {growth:.1%}."
     )

@@ -44,5 +44,5 @@ class Cluster:
         found = json.loads((self.folder / "state.json").read_text())
         return [r for r in found if r["deployment"].startswith(name) and psutil.pid_exists(r["pid"])]
 
-    async def until(self, condition, timeout=180):
-        await asyncio.to_thread(self.server.wait_for, condition, timeout)
+    async def until(self, condition, seconds=180):
+        await asyncio.to_thread(self.server.wait_for, condition, seconds)

@@ -47,7 +47,9 @@ class Server:
         """For a command that starts Ray itself, and so needs the opt-outs that `baton serve` applies."""
 
         def variables(folder):
-            return private_environment(folder) | stand_in_home(folder) | {"HF_HOME": HF_HOME} | (env or {})
+            # In a shared folder, Ray would leave its address for the next `serve run` to find.
+            own = {"HF_HOME": HF_HOME, "RAY_TMPDIR": str(folder), "RAY_ADDRESS": "local"}
+            return private_environment(folder) | stand_in_home(folder) | own | (env or {})
 
         return cls(command, port, variables)
 
