@@ -6,6 +6,8 @@ import random
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from msgspec.structs import replace
+
 from deployments.contracts.errors import Abandoned, BatonError, EngineDead, Lost, Poisonous, Unavailable
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import Accepted
@@ -97,13 +99,18 @@ class Continued(Generic[Item]):
             self._losses += 1
             self._fruitless += 1
             logger.info("A reply goes on elsewhere: %s", error)
-        elif isinstance(error, Lost) and error.may_have_arrived:  # Or the replica was dead already.
+        elif (
+            error.may_have_arrived if isinstance(error, Lost) else type(error) is EngineDead
+        ):  # Or the replica was dead already.
             self._fruitless += 0.5
         return self._fruitless > MAX_FRUITLESS or self._losses > MAX_LOSSES
 
     def _open(self) -> None:
         self._is_accepted = False
-        self._key = self._receiver.open(self._call, self._rest(), self)
+        rest = self._rest()
+        self._key = self._receiver.open(
+            self._call, replace(rest, is_admitted=True) if self._was_accepted else rest, self
+        )
 
     def _finish(self, error: BatonError | None) -> None:
         self.cancel()

@@ -37,6 +37,10 @@ class EngineDead(Unavailable):
     """Its replica is being replaced."""
 
 
+class AlreadyDead(EngineDead):
+    """It was so before the request came."""
+
+
 class Lost(Unavailable):
     """A call's replica is gone or silent. Only the caller sees this, and calls again."""
 
@@ -65,6 +69,7 @@ ERRORS_BY_NAME = {
         RequestTooLarge,
         Unavailable,
         EngineDead,
+        AlreadyDead,
         Abandoned,
         Poisonous,
     )

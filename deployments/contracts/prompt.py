@@ -33,6 +33,8 @@ class Prompt(Struct, kw_only=True):
     start: Start = "raw"
     past_calls: int = 0
     """The index of the reply's first call, for families that count calls over the whole conversation."""
+    is_admitted: bool = False
+    """Whether the request has been let in already, so that no bound on a queue applies."""
     trace: dict[str, str] = field(default_factory=dict)
     """The caller's span, as W3C headers."""
 

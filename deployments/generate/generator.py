@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from deployments.contracts.errors import EngineDead, InvalidRequest, Unavailable
+from deployments.contracts.errors import AlreadyDead, EngineDead, InvalidRequest, Unavailable
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, GenerateItem, Step
 from deployments.generate.engines.base import DEAD, Engine, Job
@@ -39,9 +39,12 @@ class Generator:
 
     async def generate(self, prompt: Prompt, send: Callable[[GenerateItem], None]) -> None:
         """Send `Accepted` once the engine has taken every sequence, and then their steps."""
-        self.check_health()
+        try:
+            self.check_health()
+        except EngineDead:
+            raise AlreadyDead(DEAD) from None
         most = self._model.spec.max_waiting
-        if self._unstarted >= most and not any(sequence.generated_ids for sequence in prompt.sequences):
+        if self._unstarted >= most and not prompt.is_admitted and not prompt.sequences[0].generated_ids:
             raise Unavailable(f"The model is overloaded: {most} requests wait for its engine.")
         unstarted = {sequence.choice for sequence in prompt.sequences}
         self._unstarted += len(unstarted)

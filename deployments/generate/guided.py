@@ -32,8 +32,10 @@ def _one_token(job: Job, fitting: list[int], misfits: list[int]) -> Job:
     decoding = job.decoding
     if decoding.allowed_token_ids is not None:
         fitting = sorted(set(fitting) & set(decoding.allowed_token_ids))
-    if not fitting:
-        raise InvalidRequest("The grammar and `allowed_token_ids` leave no token to draw.")
+    if len(job.sequence.generated_ids) < decoding.min_tokens and set(fitting) <= job.stop_token_ids:
+        decoding = structs.replace(decoding, min_tokens=0)  # The grammar wins, as it does inside vLLM.
+    if not fitting or len(misfits) > _MOST_BANS + 1:
+        raise InvalidRequest("The grammar and the sampling settings leave no token to draw.")
     if len(fitting) <= MOST_LISTED_IDS or len(misfits) > _MOST_BANS:
         decoding = structs.replace(decoding, allowed_token_ids=fitting[:MOST_LISTED_IDS])
     else:

@@ -1,5 +1,7 @@
 """gpt-oss's vocabulary, which the Harmony library holds. No tokenizer file is needed."""
 
+from collections.abc import Iterable
+
 from openai_harmony import HarmonyEncodingName, load_harmony_encoding
 
 from deployments.model.slices import slices
@@ -15,6 +17,9 @@ class HarmonyTokenizer(Tokenizer):
         self.added = {token: self._core.encode(token, [token])[0] for token in self.encoding.special_tokens_set}
         self.special_ids = frozenset(self.added.values())
         self.size = max(self.special_ids) + 1
+
+    def parts(self, text: str) -> Iterable[str]:
+        return slices(text)
 
     def encode(self, text: str) -> list[int]:
         allowed = list(self.added) if "<|reserved_" in text else self._named

@@ -73,6 +73,11 @@ class HFTokenizer(Tokenizer):
         self.special_ids = frozenset(
             token_id for token_id, token in added.items() if token.special or token.content in config.named.values()
         )
+        self.standalone = frozenset(
+            t.content for t in added.values() if t.special and not (t.lstrip or t.single_word or t.normalized)
+        )
+        if any(token.single_word for token in added.values()):  # It looks at the token after it too.
+            self.standalone = frozenset()
         self.size = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
         self.frame = self._find_frame(config)
         self._bytes = {token_id: spelling.encode() for spelling, token_id in self.added.items()}

@@ -53,6 +53,9 @@ class Model:
     def control_spellings(self) -> dict[int, str]:
         return {token_id: spelling for spelling, token_id in self.control_tokens.items()}
 
+    def vocabulary(self) -> list[bytes]:
+        return [self.tokenizer.token_bytes(token) for token in range(min(self.vocabulary_size, self.tokenizer.size))]
+
     @property
     def vocabulary_size(self) -> int:
         """How many ids the model can read and write. Often more than the tokenizer uses."""

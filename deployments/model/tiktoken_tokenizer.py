@@ -1,6 +1,7 @@
 """Kimi's tiktoken vocabulary, read without running the repository's Python code."""
 
 import base64
+from collections.abc import Iterable
 from pathlib import Path
 
 import tiktoken
@@ -51,6 +52,9 @@ class TiktokenTokenizer(Tokenizer):
         self._encoding = tiktoken.Encoding(
             folder.name, pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens=self.added
         )
+
+    def parts(self, text: str) -> Iterable[str]:
+        return slices(text)
 
     def encode(self, text: str) -> list[int]:
         return [token for part in slices(text) for token in self._encoding.encode(part, allowed_special="all")]

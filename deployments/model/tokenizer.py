@@ -1,6 +1,8 @@
 """What the stages need from a tokenizer, whichever library is behind it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,15 @@ class Tokenizer(ABC):
     """What it was read from. Empty for a vocabulary that a library holds."""
     frame: tuple[list[int], list[int]] = ([], [])
     """The ids, such as BOS, that belong before and after a text that has no template."""
+
+    @cached_property
+    def standalone(self) -> frozenset[str]:
+        """The special tokens that neither depend on the text before them nor take any of it."""
+        return frozenset(spelling for spelling, token_id in self.added.items() if token_id in self.special_ids)
+
+    def parts(self, text: str) -> Iterable[str]:
+        """The text as `encode` cuts it, whatever it holds."""
+        return [text]
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:

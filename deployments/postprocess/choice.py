@@ -49,13 +49,13 @@ class Choice:
         return replace(self._sequence, generated_ids=list(self._token_ids))
 
     def feed(self, step: Step) -> Batch:
+        if not self._token_ids:  # A later engine would count this reply's own prefix.
+            self._usage.cached_tokens = min(step.cached_tokens, self._usage.prompt_tokens)
         self._token_ids += step.token_ids
         events: list[Event] = []
         if self._echo_due:
             self._echo_due = False
             events.append(self._echo(step.prompt_scores))
-        if step.cached_tokens and not self._usage.cached_tokens:
-            self._usage.cached_tokens = min(step.cached_tokens, self._usage.prompt_tokens)
         logprobs: list[TokenLogprob] | None = None if step.scores is None else []
         token_ids, finish = step.token_ids, step.finish
         for index, token_id in enumerate(step.token_ids):

@@ -64,7 +64,10 @@ class Reply:
                 call.cancel()
 
     def _rest(self, choices: list[int]) -> Prompt:
-        return replace(self._prompt, sequences=[self._choices[n].so_far() for n in choices if n in self._choices])
+        # Of a request's several calls, the first answers for all.
+        is_admitted = self._prompt.is_admitted or choices[0] != self._prompt.sequences[0].choice
+        sequences = [self._choices[choice].so_far() for choice in choices if choice in self._choices]
+        return replace(self._prompt, sequences=sequences, is_admitted=is_admitted)
 
     def put(self, item: GenerateItem) -> None:
         if isinstance(item, Accepted):

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
 import msgspec
 
-from deployments.contracts.errors import BatonError
+from deployments.contracts.errors import BatonError, InvalidRequest
 from deployments.contracts.model import ModelSpec
 from deployments.model.loading import load_model
 from deployments.model.shelf import Shelf
@@ -21,7 +23,7 @@ Method = Literal["prepare", "tokenize", "detokenize", "pieces"]
 
 _INLINE_BYTES = 16_000
 """A few milliseconds of work. Anything larger goes to a thread, so that it holds up no other request."""
-_INLINE_LIMIT_S = 5
+_INLINE_LIMIT_S = 0.25
 
 
 def _size(payload: object) -> int:
@@ -46,12 +48,19 @@ class Preprocess:
         """
         try:
             with tracing.span("Preprocess", trace):
-                work, size = partial(getattr(await self._shelf.get(model, guest), method), *arguments), _size(arguments)
-                if size <= _INLINE_BYTES:
-                    return self._limits.run(_INLINE_LIMIT_S, work)
-                return await asyncio.to_thread(self._limits.run, 20 + size / 100_000, work)
+                work = partial(getattr(await self._shelf.get(model, guest), method), *arguments)
+                return await self._run(work, _size(arguments))
         except BatonError as error:
             return error
         except Exception:
             logger.exception("A request failed.")
             return BatonError("The server failed while preparing the prompt.")
+
+    async def _run(self, work: Callable[[], Any], size: int) -> Any:
+        if size <= _INLINE_BYTES:
+            with suppress(TimeoutError):
+                return self._limits.run(_INLINE_LIMIT_S, work)
+        try:
+            return await asyncio.to_thread(self._limits.run, seconds := 20 + size // 100_000, work)
+        except TimeoutError:
+            raise InvalidRequest(f"Preparing the prompt was cut off after {seconds} s.") from None

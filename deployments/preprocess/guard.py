@@ -9,21 +9,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from deployments.model.tokenizer import Tokenizer
+from deployments.preprocess.token_cache import CachedEncoder
+from deployments.preprocess.words import any_of
 
 GUARD = "\udbff"
 """Half a surrogate pair, which no text holds once `read_json` has read it."""
-
-
-def _any_of(words: Iterable[str]) -> str:
-    """A pattern for the longest of the words. It is a tree, so its speed does not depend on their number."""
-    tails: dict[str, list[str]] = {}
-    for word in words:
-        tails.setdefault(word[:1], []).append(word[1:])
-    may_end = tails.pop("", None) is not None
-    if not tails:
-        return "" if may_end else "(?!)"
-    branches = "|".join(re.escape(head) + _any_of(rest) for head, rest in tails.items())
-    return f"(?:{branches})?" if may_end else f"(?:{branches})" if len(tails) > 1 else branches
 
 
 class Guard:
@@ -34,7 +24,7 @@ class Guard:
         # Only the first character is consumed, so that spellings which overlap are all found.
         firsts = {word[0] for word in words}
         self._spelled = re.compile(
-            "|".join(f"{re.escape(c)}(?={_any_of(w[1:] for w in words if w[0] == c)})" for c in firsts) or "(?!)"
+            "|".join(f"{re.escape(c)}(?={any_of(w[1:] for w in words if w[0] == c)})" for c in firsts) or "(?!)"
         )
         self._beginnings = {word[:end] for word in words for end in range(1, len(word))}
         self._longest = max(map(len, words), default=0)
@@ -62,24 +52,24 @@ class Guard:
 
 class GuardedEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._added = re.compile(f"({_any_of(tokenizer.added)})")
+        self._encoder = CachedEncoder(tokenizer)
+        self._added = re.compile(f"({any_of(tokenizer.added)})")
 
     def encode(self, text: str) -> list[int]:
         if GUARD not in text:
-            return self._tokenizer.encode(text)
+            return self._encoder.encode(text)
         token_ids: list[int] = []
         # Whatever spells nothing is encoded in one piece, as the publisher's tokenizer would see it.
         ordinary: list[str] = []
         for piece in self._added.split(text):
             bare = piece.replace(GUARD, "")
             if len(bare) < len(piece) and self._added.search(bare):
-                token_ids += self._tokenizer.encode("".join(ordinary))
-                token_ids += self._tokenizer.encode_literal(bare)
+                token_ids += self._encoder.encode("".join(ordinary))
+                token_ids += self._encoder.encode_literal(bare)
                 ordinary.clear()
             else:
                 ordinary.append(bare)
-        return token_ids + self._tokenizer.encode("".join(ordinary))
+        return token_ids + self._encoder.encode("".join(ordinary))
 
 
 def unguarded(text: str) -> str:

@@ -14,6 +14,7 @@ from deployments.model.harmony_tokenizer import HarmonyTokenizer
 from deployments.model.loading import Model
 from deployments.preprocess.chat import template_variables
 from deployments.preprocess.history import answered_calls
+from deployments.preprocess.token_cache import CachedEncoder
 from deployments.preprocess.tool_text import arguments_of
 
 _EFFORTS = {
@@ -103,6 +104,7 @@ class HarmonyRenderer:
     def __init__(self, model: Model, tokenizer: HarmonyTokenizer) -> None:
         self._model = model
         self._tokenizer = tokenizer
+        self._bodies = CachedEncoder(tokenizer)
 
     def render(self, conversation: Conversation) -> str:
         return self._tokenizer.decode(self.encode(conversation)[0])
@@ -128,7 +130,7 @@ class HarmonyRenderer:
         for header, body in _turns(messages[count:], conversation.ending == "open_turn", native):
             # The library holds the interpreter lock for a whole call, so bodies are encoded apart, in slices.
             *opening, end = encoding.render(header)
-            token_ids += [*opening, *self._tokenizer.encode_literal(body), end]
+            token_ids += [*opening, *self._bodies.encode_literal(body), end]
         if conversation.ending == "open_turn":
             return token_ids[:-1], "content"
         if conversation.ending == "new_turn":

@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from deployments.contracts.errors import InvalidRequest
-
 Result = TypeVar("Result")
 
 _CHECK_S = 0.25
@@ -40,7 +38,7 @@ class TimeLimits:
                     if self._left.pop(thread, None) is None:
                         _raise_in(thread, None)  # Withdrawn, if it has not been raised yet.
         except _TimeIsUp:
-            raise InvalidRequest(f"Preparing the prompt was cut off after {seconds:.0f} s.") from None
+            raise TimeoutError from None
 
     def _watch(self) -> None:
         while True:

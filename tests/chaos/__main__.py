@@ -17,7 +17,7 @@ ON_THE_GRAPH = {
     "A rolling update of every stage": (scenarios.update,),
     "Every stage scaled from two to one": (scenarios.scale_down, 2),
     "SIGKILL of SmolLM2's only replica inside a constrained call": (scenarios.real_weights, 2),
-    "320 clients at `max_requests: 32`": (scenarios.overload, 2, 32, 15),
+    "320 clients at `max_requests: 32`": (scenarios.overload, 2, 32, 15, 1.25),
     "20,000 requests, a tenth of which leave": (scenarios.soak, 20_000),
 }
 FUZZERS = {

@@ -49,6 +49,10 @@ class Arena(Cluster):
         with direct.open(f"{self.server.url}/metrics", timeout=30) as response:
             return total(response.read().decode(), f"baton_{name}", **labels)
 
+    def moves(self):
+        logs = self.server.folder.glob("ray/session_latest/logs/serve/replica_*.log")
+        return sum(file.read_text(errors="replace").count("A reply goes on elsewhere") for file in logs)
+
     def pids(self, name=""):
         return {replica["pid"] for replica in self.replicas(name)}
 
@@ -83,12 +87,14 @@ def _verdict(outcome):
 async def kills(arena, generate, postprocess):
     victims = ["Generate-m"] * generate + ["Postprocess"] * postprocess
     random.Random(0).shuffle(victims)
+    before = arena.moves()
     async with arena.traffic() as outcome:
         for name in victims:
             await arena.kill(name)
             await arena.whole()
             await asyncio.sleep(1)
-    return _verdict(outcome)
+    (is_met, text), moved = _verdict(outcome), arena.moves() - before
+    return is_met and moved > 0, f"{text} {moved} moves."
 
 
 async def freeze(arena, waits_for_serve):
@@ -195,7 +201,7 @@ async def real_weights(arena, version):
     )
 
 
-async def overload(arena, version, capacity, seconds):
+async def overload(arena, version, capacity, seconds, slowest):
     arena.deploy(version=version, max_requests=capacity)
     await asyncio.sleep(3)
 
@@ -217,7 +223,7 @@ async def overload(arena, version, capacity, seconds):
         (calm, _, _), (served, refused, others) = await phase(capacity), await phase(10 * capacity)
     arena.deploy(version=version)
     pace = statistics.median(served) / statistics.median(calm)
-    return bool(refused) and not others, (
+    return bool(refused) and not others and pace <= slowest, (
         f"{len(served)} served, {len(refused)} refused (median {statistics.median(refused) * 1000:.0f} ms), "
         f"{others} neither. The served took {pace:.2f} times as long as at capacity."
     )
@@ -246,7 +252,7 @@ async def soak(arena, count):
         (warm, warm_tasks), (end, end_tasks) = await load(count // 10), await load(count)
     growth, slots = max(end[pid] / warm[pid] for pid in warm) - 1, arena.metric("engine_requests")
     # Serve's own tasks come and go, and a leak would leave one for each client that left.
-    is_met = not failed and not slots and end_tasks - warm_tasks <= 5 and growth <= 0.1
+    is_met = not failed and not slots and warm_tasks > 0 and end_tasks - warm_tasks <= 5 and growth <= 0.1
     return is_met, (
         f"{len(failed)} failed, {slots:.0f} engine slots left, {end_tasks:.0f} tasks against {warm_tasks:.0f} "
         f"when warm. The most that a replica's memory grew: {growth:.1%}."

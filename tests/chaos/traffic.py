@@ -63,7 +63,7 @@ class Heard:
 
 
 async def stream(http, path, body, heard=None):
-    heard, started, last = heard or Heard(), time.monotonic(), None
+    heard, started, last = heard or Heard(), time.monotonic(), time.monotonic()
     try:
         async with http.post(path, json={"model": "m", "stream": True} | body) as response:
             heard.status, heard.retry_after = response.status, response.headers.get("retry-after")
@@ -76,7 +76,7 @@ async def stream(http, path, body, heard=None):
                 if text := _text(delta):
                     heard.text += text
                     now = time.monotonic()
-                    heard.pause_s, last = max(heard.pause_s, now - (last or now)), now
+                    heard.pause_s, last = max(heard.pause_s, now - last), now
                 usage = whole.get("usage") or {}
                 reason = delta.get("stop_reason") if isinstance(delta, dict) else None
                 found = [

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -41,7 +42,8 @@ async def test_a_reply_is_the_same_whatever_is_lost(fields):
     await until(lambda: not graph.engine.running())
 
 
-async def test_a_request_that_kills_engines_is_stopped():
+@pytest.mark.parametrize(("method", "attempts"), [("_play", 4), ("run", 7)])
+async def test_a_request_that_kills_engines_is_stopped(method, attempts):
     graph, runs = LocalGraph(scripted_model()), []
 
     async def die(job):
@@ -49,10 +51,10 @@ async def test_a_request_that_kills_engines_is_stopped():
         raise EngineDead("It died.")
         yield
 
-    graph.engine._play = die
+    setattr(graph.engine, method, die if method == "_play" else asynccontextmanager(die))
     response = await graph.http.post("/v1/chat/completions", json={"prompt": "hello"})
     assert (response.status_code, response.headers["x-should-retry"]) == (500, "false")
-    assert len(runs) == continued.MAX_FRUITLESS + 1
+    assert len(runs) == attempts
 
 
 async def test_the_wait_for_a_replacement_is_bounded():

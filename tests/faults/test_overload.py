@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from pydantic import ValidationError
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.prompt import Prompt
@@ -12,6 +13,7 @@ from deployments.generate.grammar.builder import build_grammar
 from deployments.preprocess.template import Template
 from deployments.preprocess.time_limit import TimeLimits
 from serve_app.api import body, gate
+from serve_app.api.chat.reader import ChatBody
 from tests.support.local import LocalGraph, until
 from tests.support.models import load
 from tests.support.scripted import scripted_model, scripted_settings
@@ -47,6 +49,16 @@ async def test_a_limit_is_named(fields, status, words):
     assert words in (await LocalGraph(scripted_model()).chat(status=status, **fields))["error"]["message"]
 
 
+async def test_a_request_does_not_overload_the_engine_by_itself():
+    await LocalGraph(load(**scripted_settings(), max_waiting=2)).chat(n=9, stop="never")
+
+
+def test_only_the_first_wrong_item_is_reported():
+    with pytest.raises(ValidationError) as raised:
+        ChatBody.model_validate({"messages": [0] * 99, "logit_bias": dict.fromkeys("abc")})
+    assert raised.value.error_count() <= 3
+
+
 async def test_bodies_are_bounded_in_time_and_together(monkeypatch):
     monkeypatch.setattr(body, "BODY_TIMEOUT_S", 0.3)
     monkeypatch.setattr(body, "MAX_ARRIVING_BYTES", 2**20)
@@ -79,7 +91,7 @@ async def test_a_client_that_stops_reading_is_dropped(monkeypatch):
 
 def test_a_template_that_would_run_for_ever_is_cut_off():
     limits, template = TimeLimits(), Template("{% for a in x %}" * 3 + "{% endfor %}" * 3 + "done", {})
-    with pytest.raises(InvalidRequest, match="cut off"):
+    with pytest.raises(TimeoutError):
         limits.run(0.1, lambda: template.render({"x": range(10**5)}))
     assert limits.run(10, lambda: template.render({"x": [1]})) == "done"
 
@@ -96,4 +108,5 @@ def test_a_schema_that_would_compile_for_ever_is_cut_off(monkeypatch):
 
     with pytest.raises(InvalidRequest, match="too long"):
         grammar(3000)
+    monkeypatch.undo()
     assert "p5" in grammar(6)

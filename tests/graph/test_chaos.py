@@ -1,5 +1,6 @@
 """Short forms of `make chaos`. The tests run in order."""
 
+import math
 import sys
 
 import pytest
@@ -26,8 +27,10 @@ async def arena(tmp_path_factory):
         (scenarios.freeze, (False,)),
         (scenarios.controller, ()),
         (scenarios.update, ()),
+        (scenarios.scale_down, (2,)),
+        (scenarios.ingress, ()),
         (scenarios.real_weights, (2,)),
-        (scenarios.overload, (2, 4, 2)),
+        (scenarios.overload, (2, 4, 2, math.inf)),
         (scenarios.soak, (300,)),
     ],
     ids=lambda value: getattr(value, "__name__", ""),

@@ -27,7 +27,7 @@ class Server:
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self._folder = tempfile.TemporaryDirectory(prefix="baton-")
-        folder = Path(self._folder.name)
+        self.folder = folder = Path(self._folder.name)
         self._log = folder / "log"
         self._seen = set()
         # The default store must not be the developer's own.

@@ -2,21 +2,22 @@
 
 import json
 import logging
-from functools import lru_cache
+import time
 
 from deployments.contracts import request
-from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.errors import InvalidRequest, Unavailable
 from deployments.contracts.prompt import Prompt
 from deployments.families.calls import BareArguments, TaggedArguments
 from deployments.generate.grammar.channels import channels_grammar
 from deployments.generate.grammar.formats import Format, either, json_value, regex, text
 from deployments.generate.grammar.inline import InlineGrammar
 from deployments.generate.grammar.schemas import Adapter
-from deployments.generate.grammar.trial import TOO_SLOW, trial
+from deployments.generate.grammar.trial import trial
 from deployments.model.loading import Model
 
 logger = logging.getLogger("ray.serve")
 
+_ALL_TRIALS_S = 120
 _ANY_OBJECT = {"type": "object"}
 
 
@@ -24,13 +25,15 @@ def _tag(form: Format) -> str:
     return json.dumps({"type": "structural_tag", "format": form})
 
 
-_tried = lru_cache(maxsize=4096)(trial.fault)  # An agent sends the same schemas with every turn.
-
-
-def _fault(form: Format, param: str) -> str | None:
-    if (fault := _tried(_tag(form))) == TOO_SLOW:  # Also for a tool that is not strict: a request may have many.
-        raise InvalidRequest(f"`{param}` cannot be compiled: {fault}.", param)
-    return fault
+def _fault(model: Model, form: Format, param: str, deadline: float) -> str | None:
+    try:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        return trial.fault(_tag(form), model.vocabulary)
+    except TimeoutError:  # Also for a tool that is not strict: a request may have many.
+        raise InvalidRequest(f"`{param}` cannot be compiled: it takes too long or too much memory.", param) from None
+    except BlockingIOError:
+        raise Unavailable("The model is overloaded with new schemas.") from None
 
 
 def _answer(form: request.Format) -> Format:
@@ -47,7 +50,7 @@ def _answer(form: request.Format) -> Format:
             return dict(form.value)
 
 
-def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str) -> Format:
+def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str, deadline: float) -> Format:
     form = model.calls.arguments
     style = form.style if isinstance(form, TaggedArguments) else "gemma" if isinstance(form, BareArguments) else "json"
     adapter = Adapter(
@@ -58,7 +61,7 @@ def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str) ->
     # In a free one, xgrammar no longer insists on the required ones.
     value["any_order"] = adapter.rigour == "loose" and adapter.saw_optional
     is_object = tool.parameters.get("type", "object") == "object"
-    if (fault := _fault(value, param) if is_object else "its type is not object") is None:
+    if (fault := _fault(model, value, param, deadline) if is_object else "its type is not object") is None:
         return value
     if tool.strict:
         raise InvalidRequest(f"`{param}` is strict, but its schema cannot be compiled: {fault}", param)
@@ -68,11 +71,11 @@ def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str) ->
 
 def build_grammar(model: Model, prompt: Prompt) -> str:
     """A structural tag. This can take long, so call it in a thread."""
-    shape = prompt.shape
+    shape, deadline = prompt.shape, time.monotonic() + _ALL_TRIALS_S
     answer = None
     if shape.format is not None:
         answer = _answer(shape.format)
-        if fault := _fault(answer, shape.format.param):
+        if fault := _fault(model, answer, shape.format.param, deadline):
             what = shape.format.kind.replace("_", " ")
             raise InvalidRequest(
                 f"The {what} in `{shape.format.param}` cannot be compiled: {fault}", shape.format.param
@@ -84,6 +87,7 @@ def build_grammar(model: Model, prompt: Prompt) -> str:
             tool if model.spec.constrain_tools else request.Tool(tool.name, "", {}),
             shape.must_call,
             tool.param or f"tools[{index}]",
+            deadline,
         )
         for index, tool in enumerate(prompt.tools)
         if tool.name in callable_names

@@ -42,8 +42,7 @@ class Grammars:
     def __init__(self, model: Model) -> None:
         self._size = model.vocabulary_size
         self._end_ids = end_token_ids(model)
-        vocabulary = [model.tokenizer.token_bytes(token) for token in range(min(self._size, model.tokenizer.size))]
-        info = xgrammar.TokenizerInfo(vocabulary, vocab_size=self._size, stop_token_ids=self._end_ids or None)
+        info = xgrammar.TokenizerInfo(model.vocabulary(), vocab_size=self._size, stop_token_ids=self._end_ids or None)
         self._compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_limit_bytes=_CACHE_BYTES)
 
     def matcher(self, grammar: str, job: Job) -> Matcher:

@@ -1,0 +1,71 @@
+"""Remembering the ids of the pieces between control tokens, since an agent sends its whole history with every turn."""
+
+import re
+import sys
+import threading
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from deployments.model.tokenizer import Tokenizer
+from deployments.preprocess.words import any_of
+
+MOST_BYTES = 128 * 2**20
+_ENTRY_BYTES = 200
+_SHORTEST = 2000
+"""Below this many characters, one call of the tokenizer is faster than several look-ups."""
+
+
+def _borders(tokenizer: Tokenizer) -> Iterable[str]:
+    """The tokens that are found wherever they are spelled, because no other can begin earlier and run into them."""
+    firsts = {spelling[0] for spelling in tokenizer.standalone}
+    tails = {word[start:] for word in tokenizer.added for start in range(1, len(word)) if word[start] in firsts}
+    tails |= tokenizer.added.keys() - tokenizer.standalone
+    return (s for s in tokenizer.standalone if not any(s.startswith(tail) or tail.startswith(s) for tail in tails))
+
+
+class CachedEncoder:
+    """Gives the same ids as its tokenizer. The pieces that were used longest ago go first."""
+
+    def __init__(self, tokenizer: Tokenizer, most_bytes: int = MOST_BYTES) -> None:
+        self._tokenizer = tokenizer
+        self._border = re.compile(any_of(_borders(tokenizer)))
+        self._pieces: OrderedDict[tuple[str, bool], array[int]] = OrderedDict()
+        self._room = most_bytes
+        self._largest = most_bytes // 8
+        self._lock = threading.Lock()
+
+    def encode(self, text: str) -> list[int]:
+        if len(text) < _SHORTEST:
+            return self._tokenizer.encode(text)
+        token_ids = array("i")
+        for part in self._tokenizer.parts(text):
+            # A piece begins with its border, so no tokenizer takes it for the start of a text.
+            starts = [0, *(found.start() for found in self._border.finditer(part) if found.start())]
+            for start, end in zip(starts, [*starts[1:], len(part)], strict=True):
+                token_ids += self._piece(part[start:end], is_literal=False)
+        return token_ids.tolist()
+
+    def encode_literal(self, text: str) -> list[int]:
+        return self._piece(text, is_literal=True).tolist()
+
+    def _piece(self, text: str, is_literal: bool) -> "array[int]":
+        key = text, is_literal
+        with self._lock:
+            if (token_ids := self._pieces.get(key)) is not None:
+                self._pieces.move_to_end(key)
+                return token_ids
+        token_ids = array("i", self._tokenizer.encode_literal(text) if is_literal else self._tokenizer.encode(text))
+        with self._lock:
+            if key not in self._pieces and (size := _size(text, token_ids)) <= self._largest:
+                self._room -= size
+                self._pieces[key] = token_ids
+                while self._room < 0 and self._pieces:
+                    (old, _), old_ids = self._pieces.popitem(last=False)
+                    self._room += _size(old, old_ids)
+        return token_ids
+
+
+def _size(text: str, token_ids: "array[int]") -> int:
+    # A string that is not ASCII may grow by a UTF-8 copy, so its own size is not steady.
+    return len(text) * (1 if text.isascii() else 8) + sys.getsizeof(token_ids) + _ENTRY_BYTES
