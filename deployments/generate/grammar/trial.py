@@ -103,7 +103,7 @@ def _serve() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + _MEMORY_BYTES,) * 2)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     print("null", flush=True)
-    while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         tag, compiles, tokens = pickle.load(sys.stdin.buffer)
         signal.alarm(2 * TIMEOUT_S)  # In case the replica has died meanwhile.
         if tokens:
