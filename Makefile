@@ -13,8 +13,9 @@ INSTALLED := .venv/installed-$(LOCK)
 serve: $(INSTALLED)
 	@exec .venv/bin/baton serve '$(MODEL)' --port '$(PORT)' $(ARGS)
 
+# Two at a time, since graphs spend much of their time waiting. A file's tests stay together and in order.
 test: $(INSTALLED)
-	.venv/bin/pytest $(ARGS)
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 install: $(INSTALLED)
 

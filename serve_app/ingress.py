@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 from ray import serve
+from ray.serve.config import HTTPOptions
 from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 
@@ -58,7 +59,7 @@ class Ingress:
         postprocess: DeploymentHandle[Any],
     ) -> None:
         keys = keys_from_environment()
-        refuse_exposure((await serve_details())["http_options"]["host"], keys, settings)
+        refuse_exposure((await serve_details())["http_options"].get("host", HTTPOptions().host), keys, settings)
         graph = Graph(
             Catalogue(specs), remote_method(preprocess, "call"), remote_method(postprocess, "reply", stream=True)
         )

@@ -42,7 +42,7 @@ def test_render_kimi():
         (["render", "./absent"], "does not exist"),
         (["serve", "--config", "absent.yaml"], "absent.yaml cannot be read"),
         (["serve", "--config", "pyproject.toml"], "pyproject.toml is not"),
-        (["serve", "--config", "configs/cpu.yaml", "--name", "x"], "only --host, --port and --api-key"),
+        (["serve", "--config", "configs/cpu.yaml", "--name", "x"], "only --host, --port and keys"),
         (["serve", "MODEL", "--port", "70000"], "not a port"),
     ],
 )

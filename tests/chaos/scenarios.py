@@ -222,6 +222,7 @@ async def overload(arena, version, capacity, seconds, slowest):
     async with session(arena.server.url) as http:
         (calm, _, _), (served, refused, others) = await phase(capacity), await phase(10 * capacity)
     arena.deploy(version=version)
+    await asyncio.sleep(3)
     pace = statistics.median(served) / statistics.median(calm)
     return bool(refused) and not others and pace <= slowest, (
         f"{len(served)} served, {len(refused)} refused (median {statistics.median(refused) * 1000:.0f} ms), "
@@ -254,6 +255,6 @@ async def soak(arena, count):
     # Serve's own tasks come and go, and a leak would leave one for each client that left.
     is_met = not failed and not slots and warm_tasks > 0 and end_tasks - warm_tasks <= 5 and growth <= 0.1
     return is_met, (
-        f"{len(failed)} failed, {slots:.0f} engine slots left, {end_tasks:.0f} tasks against {warm_tasks:.0f} "
+        f"{len(failed)} failed{failed[:1] or ''}, {slots:.0f} engine slots left, {end_tasks:.0f} tasks against {warm_tasks:.0f} "
         f"when warm. The most that a replica's memory grew: {growth:.1%}."
     )

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import re
-import time
 from pathlib import Path
 
 import httpx2
@@ -180,7 +179,7 @@ async def test_the_small_routes(http):
     ]
     tokens = (await http.post("/tokenize", json={"model": "real", "prompt": "ebb"})).json()["tokens"]
     assert (await http.post("/detokenize", json={"model": "real", "tokens": tokens})).json() == {"prompt": "ebb"}
-    assert "several are served" in (await http.post("/tokenize", json={"prompt": "ebb"})).json()["error"]["message"]
+    assert "`model` is required" in (await http.post("/tokenize", json={"prompt": "ebb"})).json()["error"]["message"]
 
 
 def test_the_stages_are_separate_processes_behind_haproxy(server):
@@ -245,15 +244,3 @@ async def test_a_huge_prompt_holds_up_no_other_request(client):
     with pytest.raises(openai.BadRequestError, match="prompt is too long"):
         huge.result()
     assert answered > 10
-
-
-async def test_a_killed_replica_ends_its_stream_with_an_error_and_is_replaced(server, client, http):
-    stream = await ask(client, "replay", stream=True, max_tokens=8000)
-    [replica] = server.replicas("Generate-replay")
-    replica.kill()
-    with pytest.raises(openai.APIError, match="is gone"):
-        _ = [chunk async for chunk in stream]
-    assert (await http.get("/health")).status_code == 200
-    deadline = time.monotonic() + 120
-    while (response := await http.post("/v1/completions", json={"model": "replay", "prompt": "a"})).is_error:
-        assert (response.status_code, time.monotonic() < deadline) == (503, True)

@@ -62,9 +62,10 @@ async def test_a_huge_prompt_is_prepared_off_the_loop(monkeypatch):
         return original(self, request)
 
     monkeypatch.setattr(Preprocessor, "prepare", held_back)
-    stage = Preprocess([load().spec])
-    huge = asyncio.create_task(stage.prepare(Request(model="m", inputs=["word " * 20_000])))
+    stage = Preprocess.__new__(Preprocess)
+    await stage.__init__([load().spec])  # As Serve does.
+    huge = asyncio.create_task(stage.call("m", None, {}, "prepare", Request(model="m", inputs=["word " * 20_000])))
     await asyncio.sleep(0)
-    assert (await stage.prepare(Request(model="m", inputs=["word"]))).sequences
+    assert (await stage.call("m", None, {}, "prepare", Request(model="m", inputs=["word"]))).sequences
     small_is_done.set()
     assert isinstance(await huge, ContextOverflow)
