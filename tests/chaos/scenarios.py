@@ -255,6 +255,7 @@ async def soak(arena, count):
     # Serve's own tasks come and go, and a leak would leave one for each client that left.
     is_met = not failed and not slots and warm_tasks > 0 and end_tasks - warm_tasks <= 5 and growth <= 0.1
     return is_met, (
-        f"{len(failed)} failed{failed[:1] or ''}, {slots:.0f} engine slots left, {end_tasks:.0f} tasks against {warm_tasks:.0f} "
-        f"when warm. The most that a replica's memory grew: {growth:.1%}."
+        f"{len(failed)} failed{failed[:1] or ''}, {slots:.0f} engine slots left, "
+        f"{end_tasks:.0f} tasks against {warm_tasks:.0f} when warm. "
+        f"The most that a replica's memory grew: {growth:.1%}."
     )
