@@ -7,15 +7,19 @@ LOCK ?= $(if $(wildcard .venv/installed-vllm),vllm,cpu)
 EXTRAS_cpu := dev
 EXTRAS_vllm := dev,vllm
 INSTALLED := .venv/installed-$(LOCK)
+CLUSTER_TESTS := tests/graph/test_cluster.py tests/graph/test_chaos.py
 
-.PHONY: serve test install lint test-clients conformance chaos test-vllm lock
+.PHONY: serve test test-cluster install lint test-clients conformance chaos test-vllm lock
 
 serve: $(INSTALLED)
 	@exec .venv/bin/baton serve '$(MODEL)' --port '$(PORT)' $(ARGS)
 
-# Two at a time, since graphs spend much of their time waiting. A file's tests stay together and in order.
 test: $(INSTALLED)
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	.venv/bin/pytest $(addprefix --ignore=,$(CLUSTER_TESTS)) $(ARGS)
+
+# Scaling on two nodes, and short forms of `make chaos`.
+test-cluster: $(INSTALLED)
+	.venv/bin/pytest $(CLUSTER_TESTS) $(ARGS)
 
 install: $(INSTALLED)
 

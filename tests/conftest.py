@@ -20,9 +20,6 @@ for variable in (
     "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
 ):
     os.environ.pop(variable, None)
-# Each worker's graphs get ports of their own.
-first_port = 30000 + 200 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
-os.environ["RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT"] = str(first_port)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
