@@ -24,7 +24,7 @@ CLIENT_LEFT = 499
 BACKGROUND = "RUN"
 """The method in the line of a background run."""
 
-_APIS = {
+GENERATING_APIS = {
     "/v1/chat/completions": "chat",
     "/v1/completions": "completions",
     "/v1/responses": "responses",
@@ -197,7 +197,7 @@ def logged(app: ASGIApp, with_ids: bool) -> ASGIApp:
                 message["headers"] = [*message["headers"], (b"request-id", line.id.encode("latin-1"))]  # Anthropic's.
             await send(message)
 
-        with logging_as(line, _APIS.get(path, "other"), parent, with_ids):
+        with logging_as(line, GENERATING_APIS.get(path, "other"), parent, with_ids):
             await app(scope, receive, watch)
 
     return run

@@ -9,9 +9,9 @@ from serve_app.api.auth import owner_in
 from serve_app.api.errors import error_response, route_path
 from serve_app.errors import RateLimited
 from serve_app.quotas import Quotas
+from serve_app.request_log import GENERATING_APIS
 
 _PLACE = "baton.place"
-_GENERATING = {"/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"}
 
 
 def give_up_place(scope: Scope) -> None:
@@ -22,7 +22,7 @@ def give_up_place(scope: Scope) -> None:
 
 def admit(app: ASGIApp, quotas: Quotas) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or route_path(scope) not in _GENERATING:
+        if scope.get("method") != "POST" or route_path(scope) not in GENERATING_APIS:
             await app(scope, receive, send)
             return
         try:

@@ -27,7 +27,6 @@ _INLINE_BYTES = 256 * 2**10
 
 
 def _bounded(value: dict[str, Any]) -> dict[str, Any]:
-    check_depth(value)
     if len(msgspec.json.encode(value)) > MAX_SCHEMA_BYTES:
         raise ValueError(f"it is larger than the limit of {MAX_SCHEMA_BYTES // 2**20} MiB")
     return value
@@ -39,7 +38,7 @@ def _not_too_deep(value: dict[str, Any]) -> dict[str, Any]:
 
 
 JsonObject = Annotated[dict[str, Any], AfterValidator(_not_too_deep)]
-Schema = Annotated[dict[str, Any], AfterValidator(_bounded)]
+Schema = Annotated[JsonObject, AfterValidator(_bounded)]
 
 
 class _Arriving:
