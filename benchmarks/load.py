@@ -1,12 +1,15 @@
-"""Closed-loop streaming load on a server on this machine, light enough to share its cores."""
+"""Closed-loop load: each user sends its next request when the last one has ended."""
 
 import asyncio
-import json
 import random
 from dataclasses import dataclass, field
 from typing import Any
 
+from benchmarks.client import Client, Reply
+
 WORDS = ["the", "of", "and", "harbour", "water", "boat", "tide", "wall", "small", "wait", "old", "near", "out", "in"]
+"""Each is one token of SmolLM2's."""
+TIMEOUT_S = 300
 
 
 @dataclass(frozen=True)
@@ -16,44 +19,47 @@ class Workload:
     tokens: int
     prompt_words: int = 400
     fields: dict[str, Any] = field(default_factory=dict)
+    turn_words: int = 0
+    """Above 0, a user's requests are one conversation, to which each adds so many words."""
+    system_words: int = 0
+    """Of a system prompt that all users share."""
+    pause_s: float = 0
+    """The longest wait before a request, as for an agent's tool."""
 
     @property
     def requests(self) -> int:
         return self.users * self.rounds
 
 
-async def _read_reply(reader: asyncio.StreamReader) -> bool:
-    """Read one chunked reply to its end. True if the connection can be used again."""
-    head = await reader.readuntil(b"\r\n\r\n")
-    if not head.startswith(b"HTTP/1.1 200"):
-        raise RuntimeError(f"The server answered {head.decode()}")
-    body = bytearray()
-    while not body.endswith(b"\r\n0\r\n\r\n"):
-        if not (data := await reader.read(1 << 16)):
-            raise RuntimeError("The stream was cut.")
-        body += data
-    if b'"error":{' in body or b"data: [DONE]" not in body:
-        raise RuntimeError(f"The stream failed: {bytes(body[-300:])!r}")
-    return b"connection: close" not in head.lower()
+def words(chance: random.Random, count: int) -> str:
+    return " ".join(chance.choices(WORDS, k=count))
 
 
-async def _user(port: int, path: str, workload: Workload, seed: int) -> None:
-    chance = random.Random(seed)
-    connection = None
-    for _ in range(workload.rounds):
-        connection = reader, writer = connection or await asyncio.open_connection("127.0.0.1", port)
-        message = {"role": "user", "content": " ".join(chance.choices(WORDS, k=workload.prompt_words))}
-        messages, limit = ("input", "max_output_tokens") if path == "/v1/responses" else ("messages", "max_tokens")
-        request = {messages: [message], limit: workload.tokens, "stream": True, "ignore_eos": True, **workload.fields}
-        body = json.dumps(request)
-        writer.write(f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        if not await _read_reply(reader):  # HAProxy closes connections when it reloads.
-            writer.close()
-            connection = None
-    if connection:
-        connection[1].close()
+async def _user(port: int, path: str, workload: Workload, system: str, chance: random.Random) -> list[Reply]:
+    key, limit = ("input", "max_output_tokens") if path == "/v1/responses" else ("messages", "max_tokens")
+    messages: list[dict[str, str]] = []
+    replies = []
+    with Client(port) as client:
+        for _ in range(workload.rounds):
+            if messages and workload.turn_words:
+                # Not the real answer, so that every server gets the same prompts.
+                messages.append({"role": "assistant", "content": words(chance, workload.turn_words // 4)})
+                messages.append({"role": "user", "content": words(chance, workload.turn_words * 3 // 4)})
+            else:
+                messages = [{"role": "system", "content": system}] if system else []
+                messages.append({"role": "user", "content": words(chance, workload.prompt_words)})
+            if workload.pause_s:
+                await asyncio.sleep(chance.uniform(0, workload.pause_s))
+            request = {key: messages, limit: workload.tokens, "ignore_eos": True, **workload.fields}
+            replies.append(await client.stream(path, request))
+    return replies
 
 
-async def apply_load(port: int, path: str, workload: Workload) -> None:
-    async with asyncio.timeout(120):
-        await asyncio.gather(*(_user(port, path, workload, seed) for seed in range(workload.users)))
+async def apply_load(
+    port: int, path: str, workload: Workload, seed: str = "", first_user: int = 0
+) -> list[list[Reply]]:
+    """Each user's replies. Runs with different seeds share no prefix."""
+    system = words(random.Random(seed), workload.system_words)
+    users = range(first_user, first_user + workload.users)
+    async with asyncio.timeout(TIMEOUT_S):
+        return await asyncio.gather(*(_user(port, path, workload, system, random.Random(f"{seed} {u}")) for u in users))

@@ -6,11 +6,11 @@ It needs PostgreSQL's server programs, and starts a server of its own.
 """
 
 import asyncio
-import statistics
 import tempfile
 import time
 from dataclasses import replace
 
+from benchmarks.figures import spread
 from benchmarks.front_end_cpu import measure
 from benchmarks.load import Workload, apply_load
 from tests.support.local import LocalGraph, until
@@ -24,10 +24,6 @@ REPEATS = 5
 BUSY = Workload(users=32, rounds=10, tokens=8)
 ALONE = Workload(users=1, rounds=30, tokens=8)
 MODES = {"store: false": {"store": False}, "stored": {}, "background": {"background": True}}
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):6.1f} ({min(values):.1f} to {max(values):.1f})"
 
 
 def costs(url: str) -> None:

@@ -11,7 +11,11 @@ from deployments.contracts.model import ModelSpec
 
 def remote_method(handle: DeploymentHandle[Any], name: str, *, stream: bool = False) -> Callable[..., Any]:
     """A deployment's method, called over gRPC whatever the environment of the process that built the graph."""
-    call: Callable[..., Any] = handle.options(method_name=name, stream=stream, _by_reference=False).remote
+    # Serve's default, cloudpickle, costs several times as much, and only plain data crosses.
+    serializers: dict[str, Any] = dict.fromkeys(("request_serialization", "response_serialization"), "pickle")
+    call: Callable[..., Any] = handle.options(
+        method_name=name, stream=stream, _by_reference=False, **serializers
+    ).remote
     return call
 
 

@@ -4,9 +4,9 @@ A streamed item on a handle costs far more than the token in it. So each request
 call, but the first open call from one replica to another is the *carrier*: it sends a frame with
 the new items of all their requests whenever the loop is free.
 
-The sender writes each request's items to a log, and a frame holds slices of logs, numbered by
-byte offset. The receiver drops the bytes that it already has, so sending twice is harmless. Two
-rules then make the relay lossless without acknowledgements:
+Each item is a line of JSON with its request's key and its own number, and the sender keeps each
+request's lines in a log. The receiver drops the numbers that it already has, so sending twice is
+harmless. Two rules then make the relay lossless without acknowledgements:
 
 - A call that takes over as carrier sends every open log from its start.
 - Every other call sends its own request's whole log before it ends, in case the carrier was
@@ -34,7 +34,7 @@ Item = TypeVar("Item")
 Item_contra = TypeVar("Item_contra", contravariant=True)
 
 FRAME_BYTES = 1 << 20
-"""A frame closes at this size, and holds less than twice as much. gRPC's default cap is 4 MiB."""
+"""A frame ends here, even inside a line. gRPC's default cap is 4 MiB."""
 BEAT_S = 2.0
 SILENT_BEATS = 6
 """After this many, a call counts as lost. Beats are counted, not timed, so a receiver that was paused blames nobody."""
@@ -70,9 +70,9 @@ class _Beat:
             self.start()
 
 
-_encode_item = msgspec.json.Encoder().encode
-_encode_frame = msgspec.msgpack.Encoder().encode
-_decode_frame = msgspec.msgpack.Decoder(list[tuple[int, int, bytes]]).decode
+_encode = msgspec.json.Encoder().encode
+_CARRIED, _COPY = b"c", b"o"
+"""A frame's first byte. The copy of a request's own log need not be read once that request has ended."""
 
 
 class _Call:
@@ -82,17 +82,18 @@ class _Call:
         self.key = key
         self.lane = lane
         self.log = bytearray()
-        self.sent = 0
-        self.size_at_beat = 0
+        self.count = 0
+        self.count_at_beat = 0
         self.ended = False
         self.wake = asyncio.Event()
 
     def put(self, item: msgspec.Struct) -> None:
-        self.log += _encode_item(item)
-        self.log += b"\n"
-        if (carrier := self.lane.carrier) is not None:
-            self.lane.unsent[self.key] = self
-            carrier.wake.set()
+        line, lane = _encode((self.key, self.count, item)) + b"\n", self.lane
+        self.count += 1
+        self.log += line
+        if not lane.unsent and lane.carrier:
+            lane.carrier.wake.set()
+        lane.unsent += line
 
     async def run(self, work: Callable[[Callable[[Any], None]], Awaitable[None]]) -> None:
         # A cancellation from below, such as of a call to the next stage, must end the log too.
@@ -117,7 +118,7 @@ class _Lane:
 
     def __init__(self) -> None:
         self.calls: dict[int, _Call] = {}
-        self.unsent: dict[int, _Call] = {}
+        self.unsent = bytearray()
         self.carrier: _Call | None = None
 
     def join(self, key: int) -> _Call:
@@ -127,32 +128,21 @@ class _Lane:
 
     def leave(self, call: _Call) -> None:
         del self.calls[call.key]
-        self.unsent.pop(call.key, None)
         if self.carrier is call:
             self.carrier = next(reversed(self.calls.values()), None)
-            self.unsent = dict(self.calls)
-            for other in self.calls.values():
-                other.sent = 0
+            self.unsent = bytearray().join(other.log for other in self.calls.values())
         if self.carrier is not None and (self.unsent or len(self.calls) == 1):
             self.carrier.wake.set()
 
     def take_frame(self) -> bytes:
-        slices = []
-        size = 0
-        for call in list(self.unsent.values()):
-            data = call.log[call.sent : call.sent + FRAME_BYTES]
-            slices.append((call.key, call.sent, data))
-            call.sent += len(data)
-            if call.sent == len(call.log):
-                del self.unsent[call.key]
-            if (size := size + len(data)) >= FRAME_BYTES:
-                break
-        return _encode_frame(slices)
+        frame = _CARRIED + self.unsent[:FRAME_BYTES]
+        del self.unsent[:FRAME_BYTES]
+        return frame
 
 
 def _whole_log(call: _Call) -> Iterator[bytes]:
     for start in range(0, len(call.log), FRAME_BYTES):
-        yield _encode_frame([(call.key, start, call.log[start : start + FRAME_BYTES])])
+        yield _COPY + call.log[start : start + FRAME_BYTES]
 
 
 class Sender(Generic[Item]):
@@ -165,9 +155,9 @@ class Sender(Generic[Item]):
     def _give_signs(self) -> bool:
         for lane in self._lanes.values():
             for call in lane.calls.values():
-                if len(call.log) == call.size_at_beat and not call.ended:
+                if call.count == call.count_at_beat and not call.ended:
                     call.put(_Alive())
-                call.size_at_beat = len(call.log)
+                call.count_at_beat = call.count
         return bool(self._lanes)
 
     async def stream(
@@ -234,16 +224,7 @@ class _Request(Generic[Item]):
     def __init__(self, sink: Sink[Item]) -> None:
         self.sink = sink
         self.received = 0
-        self.partial = b""
         self.silent_beats = 0
-
-    def take(self, offset: int, data: bytes) -> bytes:
-        """The whole lines that a slice of the log adds. Each call sends a log from its start, so there are no gaps."""
-        self.silent_beats = 0
-        new = data[self.received - offset :]
-        self.received += len(new)
-        lines, _, self.partial = (self.partial + new).rpartition(b"\n")
-        return lines
 
 
 class Receiver(Generic[Item]):
@@ -251,7 +232,8 @@ class Receiver(Generic[Item]):
 
     def __init__(self, item_type: Any) -> None:
         self._name = uuid.uuid4().hex
-        self._decode = msgspec.json.Decoder(item_type | _End | _Alive).decode_lines
+        line: Any = tuple.__class_getitem__((int, int, item_type | _End | _Alive))
+        self._decode = msgspec.json.Decoder(line).decode_lines
         self._keys = itertools.count()
         self._requests: dict[int, _Request[Item]] = {}
         self._calls: dict[int, tuple[Frames, asyncio.Task[None]]] = {}
@@ -287,11 +269,15 @@ class Receiver(Generic[Item]):
 
     async def _read(self, key: int, frames: Frames) -> None:
         ending: BatonError = Lost("The replica that served this request is gone or could not be reached.")
+        partial: list[bytes] = []
         try:
             async for frame in frames:
-                for owner, offset, data in _decode_frame(frame):
-                    if (request := self._requests.get(owner)) and (lines := request.take(offset, data)):
-                        self._deliver(owner, request.sink, lines)
+                if frame.startswith(_CARRIED) or key in self._requests:
+                    lines, newline, rest = frame[1:].rpartition(b"\n")
+                    if newline:
+                        self._deliver(b"".join([*partial, lines]))
+                        partial.clear()
+                    partial.append(rest)
         except Exception as error:
             if type(error).__name__ in ("BackPressureError", "DeploymentUnavailableError"):  # Serve's refusals.
                 ending = Unavailable("The next stage is overloaded, or could not start.")
@@ -302,18 +288,39 @@ class Receiver(Generic[Item]):
             if request := self._requests.pop(key, None):
                 request.sink.end(ending)
 
-    def _deliver(self, key: int, sink: Sink[Item], lines: bytes) -> None:
+    def _deliver(self, lines: bytes) -> None:
         try:
-            for item in self._decode(lines):
-                if key not in self._requests:
-                    return
-                if isinstance(item, _End):
+            items = self._decode(lines)
+        except msgspec.DecodeError:
+            self._deliver_apart(lines.split(b"\n"))
+            return
+        for key, number, item in items:
+            # Each call sends a log from its start, so there are no gaps.
+            if (request := self._requests.get(key)) is None or number != request.received:
+                continue
+            request.received += 1
+            request.silent_beats = 0
+            try:
+                if (kind := type(item)) is _End:
                     del self._requests[key]
-                    sink.end(item.error and ERRORS_BY_NAME[item.error[0]](*item.error[1:]))
-                elif not isinstance(item, _Alive):
-                    sink.put(item)
-        except Exception:
-            # One request's fault must not end the call that carries the others.
-            logger.exception("A request failed.")
-            self.cancel(key)
-            sink.end(BatonError("The server failed while reading the reply."))
+                    request.sink.end(item.error and ERRORS_BY_NAME[item.error[0]](*item.error[1:]))
+                elif kind is not _Alive:
+                    request.sink.put(item)
+            except Exception:
+                self._fail(key, request)
+
+    def _deliver_apart(self, lines: list[bytes]) -> None:
+        for line in lines:
+            try:
+                self._decode(line)
+            except msgspec.DecodeError:
+                if request := self._requests.get(key := msgspec.json.decode(line)[0]):
+                    self._fail(key, request)
+            else:
+                self._deliver(line)
+
+    def _fail(self, key: int, request: _Request[Item]) -> None:
+        """One request's fault must not end the call that carries the others."""
+        logger.exception("A request failed.")
+        self.cancel(key)
+        request.sink.end(BatonError("The server failed while reading the reply."))

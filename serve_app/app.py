@@ -12,6 +12,7 @@ from deployments.generate.deployment import Generate
 from deployments.generate.engines.arguments import VllmArgs
 from deployments.postprocess.deployment import Postprocess
 from deployments.preprocess.deployment import Preprocess
+from deployments.routing.routers import ConversationRouter, PrefixRouter, ShortestQueue
 from serve_app import environment
 from serve_app.ingress import Ingress
 from serve_app.overview import PUBLISHED
@@ -21,6 +22,9 @@ from serve_app.settings import ModelSettings, Settings
 
 DRAIN_S = 900
 """How long a replica that is being stopped may go on with its running replies."""
+
+_ROUTERS = {Preprocess: ConversationRouter, Postprocess: ShortestQueue, Generate: PrefixRouter}
+_PUBLISH_PREFIXES_S = 2
 
 
 def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options: Any) -> Any:
@@ -36,6 +40,11 @@ def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options:
         if labels := actor.pop("label_selector", None):
             options["placement_group_bundle_label_selector"] = [labels]
         bundles[0] = bundles[0] | {resource: amount for resource, amount in own.items() if amount}
+    if router := _ROUTERS.get(cls):
+        options["request_router_config"] = {
+            "request_router_class": router,
+            "request_routing_stats_period_s": _PUBLISH_PREFIXES_S,
+        }
     return serve.deployment(
         name=name,
         # A stream holds its place until it ends, and the engine does the queueing.

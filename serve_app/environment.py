@@ -10,6 +10,8 @@ REPLICAS = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(512 * 2**20),
     # The fast path would hold a warning back until 1,000 lines have gathered. There are no access lines to batch.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
+    # Serve hands its own metrics to Ray ten times a second, though Ray exports them only every ten seconds.
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "2000",
     "TOKENIZERS_PARALLELISM": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_NO_USAGE_STATS": "1",

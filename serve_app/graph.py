@@ -3,22 +3,23 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, cast
 
 from msgspec.structs import replace
 
 from deployments.continued import Continued
+from deployments.contracts.asks import Ask, Method
 from deployments.contracts.errors import BatonError, Unavailable
-from deployments.contracts.events import Batch, Finish, PostprocessItem
+from deployments.contracts.events import Batch, PostprocessItem
 from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt, Tokenized
 from deployments.contracts.request import Input, Request
 from deployments.contracts.steps import Accepted
 from deployments.relay import Address, Frames, Receiver
 from deployments.telemetry import metrics
-from serve_app import request_log
+from serve_app import asking, request_log
 from serve_app.catalogue import Catalogue
 from serve_app.errors import Starting
 
@@ -43,7 +44,8 @@ class Reply:
         self._accepted = False
         self._ended = False
         self._error: BatonError | None = None
-        self._changed = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
         self._log = request_log.current.get()
 
     def rest(self) -> Prompt:
@@ -61,24 +63,25 @@ class Reply:
         else:
             self._batches.append(item)
             self._token_ids[item.choice] += item.token_ids
-            if item.events and isinstance(item.events[-1], Finish):
+            if finish := item.finish:
                 del self._token_ids[item.choice]
             if self._log:
-                self._log.add_batch(item)
+                self._log.add_batch(item, finish)
             self._backlog += len(item.token_ids) + (sum(1 + len(e.top) for e in item.logprobs) if item.logprobs else 0)
             if self._backlog > MAX_BACKLOG:
                 self._batches.clear()
                 self._cancel()
                 self.end(Unavailable("The reply was cancelled, because the client did not read it."))
-        self._changed.set()
+        self.wake()
 
     def end(self, error: BatonError | None) -> None:
         self._ended, self._error = True, error
-        self._changed.set()
+        self.wake()
 
     def wake(self) -> None:
         """Make a waiting `take` return."""
-        self._changed.set()
+        if (waiter := self._waiter) is not None and not waiter.done():
+            waiter.set_result(None)
 
     async def accepted(self) -> None:
         while not self._accepted:
@@ -86,9 +89,9 @@ class Reply:
                 raise self._error
             await self._change()
 
-    async def _change(self) -> None:
-        self._changed.clear()
-        await self._changed.wait()
+    def _change(self) -> asyncio.Future[None]:
+        self._waiter = self._loop.create_future()
+        return self._waiter
 
     async def take(self) -> list[Batch] | None:
         """Whatever has gathered, which may be nothing. None at the end. A failure is raised after the last batch."""
@@ -106,7 +109,7 @@ class Graph:
     def __init__(
         self,
         catalogue: Catalogue,
-        preprocess: Callable[..., Awaitable[Any]],
+        preprocess: asking.Call,
         reply: Callable[[Address, Prompt, ModelSpec | None], Frames],
     ) -> None:
         self.catalogue = catalogue
@@ -115,7 +118,7 @@ class Graph:
         self.max_queued = 1
         """For each model, so that one which is starting cannot fill this replica."""
         self._queued: Counter[str] = Counter()
-        self._preprocess = preprocess
+        self._asker = asking.Asker(preprocess)
         self._reply = reply
         self._receiver: Receiver[PostprocessItem] = Receiver(PostprocessItem)
 
@@ -165,14 +168,14 @@ class Graph:
         finally:
             self._queued[model] -= 1
 
-    async def _ask(self, model: str, method: str, *arguments: Any) -> Any:
-        guest = self.catalogue.guest(model)
+    async def _ask(self, model: str, method: Method, *arguments: Any) -> Any:
+        ask = Ask(model, self.catalogue.guest(model), request_log.trace(), method, arguments)
         request_log.enter("preprocess", model)
         try:
             for timeout_s in PREPARE_TIMEOUTS_S:
                 try:
                     async with asyncio.timeout(timeout_s):
-                        result = await self._preprocess(model, guest, request_log.trace(), method, *arguments)
+                        result = await self._asker.ask(ask)
                 except Exception as error:
                     logger.warning("A call to Preprocess failed: %s", type(error).__name__)
                     await asyncio.sleep(0.1)

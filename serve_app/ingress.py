@@ -12,6 +12,7 @@ from starlette.applications import Starlette
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import ModelSpec
 from deployments.handles import remote_method
+from deployments.process import tune_process
 from deployments.telemetry import tracing
 from deployments.telemetry.board import RayBoard
 from serve_app.api.origins import refuse_exposure
@@ -68,6 +69,7 @@ class Ingress:
         self._front = Front(application, settings, graph, state, keys, RayBoard(), serve_details)
         await self._front.overview.refresh(patience_s=30)
         tracing.provider()
+        tune_process()
         self._app = make_app(self._front)
         self._front.start()
         self._is_up = True

@@ -24,6 +24,9 @@ CLIENT_LEFT = 499
 BACKGROUND = "RUN"
 """The method in the line of a background run."""
 
+_UNCOUNTED_TOKENS = 64
+"""How far the counter of output tokens may lag behind a running reply."""
+
 GENERATING_APIS = {
     "/v1/chat/completions": "chat",
     "/v1/completions": "completions",
@@ -66,6 +69,7 @@ class Entry:
         self._first_choice = 0
         self._prompt_choices: set[int] = set()
         self._token_at: dict[int, float] = {}
+        self._counted_tokens = 0
 
     def enter(self, stage: str) -> None:
         now = time.monotonic()
@@ -88,10 +92,9 @@ class Entry:
         count = sum(len(sequence.prompt_ids) for sequence in distinct)
         self.line.prompt_tokens += count
         metrics.TOKENS.labels(prompt.model, "prompt").inc(count)
-        self._output_tokens = metrics.TOKENS.labels(prompt.model, "output")
         self._gaps = metrics.BETWEEN_TOKENS.labels(prompt.model)
 
-    def add_batch(self, batch: Batch) -> None:
+    def add_batch(self, batch: Batch, finish: Finish | None) -> None:
         line, now, count = self.line, time.monotonic(), len(batch.token_ids)
         if (last := self._token_at.get(batch.choice)) is not None:
             self._gaps.observe((now - last) / (count or 1))
@@ -102,8 +105,9 @@ class Entry:
                 metrics.FIRST_TOKEN.labels(line.model).observe(now - self._started)
         self._token_at[batch.choice] = now
         line.output_tokens += count
-        self._output_tokens.inc(count)
-        if batch.events and isinstance(finish := batch.events[-1], Finish):
+        if line.output_tokens >= self._counted_tokens + _UNCOUNTED_TOKENS:
+            self._count_tokens()
+        if finish is not None:
             cached = finish.usage.cached_tokens if batch.choice in self._prompt_choices else 0
             line.cached_tokens += cached
             line.reasoning_tokens += finish.usage.reasoning_tokens
@@ -112,6 +116,10 @@ class Entry:
             self._seconds["postprocess"] = self._seconds.get("postprocess", 0) + batch.work_us / 1e6
         if self._with_ids:
             line.output_ids[self._first_choice + batch.choice] += batch.token_ids
+
+    def _count_tokens(self) -> None:
+        metrics.TOKENS.labels(self.line.model, "output").inc(self.line.output_tokens - self._counted_tokens)
+        self._counted_tokens = self.line.output_tokens
 
     def end(self, api: str) -> None:
         line, seconds = self.line, time.monotonic() - self._started
@@ -122,6 +130,7 @@ class Entry:
         if line.error:
             metrics.ERRORS.labels(api, line.model, line.error).inc()
         if line.prompt_tokens:
+            self._count_tokens()
             line.stage_ms = self.stage_ms()
             metrics.DURATION.labels(api, line.model).observe(seconds)
             for stage, spent in self._seconds.items():

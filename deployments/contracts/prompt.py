@@ -21,6 +21,16 @@ class Sequence(Struct, kw_only=True):
     generated_ids: list[int] = field(default_factory=list)
 
 
+class Affinity(Struct, array_like=True):
+    """What leads a prompt to the Generate replica that has its prefix cached. See `routing/marks.py`."""
+
+    marks: list[int] = field(default_factory=list)
+    """Of the first sequence."""
+    hint: int | None = None
+    """The mark of the client's name for the conversation."""
+    is_retry: bool = False
+
+
 class Prompt(Struct, kw_only=True):
     model: str
     sequences: list[Sequence]
@@ -37,6 +47,7 @@ class Prompt(Struct, kw_only=True):
     """Whether the request has been let in already, so that no bound on a queue applies."""
     trace: dict[str, str] = field(default_factory=dict)
     """The caller's span, as W3C headers."""
+    affinity: Affinity = field(default_factory=Affinity)
 
 
 class Tokenized(Struct):

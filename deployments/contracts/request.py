@@ -137,3 +137,5 @@ class Request(Struct, kw_only=True):
     shape: Shape = field(default_factory=Shape)
     add_special_tokens: bool = False
     truncation: Truncation | None = None
+    cache_key: str | None = None
+    """The client's name for the conversation. It decides only which replicas serve it."""

@@ -12,7 +12,9 @@ from deployments.generate.engines import start_engine
 from deployments.generate.generator import Generator
 from deployments.generate.grammar.trial import trial
 from deployments.model.loading import load_model
+from deployments.process import tune_process
 from deployments.relay import Address, Sender
+from deployments.routing.choosers import RecentPrefixes
 from deployments.telemetry import metrics, tracing
 from deployments.telemetry.reports import replica_reporter
 
@@ -28,7 +30,9 @@ class Generate:
         self._engine = start_engine(model)
         self._generator = Generator(model, self._engine)
         self._sender: Sender[GenerateItem] = Sender()
+        self._recent = RecentPrefixes()
         tracing.provider()
+        tune_process()
         self._reporter = replica_reporter(self._set_gauges)
         self._watching = asyncio.create_task(self._generator.watch())
         self._is_up = True
@@ -38,6 +42,7 @@ class Generate:
             with tracing.span("Generate", prompt.trace) as prompt.trace:
                 await self._generator.generate(prompt, send)
 
+        self._recent.add(prompt.affinity)
         async for frame in self._sender.stream(address, work):
             yield frame
 
@@ -46,6 +51,9 @@ class Generate:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return asdict(self._engine.load())
+
+    async def record_routing_stats(self) -> dict[str, Any]:
+        return self._recent.published()
 
     async def check_health(self) -> None:
         self._generator.check_health()

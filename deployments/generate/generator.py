@@ -52,7 +52,7 @@ class Generator:
         def forward(item: GenerateItem) -> None:
             if isinstance(item, Step):
                 self._steps += 1
-                if item.choice in unstarted:
+                if unstarted and item.choice in unstarted:
                     unstarted.remove(item.choice)
                     self._unstarted -= 1
             send(item)

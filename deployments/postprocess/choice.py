@@ -21,6 +21,7 @@ class Choice:
         self._tokenizer = model.tokenizer
         self._prompt = prompt
         self._sequence = sequence
+        self._min_tokens = prompt.decoding.min_tokens
         is_raw = prompt.start == "raw"
         self._controls = {} if is_raw else model.control_spellings
         self._decoder = Decoder(model.tokenizer, is_raw and prompt.output.skip_special_tokens)
@@ -49,6 +50,8 @@ class Choice:
         return replace(self._sequence, generated_ids=list(self._token_ids))
 
     def feed(self, step: Step) -> Batch:
+        if self._token_ids and len(step.token_ids) == 1 and step.finish is None and step.scores is None:
+            return self._feed_one(step)
         if not self._token_ids:  # A later engine would count this reply's own prefix.
             self._usage.cached_tokens = min(step.cached_tokens, self._usage.prompt_tokens)
         self._token_ids += step.token_ids
@@ -72,10 +75,20 @@ class Choice:
         self.ending = self._finish(finish, token_ids)
         return Batch(step.choice, token_ids, [*events, *self._parser.take(), self.ending], logprobs)
 
+    def _feed_one(self, step: Step) -> Batch:
+        """The same for a token in the middle of a reply."""
+        self._token_ids += step.token_ids
+        self._usage.output_tokens += 1
+        self._parse(step.token_ids[0])
+        if self._parser.parts.stop is None:
+            return Batch(step.choice, step.token_ids, self._parser.take())
+        self.ending = self._finish("stop", step.token_ids)
+        return Batch(step.choice, step.token_ids, [*self._parser.take(), self.ending])
+
     def _parse(self, token_id: int) -> None:
         parser, parts = self._parser, self._parser.parts
         self._unhashed.append(token_id)
-        parts.may_stop = self._usage.output_tokens >= self._prompt.decoding.min_tokens
+        parts.may_stop = self._usage.output_tokens >= self._min_tokens
         was_in_reasoning = parts.in_reasoning
         if (spelling := self._controls.get(token_id)) is None:
             parser.feed(self._decoder.feed(token_id))

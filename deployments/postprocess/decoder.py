@@ -1,12 +1,10 @@
 """Decoding tokens one at a time."""
 
-import codecs
+from encodings.utf_8 import IncrementalDecoder
 
 from deployments.contracts.events import Candidate, TokenLogprob
 from deployments.contracts.steps import Score
 from deployments.model.tokenizer import Tokenizer
-
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Decoder:
@@ -15,13 +13,14 @@ class Decoder:
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
-        self._utf8 = _Utf8Decoder(errors="replace")
+        self._utf8 = IncrementalDecoder(errors="replace")
         self._length = 0
 
     def feed(self, token_id: int) -> str:
         if token_id in self._skipped:
             return ""
-        text = self._utf8.decode(self._token_bytes(token_id))
+        data = self._token_bytes(token_id)
+        text = data.decode() if data.isascii() and not self._utf8.buffer else self._utf8.decode(data)
         self._length += len(text)
         return text
 

@@ -19,6 +19,7 @@ from deployments.model.shelf import Shelf
 from deployments.postprocess.call_check import check_call
 from deployments.postprocess.parser.parts import Call
 from deployments.postprocess.reply import Reply
+from deployments.process import tune_process
 from deployments.relay import Address, Receiver, Sender
 from deployments.telemetry import metrics, tracing
 from deployments.telemetry.reports import Reporter, replica_reporter
@@ -39,6 +40,7 @@ class Postprocess:
         self._checker = ThreadPoolExecutor(1, "call-check")  # No reply waits for the check.
         self._outcomes = Counter("baton_tool_calls", "Tool calls by how they fit their tool.", ("model", "outcome"))
         tracing.provider()
+        tune_process()
         self._reporter = replica_reporter()
 
     async def reply(self, address: Address, prompt: Prompt, guest: ModelSpec | None) -> AsyncIterator[bytes]:

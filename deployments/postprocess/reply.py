@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -41,7 +40,7 @@ class Reply:
         """The tool calls of the finished choices."""
         self._patience_s = model.spec.resume_timeout_s
         self._calls: dict[int, Continued[GenerateItem]] = {}
-        self._work_ns: Counter[int] = Counter()
+        self._work_ns = dict.fromkeys(self._choices, 0)
         self._unaccepted = 0
         self._early: list[Step] = []
         self._done: asyncio.Future[BatonError | None] = asyncio.get_running_loop().create_future()
@@ -67,7 +66,8 @@ class Reply:
         # Of a request's several calls, the first answers for all.
         is_admitted = self._prompt.is_admitted or choices[0] != self._prompt.sequences[0].choice
         sequences = [self._choices[choice].so_far() for choice in choices if choice in self._choices]
-        return replace(self._prompt, sequences=sequences, is_admitted=is_admitted)
+        affinity = replace(self._prompt.affinity, is_retry=choices[0] in self._calls)
+        return replace(self._prompt, sequences=sequences, is_admitted=is_admitted, affinity=affinity)
 
     def put(self, item: GenerateItem) -> None:
         if isinstance(item, Accepted):

@@ -7,13 +7,14 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from deployments.contracts.errors import ContextOverflow, InvalidRequest
-from deployments.contracts.prompt import Prompt, Sequence, Start, Tokenized
+from deployments.contracts.prompt import Affinity, Prompt, Sequence, Start, Tokenized
 from deployments.contracts.request import Conversation, Input, Message, Request
 from deployments.model.loading import Model
 from deployments.preprocess.chat import ChatRenderer
 from deployments.preprocess.history import next_call_index
 from deployments.preprocess.schemas import check_schemas
 from deployments.preprocess.turns import newest_that_fit
+from deployments.routing.marks import prefix_marks, text_mark
 
 
 class _Renderer(Protocol):
@@ -30,6 +31,12 @@ def _renderer(model: Model) -> _Renderer:
         assert isinstance(model.tokenizer, HarmonyTokenizer)
         return HarmonyRenderer(model, model.tokenizer)
     return ChatRenderer(model)
+
+
+def _affinity(request: Request, token_ids: list[int]) -> Affinity:
+    # An engine shares no prefix between adapters or salts.
+    seed = text_mark(request.model, request.decoding.cache_salt)
+    return Affinity(prefix_marks(token_ids, seed), text_mark(request.cache_key) if request.cache_key else None)
 
 
 class Preprocessor:
@@ -72,6 +79,7 @@ class Preprocessor:
             tools=[replace(tool, description="") for tool in conversation.tools],
             start=start,
             past_calls=next_call_index(conversation.messages),
+            affinity=_affinity(request, sequences[0].prompt_ids),
         )
 
     def render(self, conversation: Conversation) -> str:

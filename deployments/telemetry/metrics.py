@@ -1,6 +1,8 @@
 """Baton's metrics. Each process counts its own share, and `/metrics` adds them up. No label comes from a client."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from deployments.telemetry.tallies import LoopHistogram
 
 REGISTRY = CollectorRegistry()
 
@@ -16,8 +18,9 @@ def _gauge(name: str, meaning: str, *labels: str) -> Gauge:
     return Gauge(f"baton_{name}", meaning, labels, registry=REGISTRY)
 
 
-def _seconds(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-    return Histogram(f"baton_{name}_seconds", meaning, labels, registry=REGISTRY, buckets=buckets)
+def _seconds(name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> LoopHistogram:
+    REGISTRY.register(histogram := LoopHistogram(f"baton_{name}_seconds", meaning, buckets, labels))
+    return histogram
 
 
 REQUESTS = _counter("requests", "Requests that have ended.", "api", "model", "status")

@@ -2,31 +2,20 @@
 
 import asyncio
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.contracts.errors import Unavailable
 from serve_app.api.errors import error_response
+from serve_app.api.sending import Writes
 
 BLOCKED_S = 60.0
 """A client is dropped if one write to it takes between this and twice as long."""
 
 
-class _Running:
-    def __init__(self, send: Send) -> None:
-        self.task = asyncio.current_task()
-        self.checks_in_write: int | None = None
-        self._send = send
-
-    async def send(self, message: Message) -> None:
-        self.checks_in_write = 0  # A timeout for each write would cost every token something.
-        await self._send(message)
-        self.checks_in_write = None
-
-
 class Gate:
     def __init__(self) -> None:
         self._is_closed = False
-        self._running: set[_Running] = set()
+        self._running: set[Writes] = set()
 
     async def drain(self) -> None:
         """Refuse new requests from now on, and return once the others have ended."""
@@ -50,7 +39,7 @@ class Gate:
             elif self._is_closed:
                 await error_response(scope, Unavailable("The server is shutting down."))(scope, receive, send)
             else:
-                self._running.add(running := _Running(send))
+                self._running.add(running := Writes(scope, send))
                 try:
                     await app(scope, receive, running.send)
                 finally:

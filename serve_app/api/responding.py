@@ -13,12 +13,15 @@ from deployments.contracts.errors import BatonError
 from deployments.contracts.events import Batch
 from deployments.contracts.prompt import Prompt
 from serve_app import request_log
+from serve_app.api.sending import body_sender, on_its_own
 from serve_app.graph import Graph, Reply
 
 logger = logging.getLogger("ray.serve")
 
 KEEP_ALIVE_S = 7.5
 """A keep-alive follows each such period in which nothing was sent, so no silence is twice as long."""
+
+HOLE = "\0hole"
 
 _INLINE_BATCHES = 2000
 _STREAM_HEADERS = [
@@ -38,6 +41,16 @@ def stream_start() -> Message:
 def named_frame(event: dict[str, Any]) -> bytes:
     """A server-sent event that is named after its `type`."""
     return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), _encode(event))
+
+
+def around_hole(frame: bytes) -> tuple[bytes, bytes]:
+    """Most events differ from the one before only in their text, and are written by putting it between these two."""
+    before, _, after = frame.rpartition(_encode(HOLE))
+    return before, after
+
+
+def filled(form: tuple[bytes, bytes], text: str) -> bytes:
+    return form[0] + _encode(text) + form[1]
 
 
 class Json(JSONResponse):
@@ -96,7 +109,7 @@ class StreamedReply(Response):
             await send(stream_start())
             error = None
             try:
-                await self._stream(reply, send)
+                await on_its_own(self._stream(reply, body_sender(scope)))
             except BatonError as failure:
                 error = failure
             except Exception:
@@ -120,7 +133,7 @@ class StreamedReply(Response):
                 await send({"type": "http.response.body", "body": data, "more_body": True})
             if (batches := await reply.take()) is None:
                 return
-            data = b"".join(map(self._writer.write, batches))
+            data = self._writer.write(batches[0]) if len(batches) == 1 else b"".join(map(self._writer.write, batches))
 
     def _tick(self, reply: Reply) -> None:
         if not self._sent:

@@ -10,6 +10,7 @@ from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from deployments.contracts import request as neutral
 from deployments.contracts.errors import BatonError, InvalidRequest
@@ -22,6 +23,7 @@ from serve_app.api.chat.writer import ChatWriter
 from serve_app.api.completions.reader import CompletionsBody, read_completions
 from serve_app.api.completions.writer import CompletionsWriter
 from serve_app.api.errors import error_response
+from serve_app.api.hints import with_session
 from serve_app.api.messages.routes import MessageRoutes
 from serve_app.api.models import ModelRoutes
 from serve_app.api.operations import operation_routes
@@ -29,6 +31,7 @@ from serve_app.api.origins import check_origin
 from serve_app.api.responding import Json, Writer, respond
 from serve_app.api.responses.conversations import ConversationRoutes
 from serve_app.api.responses.routes import ResponseRoutes
+from serve_app.api.sending import keep_servers_send
 from serve_app.api.tokens import DetokenizeBody, read_tokenize
 from serve_app.front import Front
 from serve_app.graph import Graph
@@ -60,7 +63,7 @@ class _Routes:
             return body, body.request(self._graph.model(body.model).name)
 
         body, request = await read_body(http, read_all)
-        prompt = await self._graph.prepare(request)
+        prompt = await self._graph.prepare(with_session(request, http.headers))
         return await respond(self._graph, prompt, make_writer(body, prompt, self._settings), body.stream)
 
     async def tokenize(self, http: Request) -> Response:
@@ -95,10 +98,15 @@ async def _on_error(http: Request, error: Exception) -> Response:
     return error_response(http.scope, known)
 
 
+class _App(Starlette):
+    def build_middleware_stack(self) -> ASGIApp:
+        return keep_servers_send(super().build_middleware_stack())
+
+
 def make_app(front: Front) -> Starlette:
     graph, settings, state = front.graph, front.settings, front.state
     routes = _Routes(graph, settings)
-    return Starlette(
+    return _App(
         routes=[
             Route("/v1/chat/completions", routes.chat, methods=["POST"]),
             Route("/v1/completions", routes.completions, methods=["POST"]),

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.events import Batch, Ending, Event, Finish
+from deployments.contracts.events import Batch, Ending, Event
 from deployments.contracts.request import Conversation, Message, Request, Shape
 from deployments.postprocess.parsed import gather
 from serve_app.tools.pages import Pages
@@ -88,7 +88,7 @@ class ToolLoop:
     def add_batch(self, batch: Batch) -> None:
         """After `begin_call` for each call that begins in it."""
         self.round.events += batch.events
-        if not batch.events or not isinstance(finish := batch.events[-1], Finish):
+        if not (finish := batch.finish):
             return
         if self._tokens_left is not None:
             self._tokens_left -= finish.usage.output_tokens

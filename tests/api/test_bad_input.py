@@ -116,7 +116,7 @@ async def test_a_wrong_route(graph, method, path, status):
 
 
 WITHOUT_EFFECT = {
-    *("metadata", "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("metadata", "prediction", "prompt_cache_options", "prompt_cache_retention"),
     *("safety_identifier", "service_tier", "store", "user"),
 }
 

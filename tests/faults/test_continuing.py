@@ -98,12 +98,12 @@ async def test_a_silent_replica_is_left_and_a_slow_one_is_not(monkeypatch):
 
 async def test_a_call_to_preprocess_is_retried():
     graph = LocalGraph(scripted_model())
-    preprocess, failures = graph.graph._preprocess, [ConnectionError, ConnectionError]
+    preprocess, failures = graph.graph._asker._call, [ConnectionError, ConnectionError]
 
     async def shaky(*arguments):
         if failures:
             raise failures.pop()
         return await preprocess(*arguments)
 
-    graph.graph._preprocess = shaky
+    graph.graph._asker._call = shaky
     await graph.chat()

@@ -214,7 +214,7 @@ async def test_an_unreachable_stage_is_a_529(graph):
     async def fail(*_):
         raise ConnectionError
 
-    graph.graph._preprocess = fail
+    graph.graph._asker._call = fail
     response = await graph.http.post("/v1/messages", json={"messages": [user("a")], "max_tokens": 9})
     assert (response.status_code, response.headers["retry-after"]) == (529, "1")
     assert response.json()["error"]["type"] == "overloaded_error"

@@ -9,12 +9,14 @@ import httpx2
 from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
 
-from deployments.contracts.errors import BatonError
 from deployments.contracts.steps import GenerateItem
 from deployments.generate.engines import start_engine
 from deployments.generate.generator import Generator
+from deployments.model.shelf import Shelf
 from deployments.postprocess.reply import Reply
+from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
+from deployments.preprocess.time_limit import TimeLimits
 from deployments.relay import Receiver, Sender
 from serve_app.api.responses.state import State
 from serve_app.api.routes import make_app
@@ -24,6 +26,8 @@ from serve_app.graph import Graph
 from serve_app.keys import Keys
 from serve_app.settings import Settings
 from serve_app.store.database import Database
+
+TIME_LIMITS = TimeLimits()
 
 
 class Call:
@@ -84,7 +88,7 @@ class LocalGraph:
         self.model = model
         self.engine = start_engine(model)
         self.prompts = []
-        preprocessor = Preprocessor(model)
+        answerer = Answerer(Shelf([model.spec], lambda _: Preprocessor(model)), TIME_LIMITS)
         self.generator = Generator(model, self.engine)
         self.calls = {"Generate": [], "Postprocess": []}
         receiver, generate_sender, reply_sender = Receiver(GenerateItem), Sender(), Sender()
@@ -100,11 +104,8 @@ class LocalGraph:
             self.calls["Postprocess"].append(call)
             return call
 
-        async def preprocess(_model, _guest, _trace, method, *arguments):
-            try:
-                return crossed(getattr(preprocessor, method)(*crossed(arguments)))
-            except BatonError as error:
-                return crossed(error)
+        async def preprocess(_key, asks):
+            return crossed(await answerer.answer(asks))
 
         async def details():
             running = {"status": "HEALTHY", "target_num_replicas": 1, "replicas": [{"state": "RUNNING"}]}

@@ -33,6 +33,7 @@ class ReplayArgs(SharedArgs):
     step_ms: float = Field(0, ge=0)
     script: str | None = None
     max_num_seqs: PositiveInt | None = None
+    max_cached_tokens: NonNegativeInt = 0
 
 
 class TransformersArgs(SharedArgs):

@@ -8,6 +8,7 @@ from deployments.contracts.errors import EngineDead
 from deployments.contracts.steps import Score, Step
 from deployments.generate.engines.arguments import ReplayArgs
 from deployments.generate.engines.base import DEAD, Job, Load
+from deployments.generate.engines.replay_cache import ReplayCache
 from deployments.generate.engines.replay_script import Script
 from deployments.generate.stop_tokens import end_token_ids
 from deployments.model.loading import Model
@@ -24,7 +25,8 @@ class ReplayEngine:
         self._script = Script(args.script, model.tokenizer) if args.script else None
         self._words = model.tokenizer.encode(_WORDS)
         self._end = end_token_ids(model)[:1]
-        self._tick: asyncio.Event | None = None
+        self._cache = ReplayCache(args.max_cached_tokens)
+        self._waiting: list[asyncio.Future[None]] = []
         self._running = 0
         self._most = args.max_num_seqs
         self._slots = asyncio.Semaphore(args.max_num_seqs or 1)
@@ -69,33 +71,40 @@ class ReplayEngine:
         sequence = job.sequence
         line = self._script.find(sequence.prompt_ids) if self._script else None
         scripted = [] if line is None else line + self._end
-        count = len(sequence.generated_ids)
+        new_ids: list[int] = []
+        count, cached = len(sequence.generated_ids), self._cache.look_up(job)
         prompt_scores = [_certain(token, job) for token in sequence.prompt_ids[1:]] if job.score_prompt else None
+        words, start, decoding = self._words, len(sequence.prompt_ids), job.decoding
         while True:
-            await self._next_tick().wait()
-            self.check_health()
-            position = len(sequence.prompt_ids) + count
-            token = scripted[count] if count < len(scripted) else self._words[position % len(self._words)]
-            if count < job.decoding.min_tokens and token in job.stop_token_ids:
-                token = next((word for word in self._words if word not in job.stop_token_ids), token)
+            await self._next_tick()
+            if self._closed:
+                raise EngineDead(DEAD)
+            token = scripted[count] if count < len(scripted) else words[(start + count) % len(words)]
+            if count < decoding.min_tokens and token in job.stop_token_ids:
+                token = next((word for word in words if word not in job.stop_token_ids), token)
             count += 1
-            finish = job.finish_reason(token, count)
-            scores = None if job.decoding.logprobs is None else [_certain(token, job)]
-            yield Step(sequence.choice, [token], finish, 0, scores, prompt_scores)
+            if finish := job.finish_reason(token, count):
+                self._cache.add(job, new_ids)
+            new_ids.append(token)
+            scores = None if decoding.logprobs is None else [_certain(token, job)]
+            yield Step(sequence.choice, [token], finish, cached, scores, prompt_scores)
             if finish:
                 return
             prompt_scores = None
 
-    def _next_tick(self) -> asyncio.Event:
+    def _next_tick(self) -> asyncio.Future[None]:
         """All running jobs wait for the same tick. No timer runs while the engine is idle."""
-        if self._tick is None:
-            self._tick = asyncio.Event()
-            asyncio.get_running_loop().call_later(self._step_s, self._fire, self._tick)
-        return self._tick
+        if not self._waiting:
+            self._loop = asyncio.get_running_loop()
+            self._loop.call_later(self._step_s, self._fire)
+        self._waiting.append(tick := self._loop.create_future())
+        return tick
 
-    def _fire(self, tick: asyncio.Event) -> None:
-        self._tick = None
-        tick.set()
+    def _fire(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for tick in waiting:
+            if not tick.done():
+                tick.set_result(None)
 
 
 def _certain(token_id: int, job: Job) -> Score:

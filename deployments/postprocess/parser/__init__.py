@@ -33,7 +33,7 @@ class Parser:
         self._machine = self._read(family, prompt, names)
 
     def feed(self, text: str) -> None:
-        if text:
+        if text and not self._reader.pass_on(text):
             self._reader.feed(text)
             next(self._machine, None)
 

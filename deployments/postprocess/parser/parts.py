@@ -24,6 +24,10 @@ class _Framed:
         self.begun = False
         self._trailing = trailing
 
+    def is_plain(self, text: str) -> bool:
+        """Whether `release` would give it back as it is."""
+        return self.begun and not (self.leading or self.held) and text[-1:] not in self._trailing
+
     def release(self, text: str) -> str:
         if self.leading:
             text = text.lstrip(self.leading)
@@ -70,7 +74,10 @@ class Parts:
         self._text.new_paragraph()
 
     def text(self, text: str) -> None:
-        self._answer(self._text.release(text))
+        if self._open == "text" and self._stops is None and self._text.is_plain(text):
+            self.events.append(PartDelta(text))
+        else:
+            self._answer(self._text.release(text))
 
     def begin_call(self, call: Call) -> None:
         self.in_reasoning = False

@@ -50,9 +50,20 @@ class Reader:
         self._text = ""
         self._at = 0
         self._found_end = 0
+        self._waiting: tuple[Markers, Write] | None = None
         self.ended = False
         self.was_cut = False
         """Whether the token limit ended the input."""
+
+    def pass_on(self, text: str) -> bool:
+        """Do what `until` would, if it waits and the text holds nothing that it looks for. That is most tokens."""
+        if self._waiting is None or self.ended or self._waiting[0].first.search(text):
+            return False
+        self._past.append(self._text)
+        self._base += self._at
+        self._text, self._at = text, len(text)
+        self._waiting[1](text)
+        return True
 
     def feed(self, text: str) -> None:
         if not self.ended:
@@ -119,7 +130,9 @@ class Reader:
                 write(text[start:stop])
             if found or self.ended:
                 return found
+            self._waiting = (markers, write) if stop == len(text) else None
             yield
+            self._waiting = None
 
     def at(self, markers: Markers) -> Reading[str | None]:
         """The marker or control token that comes next, if one does. It is not consumed."""

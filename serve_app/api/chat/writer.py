@@ -3,7 +3,8 @@
 from deployments.contracts.events import Batch, Candidate, PartDelta, PartKind, PartStart, TokenLogprob
 from deployments.contracts.prompt import Prompt
 from serve_app.api.chat.reader import ChatBody
-from serve_app.api.openai.writer import ChoicesWriter, Fields, finish_of
+from serve_app.api.openai.writer import ChoicesWriter, Fields
+from serve_app.api.responding import HOLE, filled
 from serve_app.settings import Settings
 
 
@@ -19,6 +20,8 @@ class ChatWriter(ChoicesWriter):
         self._hides_reasoning = not body.include_reasoning
         self.shows_token_ids = body.return_token_ids and not self._hides_reasoning
         self._open: dict[int, PartKind] = {}
+        self._forms: dict[int, tuple[bytes, bytes] | None] = {}
+        """For more text in each choice's open part."""
         self._last_call = [-1] * len(prompt.sequences)
         last = body.messages[-1]
         self._echo = (last.content or "") if body.echo and last.role == "assistant" else ""
@@ -32,6 +35,18 @@ class ChatWriter(ChoicesWriter):
     def keep_alive(self) -> bytes:
         return self.chunk(self.choice(Batch(0, [], []), None, None, delta={}))
 
+    def write(self, batch: Batch) -> bytes:
+        events = batch.events
+        if len(events) == 1 and isinstance(event := events[0], PartDelta):
+            if batch.choice not in self._forms:
+                deltas = self._deltas(Batch(batch.choice, [], [PartDelta(HOLE)]))
+                self._forms[batch.choice] = (
+                    self.form(self.choice(batch, None, None, delta=deltas[0])) if deltas else None
+                )
+            if form := self._forms[batch.choice]:
+                return filled(form, event.text)
+        return super().write(batch)
+
     def chunk_choices(self, batch: Batch) -> list[Fields]:
         nothing = Batch(batch.choice, [], [])
         deltas = self._deltas(batch)
@@ -40,7 +55,7 @@ class ChatWriter(ChoicesWriter):
             deltas = [{}]
         choices = [self.choice(batch, logprobs, None, delta=delta) for delta in deltas[:1]]
         choices += [self.choice(nothing, None, None, delta=delta) for delta in deltas[1:]]
-        if finish := finish_of(batch):
+        if finish := batch.finish:
             choices.append(self.choice(nothing, None, finish, delta={}))
         return choices
 
@@ -67,7 +82,7 @@ class ChatWriter(ChoicesWriter):
                 {"id": call["id"], "type": "function", "function": call["function"] | {"arguments": "".join(arguments)}}
                 for call, arguments in calls
             ]
-        return self.choice(batch, self._logprobs(batch.logprobs), finish_of(batch), message=message)
+        return self.choice(batch, self._logprobs(batch.logprobs), batch.finish, message=message)
 
     def _deltas(self, batch: Batch) -> list[Fields]:
         """Each has one field."""
@@ -76,6 +91,7 @@ class ChatWriter(ChoicesWriter):
         for event in batch.events:
             if isinstance(event, PartStart):
                 self._open[index] = event.kind
+                self._forms.pop(index, None)
                 if event.kind == "tool_call":
                     self._last_call[index] += 1
                     call = {"id": event.call_id, "type": "function", "function": {"name": event.name, "arguments": ""}}

@@ -3,7 +3,7 @@
 from deployments.contracts.events import Batch, Candidate, Echo, PartDelta, TokenLogprob
 from deployments.contracts.prompt import Prompt
 from serve_app.api.completions.reader import CompletionsBody
-from serve_app.api.openai.writer import ChoicesWriter, Fields, finish_of
+from serve_app.api.openai.writer import ChoicesWriter, Fields
 from serve_app.settings import Settings
 
 
@@ -43,7 +43,7 @@ class CompletionsWriter(ChoicesWriter):
                 pieces.append(event.text)
         scored += [(entry, self._offsets[batch.choice]) for entry in batch.logprobs or ()]
         logprobs = None if batch.logprobs is None else self._logprobs(scored)
-        return self.choice(batch, logprobs, finish_of(batch), text="".join(pieces), **extra)
+        return self.choice(batch, logprobs, batch.finish, text="".join(pieces), **extra)
 
     def _prompt_text(self, choice: int, echo: Echo) -> str:
         """The client's own text where there is one, since decoding may add a BOS or normalise it."""

@@ -7,6 +7,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from serve_app.api.body import read_body
+from serve_app.api.hints import with_session
 from serve_app.api.messages.reader import read_count, read_messages
 from serve_app.api.messages.writer import MessagesWriter
 from serve_app.api.responding import Json, respond
@@ -30,7 +31,8 @@ class MessageRoutes:
 
     async def create(self, http: Request) -> Response:
         body, conversation = await read_body(http, self._read_messages)
-        prompt = await self._graph.prepare(body.request(self._graph.model(body.model).name, conversation))
+        request = body.request(self._graph.model(body.model).name, conversation)
+        prompt = await self._graph.prepare(with_session(request, http.headers))
         return await respond(self._graph, prompt, MessagesWriter(body, prompt, self._sealer), body.stream)
 
     async def count_tokens(self, http: Request) -> Response:

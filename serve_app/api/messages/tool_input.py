@@ -40,6 +40,8 @@ class ToolInput:
         self._raw.append(text)
         if len(self._waiting) > _LONGEST_WAIT:
             return ""
+        if self._in_string and not self._waiting and _STRING.fullmatch(text):
+            return text
         text, position, passed = self._waiting + text, 0, []
         while step := (self._in_a_string if self._in_string else self._between_values)(text, position):
             passed.append(step[0])

@@ -13,7 +13,7 @@ from serve_app.api.messages.errors import error_body
 from serve_app.api.messages.reader import MessagesBody
 from serve_app.api.messages.tool_input import ToolInput
 from serve_app.api.openai.errors import error_status
-from serve_app.api.responding import named_frame
+from serve_app.api.responding import HOLE, around_hole, filled, named_frame
 from serve_app.sealing import Sealer
 
 Fields = dict[str, Any]
@@ -60,11 +60,17 @@ class MessagesWriter:
         self._open: PartKind | None = None
         self._thoughts: list[str] = []
         self._input = ToolInput()
+        self._form: tuple[bytes, bytes] | None = None
 
     def open(self) -> bytes:
         return named_frame({"type": "message_start", "message": self._message})
 
     def write(self, batch: Batch) -> bytes:
+        if len(batch.events) == 1 and isinstance(event := batch.events[0], PartDelta):
+            if not (text := self._shown(event.text)) or not self._open:
+                return b""
+            self._form = self._form or around_hole(named_frame(next(self._delta(HOLE))))
+            return filled(self._form, text)
         return b"".join(map(named_frame, self._events(batch)))
 
     def keep_alive(self) -> bytes:
@@ -93,12 +99,7 @@ class MessagesWriter:
     def _events(self, batch: Batch) -> Iterator[Fields]:
         for index, event in enumerate(batch.events):
             if isinstance(event, PartDelta):
-                if self._open == "reasoning":
-                    self._thoughts.append(event.text)
-                if self._open == "tool_call":
-                    yield from self._delta(self._input.feed(event.text))
-                elif self._open == "text" or not self._omits_thinking:
-                    yield from self._delta(event.text)
+                yield from self._delta(self._shown(event.text))
             elif isinstance(event, PartStart):
                 if event.kind != "reasoning" or not self._drops_thinking:
                     yield self._start(event)
@@ -107,8 +108,15 @@ class MessagesWriter:
             elif isinstance(event, Finish):
                 yield {"type": "message_delta", "delta": self._ending(event), "usage": _usage(event.usage)}
 
+    def _shown(self, text: str) -> str:
+        if self._open == "reasoning":
+            self._thoughts.append(text)
+            return "" if self._omits_thinking else text
+        return self._input.feed(text) if self._open == "tool_call" else text
+
     def _start(self, start: PartStart) -> Fields:
         self._index += 1
+        self._form = None
         self._open, self._thoughts, self._input = start.kind, [], ToolInput()
         block: Fields = {"type": "text", "text": ""}
         if start.kind == "reasoning":

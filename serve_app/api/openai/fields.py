@@ -63,6 +63,8 @@ class SamplingFields(Lenient):
 
     priority: int = Field(0, ge=-_INT32, lt=_INT32)
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    prompt_cache_key: Any = None
+    """Only a hint, so one that is not a string is no reason to refuse."""
 
     def neutral(
         self, model: str, inputs: list[Input], *, max_tokens: int | None, logprobs: int | None, shape: Shape
@@ -91,6 +93,7 @@ class SamplingFields(Lenient):
                 skip_special_tokens=self.skip_special_tokens,
             ),
             shape=shape,
+            cache_key=self.prompt_cache_key if isinstance(self.prompt_cache_key, str) else None,
         )
 
     def answer_format(self, own: Format | None) -> Format | None:

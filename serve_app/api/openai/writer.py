@@ -13,6 +13,7 @@ from deployments.contracts.prompt import Prompt
 from serve_app import request_log
 from serve_app.api.openai.errors import error_body
 from serve_app.api.openai.fields import GenerationFields, StreamOptions
+from serve_app.api.responding import around_hole
 from serve_app.settings import Settings
 
 Fields = dict[str, Any]
@@ -56,6 +57,12 @@ class ChoicesWriter(ABC):
         if self._include_usage:
             extra["usage"] = self._usage() if self._running_usage else None
         return _frame({**self._head, "choices": [choice], **extra})
+
+    def form(self, choice: Fields) -> tuple[bytes, bytes] | None:
+        """What stands before and after `HOLE` in the choice's chunk, if that is the same for every chunk."""
+        if self._running_usage or self.shows_token_ids or self.prompt.decoding.logprobs is not None:
+            return None
+        return around_hole(self.chunk(choice))
 
     def write(self, batch: Batch) -> bytes:
         self._count(batch)
@@ -102,7 +109,7 @@ class ChoicesWriter(ABC):
         return {"timings": entry.stage_ms()} if entry and self.body.return_timings else {}
 
     def _count(self, batch: Batch) -> None:
-        if finish := finish_of(batch):
+        if finish := batch.finish:
             self._usages[batch.choice] = finish.usage
         else:
             self._usages[batch.choice].output_tokens += len(batch.token_ids)
@@ -118,7 +125,3 @@ class ChoicesWriter(ABC):
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
             "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in self._usages)},
         }
-
-
-def finish_of(batch: Batch) -> Finish | None:
-    return last if batch.events and isinstance(last := batch.events[-1], Finish) else None

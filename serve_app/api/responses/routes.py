@@ -18,6 +18,7 @@ from serve_app.api.admission import give_up_place
 from serve_app.api.auth import owner
 from serve_app.api.body import read_body, validated
 from serve_app.api.errors import error_response
+from serve_app.api.hints import with_session
 from serve_app.api.responding import Json
 from serve_app.api.responses.history import check_outputs
 from serve_app.api.responses.ids import checked_id, not_found, with_ids
@@ -190,7 +191,7 @@ class ResponseRoutes:
         check_outputs(history.items, items)
         items = with_ids(items, history.items, response_id)
         new = NewResponse(response_id, owner(http), body.background, history, items)
-        return asked, new, asked.request(model, history.items + items)
+        return asked, new, with_session(asked.request(model, history.items + items), http.headers)
 
     async def _loop_plan(self, asked: Asked, new: NewResponse, request: neutral.Request) -> LoopPlan | None:
         sources, earlier = asked.toolset.sources, new.history.items

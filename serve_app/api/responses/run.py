@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from deployments.contracts.errors import BatonError, ContextOverflow, InvalidRequest
-from deployments.contracts.events import Batch, Finish
+from deployments.contracts.events import Batch
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Request
 from deployments.contracts.steps import Accepted
@@ -20,7 +20,8 @@ from serve_app.api.responding import KEEP_ALIVE_S
 from serve_app.api.responses.items import as_history
 from serve_app.api.responses.tools import Callee
 from serve_app.api.responses.writer import ResponseWriter
-from serve_app.graph import Graph
+from serve_app.api.sending import on_its_own
+from serve_app.graph import Graph, Reply
 from serve_app.sealing import Sealer
 from serve_app.store.records import Checkpoint, Claim, Ending, Item
 from serve_app.tools.loop import ToolLoop
@@ -201,13 +202,15 @@ class Run:
             prompt = replace(prompt, sequences=[replace(prompt.sequences[0], generated_ids=list(self._round_ids))])
         async with graph.reply(prompt, is_patient=self.is_background) as reply:
             self._apply(Accepted())
-            while True:
-                await flush()
-                if (batches := await reply.take()) is None:
-                    return
-                for batch in batches:
-                    self._apply(batch)
-                self.moved_at = time.monotonic()
+            await flush()
+            await on_its_own(self._follow(reply, flush))
+
+    async def _follow(self, reply: Reply, flush: Flush) -> None:
+        while (batches := await reply.take()) is not None:
+            for batch in batches:
+                self._apply(batch)
+            self.moved_at = time.monotonic()
+            await flush()
 
     async def _call_tools(self, loop: ToolLoop, session: Session, flush: Flush) -> None:
         async def call(place: int) -> None:
@@ -233,7 +236,7 @@ class Run:
             writer.write(step)
             self.token_count += len(step.token_ids)
             self._round_ids += step.token_ids
-            if step.events and isinstance(finish := step.events[-1], Finish):
+            if finish := step.finish:
                 self._round_ids, ending = [], finish.reason
         else:
             writer.begin()

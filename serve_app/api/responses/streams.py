@@ -15,6 +15,7 @@ from serve_app.api.responses.leases import Held
 from serve_app.api.responses.run import Run
 from serve_app.api.responses.runner import Ended, Runner
 from serve_app.api.responses.writer import DONE, ResponseWriter
+from serve_app.api.sending import body_sender
 from serve_app.graph import Graph
 from serve_app.sealing import Sealer
 from serve_app.store.records import NewResponse
@@ -37,10 +38,10 @@ class LiveStream(Response):
         self._conclude = conclude
         self._held: Held | None = None
         self._pulse: asyncio.Task[None] | None = None
-        self._sending = asyncio.Lock()
+        self._is_sending = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, writer = send, self._run.writer
+        self._send, self._send_body, writer = send, body_sender(scope), self._run.writer
         writer.open()
         error = None
         try:
@@ -66,9 +67,14 @@ class LiveStream(Response):
                 self._held = await runner.begin(self._run, new)
             await self._send(stream_start())
             self._pulse = asyncio.create_task(self._keep_alive())
-        async with self._sending:
+        while self._is_sending:  # noqa: ASYNC110 (a lock would cost every token something)
+            await asyncio.sleep(0.01)
+        self._is_sending = True
+        try:
             if frames := self._run.frames():
-                await self._send({"type": "http.response.body", "body": frames, "more_body": True})
+                await self._send_body({"type": "http.response.body", "body": frames, "more_body": True})
+        finally:
+            self._is_sending = False
 
     async def _keep_alive(self) -> None:
         while True:

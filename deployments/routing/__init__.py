@@ -1,0 +1,1 @@
+"""Which replica of the next stage a call goes to."""

@@ -1,0 +1,131 @@
+"""Choosing a replica from the lengths of their queues. Each calling replica has its own chooser."""
+
+import random
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Any
+
+from deployments.contracts.prompt import Affinity
+from deployments.routing.marks import sparse
+
+Queues = Mapping[str, int]
+"""Of the replicas that can take a call, by their ids. It is never empty."""
+
+MOST_MARKS = 100_000
+"""About 30 MB, and the latest 10,000 prompts or more."""
+_QUEUE_SLACK = 8
+_STARTS_SLACK = 4
+_STARTS_KEPT = 0.99
+_COMMON_HITS = 3
+_MOST_PUBLISHED = 2048
+
+
+def _is_uneven(load: float, least: float, slack: int) -> bool:
+    return load > 1.5 * least + slack
+
+
+def shortest(queues: Queues) -> str:
+    least = min(queues.values())
+    return random.choice([replica for replica, length in queues.items() if length == least])
+
+
+def _not_overloaded(queues: Queues) -> list[str]:
+    least = min(queues.values())
+    return [replica for replica, length in queues.items() if not _is_uneven(length, least, _QUEUE_SLACK)]
+
+
+def by_key(queues: Queues, key: int | None) -> str:
+    """All callers agree without a word, and a replica that comes or goes moves only its own share of the keys."""
+    if key is None:
+        return shortest(queues)
+    return max(_not_overloaded(queues), key=lambda replica: blake2b(f"{key} {replica}".encode()).digest())
+
+
+@dataclass(slots=True)
+class _Prefix:
+    holders: tuple[str, ...] = ()
+    hits: int = 0
+    """How many prompts had this as their longest known prefix."""
+
+
+def _kept_marks(affinity: Affinity) -> list[int]:
+    return sparse(affinity.marks) + ([] if affinity.hint is None else [affinity.hint])
+
+
+class PrefixChooser:
+    """Sends a prompt where its longest known prefix went, and spreads new conversations.
+
+    A conversation's next turn is the only prompt that continues its last one. A prefix that several prompts continue,
+    such as a system prompt, is *common*. Following it always would fill one replica's cache and leave the others empty.
+    """
+
+    def __init__(self) -> None:
+        self._prefixes: OrderedDict[int, _Prefix] = OrderedDict()
+        self._starts: defaultdict[str, float] = defaultdict(float)
+        """The conversations that each replica was given lately."""
+        self._heard: dict[str, int] = {}
+        """How many marks each living replica has published."""
+
+    def choose(self, queues: Queues, affinity: Affinity) -> str:
+        longest = next(filter(None, map(self._prefixes.get, reversed(affinity.marks))), None) or _Prefix()
+        longest.hits += 1
+        allowed = _not_overloaded(queues)
+        holders = [replica for replica in longest.holders if replica in allowed]
+        if affinity.is_retry:  # The holder is the likeliest to be the one that failed.
+            others = {replica: length for replica, length in queues.items() if replica not in longest.holders}
+            chosen = shortest(others or queues)
+        elif holders and longest.hits < _COMMON_HITS:
+            chosen = min(holders, key=queues.__getitem__)
+        else:
+            hinted = self._prefixes.get(affinity.hint) if affinity.hint is not None else None
+            chosen = self._start(queues, allowed, hinted.holders[-1:] if hinted else (), holders)
+        self._remember(chosen, _kept_marks(affinity))
+        return chosen
+
+    def hear(self, published: Mapping[str, Mapping[str, Any]]) -> None:
+        """Learn what other callers sent. `published` has each living replica's `RecentPrefixes.published()`."""
+        before, self._heard = self._heard, {replica: stats.get("count", 0) for replica, stats in published.items()}
+        for replica, count in self._heard.items():
+            if (new := count - before.get(replica, 0)) > 0:
+                self._remember(replica, published[replica]["marks"][-new:])
+        for replica in self._starts.keys() - published.keys():
+            del self._starts[replica]
+
+    def _start(self, queues: Queues, allowed: list[str], *preferred: Collection[str]) -> str:
+        starts = self._starts
+        fewest = min(starts[replica] for replica in allowed)
+        allowed = [replica for replica in allowed if not _is_uneven(starts[replica], fewest, _STARTS_SLACK)]
+        groups = ([replica for replica in group if replica in allowed] for group in preferred)
+        group = next(filter(None, groups), allowed)
+        chosen = min(group, key=lambda replica: queues[replica] + starts[replica] + random.random() / 2)
+        for replica in starts:
+            starts[replica] *= _STARTS_KEPT
+        starts[chosen] += 1
+        return chosen
+
+    def _remember(self, replica: str, marks: Iterable[int]) -> None:
+        for mark in marks:
+            prefix = self._prefixes.pop(mark, None) or _Prefix()
+            if prefix.holders[-1:] != (replica,):
+                others = (holder for holder in prefix.holders if holder != replica and holder in self._heard)
+                prefix.holders = (*others, replica)
+            self._prefixes[mark] = prefix
+        while len(self._prefixes) > MOST_MARKS:
+            self._prefixes.popitem(last=False)
+
+
+@dataclass
+class RecentPrefixes:
+    """A Generate replica's latest prompts, for the callers that did not send them."""
+
+    _marks: deque[int] = field(default_factory=lambda: deque(maxlen=_MOST_PUBLISHED))
+    _count: int = 0
+
+    def add(self, affinity: Affinity) -> None:
+        self._marks += (marks := _kept_marks(affinity))
+        self._count += len(marks)
+
+    def published(self) -> dict[str, Any]:
+        return {"count": self._count, "marks": list(self._marks)}

@@ -1,0 +1,39 @@
+"""Histograms without the locks of `prometheus_client`, since every token adds to one and every request to eight."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+
+class Tally:
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
+
+
+class LoopHistogram(Collector):
+    """A histogram that only the event loop's thread touches."""
+
+    def __init__(self, name: str, meaning: str, bounds: tuple[float, ...], labels: tuple[str, ...]) -> None:
+        self._name, self._meaning, self._labels = name, meaning, labels
+        self._bounds = [*map(floatToGoString, bounds), "+Inf"]
+        self._tallies: defaultdict[tuple[str, ...], Tally] = defaultdict(lambda: Tally(bounds))
+
+    def labels(self, *values: str) -> Tally:
+        return self._tallies[values]
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(self._name, self._meaning, labels=self._labels)
+        for values, tally in self._tallies.items():
+            family.add_metric(values, list(zip(self._bounds, accumulate(tally.counts), strict=True)), tally.total)
+        yield family
