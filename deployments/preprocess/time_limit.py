@@ -9,6 +9,8 @@ from typing import TypeVar
 Result = TypeVar("Result")
 
 _CHECK_S = 0.25
+_AGAIN_S = 2
+"""Python drops an exception that is raised inside a finalizer, so one may not be enough."""
 
 
 class _TimeIsUp(BaseException):
@@ -35,9 +37,11 @@ class TimeLimits:
                 return work()
             finally:
                 with self._lock:
-                    if self._left.pop(thread, None) is None:
-                        _raise_in(thread, None)  # Withdrawn, if it has not been raised yet.
+                    del self._left[thread]
+                    _raise_in(thread, None)  # Withdrawn, if one has not been raised yet.
         except _TimeIsUp:
+            with self._lock:
+                self._left.pop(thread, None)  # In case it met the clean-up above.
             raise TimeoutError from None
 
     def _watch(self) -> None:
@@ -47,5 +51,5 @@ class TimeLimits:
                 for thread in list(self._left):
                     self._left[thread] -= _CHECK_S
                     if self._left[thread] < 0:
-                        del self._left[thread]
+                        self._left[thread] = _AGAIN_S
                         _raise_in(thread, _TimeIsUp)

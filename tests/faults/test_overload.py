@@ -1,6 +1,7 @@
 """Too many requests, too large ones, slow clients, and input that would run for ever."""
 
 import asyncio
+import weakref
 
 import pytest
 from pydantic import ValidationError
@@ -94,6 +95,20 @@ def test_a_template_that_would_run_for_ever_is_cut_off():
     with pytest.raises(TimeoutError):
         limits.run(0.1, lambda: template.render({"x": range(10**5)}))
     assert limits.run(10, lambda: template.render({"x": [1]})) == "done"
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_time_limit_that_ends_inside_a_finalizer_still_holds():
+    def spin():
+        while True:
+            pass
+
+    def work():
+        weakref.finalize(set(), spin)
+        spin()
+
+    with pytest.raises(TimeoutError):
+        TimeLimits().run(0.1, work)
 
 
 def test_a_schema_that_would_compile_for_ever_is_cut_off(monkeypatch):
