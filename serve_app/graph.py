@@ -59,7 +59,7 @@ class Reply:
         if isinstance(item, Accepted):
             self._accepted = True
             if self._log:
-                self._log.add_prompt(self._prompt)
+                self._log.add_prompt(self._prompt, item.replica)
         else:
             self._batches.append(item)
             self._token_ids[item.choice] += item.token_ids

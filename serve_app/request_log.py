@@ -44,6 +44,8 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     error: str = ""
     """Its class. Its message can quote the request."""
     model: str = ""
+    replica: str = ""
+    """The one of Generate that accepted the request."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -80,9 +82,10 @@ class Entry:
         self.enter(self._stage)
         return {stage: round(seconds * 1000, 2) for stage, seconds in self._seconds.items()}
 
-    def add_prompt(self, prompt: Prompt) -> None:
+    def add_prompt(self, prompt: Prompt, replica: str) -> None:
         """Once an engine has accepted it."""
         self.enter("prefill")
+        self.line.replica = replica
         if self._with_ids:
             self._first_choice = len(self.line.prompt_ids)
             self.line.prompt_ids += [sequence.prompt_ids for sequence in prompt.sequences]

@@ -13,6 +13,8 @@ LOWEST_LOGPROB = -9999.0
 class Accepted(Struct, array_like=True, tag=0):
     """The first item of a call, sent before prefill. A refusal ends the call with an error instead."""
 
+    replica: str = ""
+
 
 class Score(Struct, array_like=True):
     """A token's log-probability and the likeliest tokens in its place, best first."""

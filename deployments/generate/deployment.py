@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
 from typing import Any
 
+from ray import serve
+
 from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import GenerateItem
@@ -28,7 +30,7 @@ class Generate:
         if spec.engine != "replay":
             trial.start()
         self._engine = start_engine(model)
-        self._generator = Generator(model, self._engine)
+        self._generator = Generator(model, self._engine, serve.get_replica_context().replica_id.unique_id)
         self._sender: Sender[GenerateItem] = Sender()
         self._recent = RecentPrefixes()
         tracing.provider()

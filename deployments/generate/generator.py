@@ -13,7 +13,7 @@ from deployments.contracts.errors import AlreadyDead, EngineDead, InvalidRequest
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, GenerateItem, Step
 from deployments.generate.engines.base import DEAD, Engine, Job
-from deployments.generate.grammar.builder import build_grammar
+from deployments.generate.grammar.cache import GrammarCache
 from deployments.generate.guided import guided
 from deployments.generate.stop_tokens import end_token_ids, stop_token_ids
 from deployments.model.loading import Model
@@ -27,10 +27,12 @@ _STALL_CHECKS = 10
 
 
 class Generator:
-    def __init__(self, model: Model, engine: Engine) -> None:
+    def __init__(self, model: Model, engine: Engine, replica: str = "") -> None:
         self._model = model
         self._engine = engine
+        self._replica = replica
         self._end_ids = end_token_ids(model)
+        self._built = GrammarCache(model)
         self._running: set[asyncio.Timeout] = set()
         self._unstarted = 0
         """Sequences that have been let in and have had no token yet."""
@@ -95,13 +97,13 @@ class Generator:
         adapter = None if prompt.model == self._model.spec.name else prompt.model
         if adapter and adapter not in self._model.spec.adapters:
             raise Unavailable(f"The adapter {adapter!r} is being deployed.")
-        grammar = await asyncio.to_thread(build_grammar, self._model, prompt) if self._needs_grammar(prompt) else None
+        grammar = await self._built.grammar(prompt) if self._needs_grammar(prompt) else None
         return [_job(prompt, sequence, stop_ids, grammar, adapter) for sequence in prompt.sequences]
 
     async def _run(self, prompt: Prompt, jobs: list[Job], send: Callable[[GenerateItem], None]) -> None:
         async with AsyncExitStack() as running:
             streams = [await running.enter_async_context(await self._opening(job)) for job in jobs]
-            send(Accepted())
+            send(Accepted(self._replica))
             pumps = [_pump(sequence, steps, send) for sequence, steps in zip(prompt.sequences, streams, strict=True)]
             if len(pumps) == 1:
                 await pumps[0]
