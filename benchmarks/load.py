@@ -10,6 +10,7 @@ from benchmarks.client import Client, Reply
 WORDS = ["the", "of", "and", "harbour", "water", "boat", "tide", "wall", "small", "wait", "old", "near", "out", "in"]
 """Each is one token of SmolLM2's."""
 TIMEOUT_S = 300
+_OLD_EXCHANGE_WORDS = 600
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Workload:
     """Above 0, a user's requests are one conversation, to which each adds so many words."""
     system_words: int = 0
     """Of a system prompt that all users share."""
+    history_words: int = 0
+    """Of turns that a user's first request already holds."""
     pause_s: float = 0
     """The longest wait before a request, as for an agent's tool."""
 
@@ -35,6 +38,14 @@ def words(chance: random.Random, count: int) -> str:
     return " ".join(chance.choices(WORDS, k=count))
 
 
+def _exchange(chance: random.Random, count: int) -> list[dict[str, str]]:
+    """Not the real answer, so that every server gets the same prompts."""
+    return [
+        {"role": "assistant", "content": words(chance, count // 4)},
+        {"role": "user", "content": words(chance, count * 3 // 4)},
+    ]
+
+
 async def _user(port: int, path: str, workload: Workload, system: str, chance: random.Random) -> list[Reply]:
     key, limit = ("input", "max_output_tokens") if path == "/v1/responses" else ("messages", "max_tokens")
     messages: list[dict[str, str]] = []
@@ -42,12 +53,12 @@ async def _user(port: int, path: str, workload: Workload, system: str, chance: r
     with Client(port) as client:
         for _ in range(workload.rounds):
             if messages and workload.turn_words:
-                # Not the real answer, so that every server gets the same prompts.
-                messages.append({"role": "assistant", "content": words(chance, workload.turn_words // 4)})
-                messages.append({"role": "user", "content": words(chance, workload.turn_words * 3 // 4)})
+                messages += _exchange(chance, workload.turn_words)
             else:
                 messages = [{"role": "system", "content": system}] if system else []
                 messages.append({"role": "user", "content": words(chance, workload.prompt_words)})
+                for _ in range(workload.history_words // _OLD_EXCHANGE_WORDS):
+                    messages += _exchange(chance, _OLD_EXCHANGE_WORDS)
             if workload.pause_s:
                 await asyncio.sleep(chance.uniform(0, workload.pause_s))
             request = {key: messages, limit: workload.tokens, "ignore_eos": True, **workload.fields}

@@ -1,0 +1,1 @@
+"""Baton beside `vllm serve`."""
