@@ -2,9 +2,11 @@
 
 import asyncio
 import importlib.util
+import threading
 import time
 import urllib.request
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -168,6 +170,23 @@ class Launch:
         raise SettingsError("One of Ray's processes has died. Its logs say why.")
 
     def drain(self) -> None:
+        """A signal to the whole process group stops Ray as well, and Serve would then never answer."""
+        done: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                self._drain()
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        while not wait([done], 0.5).done:
+            if not _node().remaining_processes_alive():
+                raise SettingsError("Ray stopped before the requests had finished. Signal only this process.")
+        done.result()
+
+    def _drain(self) -> None:
         # Serve stops an application's deployments all at once, which would fail a request that is between two.
         asyncio.run(self._drain_ingress())
         for app in self._config.applications:

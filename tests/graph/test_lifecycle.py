@@ -1,6 +1,7 @@
 """Starting and stopping. Each test has a graph of its own."""
 
 import json
+import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +55,18 @@ def test_sigterm_lets_requests_finish_and_leaves_no_process():
         assert in_preprocess.result().status_code == 200
         assert list(chunks)[-1].usage.completion_tokens == 160
         assert server.process.wait(60) == 0
+        psutil.wait_procs(server.processes(), timeout=5)
+        assert server.processes() == []
+
+
+def test_sigterm_to_the_whole_group_ends_the_command():
+    """As `timeout` sends it, and systemd by default."""
+    with Server.baton(smol_folder(), "--name", "m", "--engine", "replay", "--engine-arg", "step-ms=50") as server:
+        server.wait_until_ready()
+        with stream(server, max_tokens=8000):
+            os.killpg(server.process.pid, signal.SIGTERM)
+            assert server.process.wait(60) != 0
+        assert "Signal only this process" in server.log
         psutil.wait_procs(server.processes(), timeout=5)
         assert server.processes() == []
 
