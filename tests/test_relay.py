@@ -151,6 +151,17 @@ async def test_a_faulty_sink_ends_only_its_own_request():
     assert other.values == list(range(20))
 
 
+async def test_an_item_that_cannot_be_read_ends_only_its_own_request():
+    async def wrong(put):
+        put(Item(None))
+
+    link = Link()
+    other, faulty = link.open(counting(20)), link.open(wrong)
+    await until(link.is_idle)
+    assert [type(error) for error in faulty.ends] == [BatonError]
+    assert (other.values, other.ends) == (list(range(20)), [None])
+
+
 async def test_a_call_that_breaks_off_ends_its_request():
     link = Link()
     sink = link.open(forever)

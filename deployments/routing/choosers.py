@@ -16,7 +16,7 @@ Queues = Mapping[str, int]
 MOST_MARKS = 100_000
 """About 30 MB, and the latest 10,000 prompts or more."""
 _QUEUE_SLACK = 8
-_STARTS_SLACK = 4
+_STARTS_SLACK = 2
 _STARTS_KEPT = 0.99
 _COMMON_HITS = 3
 _MOST_PUBLISHED = 2048

@@ -9,6 +9,7 @@ from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.steps import Step
 from deployments.families import FAMILIES
 from deployments.families.spelling import spell_calls
+from deployments.generate.grammar import cache
 from deployments.generate.grammar.builder import build_grammar
 from deployments.generate.stop_tokens import end_token_ids
 from deployments.postprocess.choice import Choice
@@ -205,3 +206,17 @@ def test_whatever_the_grammar_allows_parses_and_fits(family, tmp_path):
         for call in parsed.tool_calls:
             jsonschema.validate(json.loads(call.arguments), {"f": SCHEMA, "g": {"const": {}}}[call.name])
         jsonschema.validate(json.loads(random_reply(model, prepare(model, JSON | budget, start), seed).content), SCHEMA)
+
+
+@pytest.mark.parametrize(("most_bytes", "rounds_built"), [(cache.MOST_BYTES, 1), (100, 2)])
+async def test_a_grammar_is_built_once_for_all_turns_if_it_fits(qwen3, monkeypatch, most_bytes, rounds_built):
+    built = []
+    monkeypatch.setattr(cache, "build_grammar", lambda *given: built.append(given) or build_grammar(*given))
+    grammars = cache.GrammarCache(qwen3, most_bytes)
+    kinds = [(TOOLS, "either"), (TOOLS, "reasoning"), (TOOLS | NAMED, "either"), (JSON, "either")]
+    kinds.append(({"tools": TOOLS["tools"][:1]}, "either"))
+    for text in ("Hi", "And now?"):
+        for request, start in kinds:
+            prompt = prepare(qwen3, request | {"prompt": text}, start)
+            assert await grammars.grammar(prompt) == build_grammar(qwen3, prompt)
+    assert len(built) == rounds_built * len(kinds)

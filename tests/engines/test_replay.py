@@ -2,7 +2,7 @@ import pytest
 
 from deployments.contracts.errors import SettingsError
 from deployments.generate.engines import start_engine
-from tests.support.jobs import job, tokens_of
+from tests.support.jobs import job, steps_of, tokens_of
 from tests.support.models import load, write_script
 
 LINES = [
@@ -28,6 +28,30 @@ async def test_the_line_that_matches_latest_is_played_with_an_end_token(engine):
 async def test_words_depend_only_on_their_position(engine):
     words = await tokens_of(engine, job([5], 8, stop=[2]))
     assert await tokens_of(engine, job([6, 7, 8], 6, stop=[2])) == words[2:]
+
+
+async def test_the_prefix_cache_is_bounded_and_drops_the_oldest_end_first():
+    engine = start_engine(load(engine_args={"max_cached_tokens": 320}))
+
+    async def cached(prompt, **settings):
+        return (await steps_of(engine, job(prompt, 1, **settings)))[-1].cached_tokens
+
+    ebb, flood = [5] * 200, [6] * 200
+    assert [await cached(ebb), await cached(ebb), await cached(ebb[:192]), await cached(ebb[:70] + flood[:9])] == [
+        0,
+        192,
+        160,
+        64,
+    ]
+    assert [await cached(flood), await cached(ebb)] == [0, 128]
+    assert await cached(ebb, cache_salt="mine") == 0
+
+
+async def test_the_prefix_cache_holds_the_reply_and_is_off_by_default():
+    for arguments, count in [({"max_cached_tokens": 320}, 96), ({}, 0)]:
+        engine = start_engine(load(engine_args=arguments))
+        reply = await tokens_of(engine, job([5] * 50, 50))
+        assert (await steps_of(engine, job([5] * 50 + reply, 1)))[-1].cached_tokens == count
 
 
 async def test_a_script_saved_on_windows(tmp_path):

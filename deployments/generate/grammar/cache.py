@@ -1,4 +1,4 @@
-"""Remembering built grammars, since an agent sends the same tools with every turn. The engine caches their compiling."""
+"""Remembering built grammars, since an agent sends the same tools with every turn. Engines cache the compiling."""
 
 import asyncio
 import hashlib

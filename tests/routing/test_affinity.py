@@ -1,0 +1,64 @@
+"""What a request tells the routers."""
+
+import pytest
+
+from deployments.contracts.asks import Ask
+from deployments.routing.marks import prefix_marks, text_mark
+from serve_app.api.chat.reader import read_chat
+from serve_app.asking import conversation_key
+from tests.support.local import LocalGraph
+from tests.support.models import load
+
+TURNS = [{"role": "user", "content": "ebb and flow " * 40}]
+BODIES = {
+    "/v1/chat/completions": {"messages": TURNS, "max_tokens": 1},
+    "/v1/completions": {"prompt": TURNS[0]["content"], "max_tokens": 1},
+    "/v1/responses": {"input": TURNS, "max_output_tokens": 16, "store": False},
+    "/v1/messages": {"messages": TURNS, "max_tokens": 1},
+}
+
+
+@pytest.fixture
+def graph():
+    return LocalGraph(load())
+
+
+async def affinity(graph, path="/v1/chat/completions", headers=None, **fields):
+    response = await graph.http.post(path, json=BODIES[path] | fields, headers=headers)
+    assert response.status_code == 200, response.text
+    return graph.prompts[-1].affinity
+
+
+@pytest.mark.parametrize("path", BODIES)
+@pytest.mark.parametrize("header", ["X-Claude-Code-Session-Id", "x-session-id", "session-id", "session_id"])
+async def test_a_header_names_the_conversation(graph, path, header):
+    assert (await affinity(graph, path)).hint is None
+    assert (await affinity(graph, path, {header: "one"})).hint == text_mark("one")
+
+
+@pytest.mark.parametrize("path", list(BODIES)[:3])
+async def test_the_key_in_the_body_goes_before_a_header(graph, path):
+    for key, hint in [("två 🌊", "två 🌊"), (None, "one"), ("", "one")]:
+        assert (await affinity(graph, path, {"x-session-id": "one"}, prompt_cache_key=key)).hint == text_mark(hint)
+
+
+async def test_marks_follow_the_tokens_and_the_salt(graph):
+    marks = (await affinity(graph)).marks
+    [sequence] = graph.prompts[-1].sequences
+    assert marks == prefix_marks(sequence.prompt_ids, text_mark(graph.model.spec.name, None)) != []
+    assert (await affinity(graph, "/v1/messages")).marks == marks
+    assert not set((await affinity(graph, cache_salt="mine")).marks) & set(marks)
+
+
+def test_the_turns_of_a_conversation_have_one_key_for_preprocess():
+    def key(*texts, **fields):
+        roles = ["system", "user", "assistant", "user"]
+        messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+        return conversation_key(
+            Ask("m", None, {}, "prepare", (read_chat({"messages": messages} | fields).request("m"),))
+        )
+
+    long = "ebb " * 5000
+    assert key("Be brief.", long) == key("Be brief.", long, "flow", "more")
+    assert len({key("Be brief.", long), key("Be brief.", long + "!"), key("", long, prompt_cache_key="a")}) == 3
+    assert conversation_key(Ask("m", None, {}, "detokenize", ([1, 2],))) is None
