@@ -15,15 +15,9 @@ Queues = Mapping[str, int]
 
 MOST_MARKS = 100_000
 """About 30 MB, and the latest 10,000 prompts or more."""
-_QUEUE_SLACK = 8
-_STARTS_SLACK = 2
 _STARTS_KEPT = 0.99
 _COMMON_HITS = 3
 _MOST_PUBLISHED = 2048
-
-
-def _is_uneven(load: float, least: float, slack: int) -> bool:
-    return load > 1.5 * least + slack
 
 
 def shortest(queues: Queues) -> str:
@@ -33,7 +27,7 @@ def shortest(queues: Queues) -> str:
 
 def _not_overloaded(queues: Queues) -> list[str]:
     least = min(queues.values())
-    return [replica for replica, length in queues.items() if not _is_uneven(length, least, _QUEUE_SLACK)]
+    return [replica for replica, length in queues.items() if length <= 1.5 * least + 8]
 
 
 def by_key(queues: Queues, key: int | None) -> str:
@@ -79,6 +73,8 @@ class PrefixChooser:
         elif holders and longest.hits < _COMMON_HITS:
             chosen = min(holders, key=queues.__getitem__)
         else:
+            if holders and longest.hits == _COMMON_HITS:  # The prompts that were taken for next turns were starts.
+                self._starts[holders[-1]] += _COMMON_HITS - 1
             hinted = self._prefixes.get(affinity.hint) if affinity.hint is not None else None
             chosen = self._start(queues, allowed, hinted.holders[-1:] if hinted else (), holders)
         self._remember(chosen, _kept_marks(affinity))
@@ -96,7 +92,8 @@ class PrefixChooser:
     def _start(self, queues: Queues, allowed: list[str], *preferred: Collection[str]) -> str:
         starts = self._starts
         fewest = min(starts[replica] for replica in allowed)
-        allowed = [replica for replica in allowed if not _is_uneven(starts[replica], fewest, _STARTS_SLACK)]
+        # Tighter than for queues: a conversation stays, so an uneven start is paid for with each of its turns.
+        allowed = [replica for replica in allowed if starts[replica] <= 1.1 * fewest + 2]
         groups = ([replica for replica in group if replica in allowed] for group in preferred)
         group = next(filter(None, groups), allowed)
         chosen = min(group, key=lambda replica: queues[replica] + starts[replica] + random.random() / 2)

@@ -63,6 +63,14 @@ def test_a_dozen_conversations_leave_no_replica_idle():
     assert {chooser.choose(IDLE, turn(user, 1)) for user in range(1, 13)} == set(IDLE)
 
 
+def test_each_wave_of_conversations_is_spread_whatever_the_queues_happen_to_be():
+    chooser = living(PrefixChooser())
+    for wave in range(1, 6):
+        queues, system = {replica: random.randrange(9) for replica in IDLE}, [wave] * 1000
+        homes = Counter(chooser.choose(queues, turn(user, 1, system)) for user in range(1, 65))
+        assert max(homes.values()) <= 1.4 * 16
+
+
 def test_a_history_whose_end_was_rewritten_stays():
     """As when a template drops the reasoning of the turns before."""
     chooser = living(PrefixChooser())
