@@ -7,6 +7,7 @@ FOLDER holds the baseline's `graph.py`, which serves `/carrier/` on port 8000. W
 
 import argparse
 import asyncio
+import itertools
 import json
 import statistics
 import sys
@@ -33,6 +34,7 @@ WARM_UP = Workload(users=32, rounds=3, tokens=16)
 TEXT = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 TOOLS = [{"type": "function", "function": {"name": "write_log", "description": "Write it down.", "parameters": TEXT}}]
 CALLING = replace(LONG, fields={"tools": TOOLS, "ignore_eos": False})
+_SEEDS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,9 @@ def cpu_seconds(server: Server) -> dict[int, float]:
 
 
 def measure(server: Server, path: str, workload: Workload) -> float:
-    """The CPU time of every process of the server, Ray's own included."""
+    """The CPU time of every process of the server, Ray's own included. The prompts are new, so no cache has them."""
     before = cpu_seconds(server)
-    asyncio.run(apply_load(server.port, path, workload))
+    asyncio.run(apply_load(server.port, path, workload, str(next(_SEEDS))))
     return sum(used - before.get(pid, 0) for pid, used in cpu_seconds(server).items())
 
 

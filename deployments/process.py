@@ -1,10 +1,25 @@
 """Settings of the interpreter for a replica."""
 
 import gc
+import logging
+from typing import Any
 
 _YOUNG_OBJECTS = 20_000
 """With Python's 700, the objects of the running requests are searched for cycles hundreds of times a second."""
+_ACCESS = "serve_access_log"
 
 
 def tune_process() -> None:
     gc.set_threshold(_YOUNG_OBJECTS)
+    skip_dropped_access_records(logging.getLogger("ray.serve"))
+
+
+def skip_dropped_access_records(logger: logging.Logger) -> None:
+    """Serve makes a record for every call, even when the access log is off and each handler will drop it."""
+    probe = logging.makeLogRecord({_ACCESS: True, "skip_context_filter": True})
+
+    def info(message: object, *arguments: object, stacklevel: int = 1, **options: Any) -> None:
+        if _ACCESS not in (options.get("extra") or ()) or any(handler.filter(probe) for handler in logger.handlers):
+            logging.Logger.info(logger, message, *arguments, stacklevel=stacklevel + 1, **options)
+
+    logger.info = info  # type: ignore[assignment, method-assign]

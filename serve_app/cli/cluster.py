@@ -46,6 +46,8 @@ def private_environment(folder: Path) -> dict[str, str]:
         **{f"RAY_SERVE_HAPROXY_{name}": str(folder / file) for name, file in files.items()},
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        # The worker that built the graph would stay for good, with all that it imported.
+        "RAY_num_workers_soft_limit": "0",
         # The default of 30 s gives proxies on other nodes time to notice, and would delay every exit.
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",
     }

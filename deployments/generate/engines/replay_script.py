@@ -24,7 +24,7 @@ class _Line(msgspec.Struct):
 class Script:
     def __init__(self, path: str, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._lines: list[tuple[str, list[int]]] = []
+        self._lines: list[tuple[bytes, list[int]]] = []
         try:
             rows = Path(path).read_bytes().splitlines()
         except OSError as error:
@@ -35,10 +35,10 @@ class Script:
                     line = msgspec.convert(read_json(row), _Line)
                 except ValueError as error:
                     raise SettingsError(f"Line {number} of the replay script {path} is wrong: {error}") from None
-                self._lines.append((line.when, line.token_ids or tokenizer.encode(line.output or "")))
+                self._lines.append((line.when.encode(), line.token_ids or tokenizer.encode(line.output or "")))
 
     def find(self, prompt_ids: list[int]) -> list[int] | None:
         """The output whose `when` begins latest in the prompt. Of two such, the longer `when` wins."""
-        prompt = self._tokenizer.decode(prompt_ids)
+        prompt = b"".join(map(self._tokenizer.token_bytes, prompt_ids))
         matches = [(prompt.rfind(when), len(when), token_ids) for when, token_ids in self._lines if when in prompt]
         return max(matches, key=lambda match: match[:2])[2] if matches else None

@@ -31,6 +31,13 @@ class OpenItem:
     def grow(self, text: str) -> None:
         raise NotImplementedError
 
+    def plain_delta(self, text: str) -> tuple[str, dict[str, Any]] | None:
+        """The event for text without log-probabilities, if growing by it is only that event and `keep`."""
+        return None
+
+    def keep(self, text: str) -> None:
+        self._pieces.append(text)
+
     def so_far(self, status: str) -> Item:
         return self._fields | {"status": status} | self._filled("".join(self._pieces))
 
@@ -74,8 +81,11 @@ class Reasoning(_WithPart):
         self._sealer = sealer
 
     def grow(self, text: str) -> None:
-        self._pieces.append(text)
-        self._emit("response.reasoning_text.delta", {**self._place, "delta": text})
+        self.keep(text)
+        self._emit(*self.plain_delta(text))
+
+    def plain_delta(self, text: str) -> tuple[str, dict[str, Any]]:
+        return "response.reasoning_text.delta", {**self._place, "delta": text}
 
     def _part(self, text: str) -> Item:
         return {"type": "reasoning_text", "text": text}
@@ -104,6 +114,9 @@ class Message(_WithPart):
             self._annotations.append(annotation)
             self._emit("response.output_text.annotation.added", self._place | fields)
 
+    def plain_delta(self, text: str) -> tuple[str, dict[str, Any]] | None:
+        return None if self._citations else self._delta(text, [])
+
     def close(self, status: str) -> Item:
         self._add(self._citations.finish() if self._citations else "", [])
         return super().close(status)
@@ -112,7 +125,10 @@ class Message(_WithPart):
         if text or logprobs:
             self._pieces.append(text)
             self._logprobs += logprobs
-            self._emit("response.output_text.delta", {**self._place, "delta": text, "logprobs": logprobs})
+            self._emit(*self._delta(text, logprobs))
+
+    def _delta(self, text: str, logprobs: list[Item]) -> tuple[str, dict[str, Any]]:
+        return "response.output_text.delta", {**self._place, "delta": text, "logprobs": logprobs}
 
     def _part(self, text: str) -> Item:
         return {"type": "output_text", "text": text, "annotations": self._annotations, "logprobs": self._logprobs}
@@ -125,8 +141,11 @@ class FunctionCall(OpenItem):
         super().__init__(names | {"arguments": ""})
 
     def grow(self, text: str) -> None:
-        self._pieces.append(text)
-        self._emit("response.function_call_arguments.delta", {**self._place, "delta": text})
+        self.keep(text)
+        self._emit(*self.plain_delta(text))
+
+    def plain_delta(self, text: str) -> tuple[str, dict[str, Any]]:
+        return "response.function_call_arguments.delta", {**self._place, "delta": text}
 
     def _filled(self, text: str) -> Item:
         return {"arguments": text}

@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 from deployments.contracts.errors import BatonError, InvalidRequest
 from deployments.contracts.events import Batch, Ending, Finish, PartDelta, PartEnd, PartStart, Usage
 from serve_app.api.openai.errors import error_body
-from serve_app.api.responding import named_frame
+from serve_app.api.responding import HOLE, around_hole, filled, named_frame
 from serve_app.api.responses import output, server_output
 from serve_app.api.responses.citations import Citations
 from serve_app.api.responses.ids import output_id
@@ -55,6 +55,8 @@ class ResponseWriter:
         self._frames: list[bytes] = []
         self._output: list[Item] = []
         self._open: output.OpenItem | None = None
+        self._form: tuple[bytes, tuple[bytes, bytes]] | None = None
+        """For more text in the open item: what stands before the sequence number, and around the text after it."""
         self._unclaimed = Unclaimed()
         self._usages: list[Usage] = []
         self._loop = loop
@@ -84,6 +86,12 @@ class ResponseWriter:
         self._emit(f"response.{self.status}", {"response": self._response(self.status)})
 
     def write(self, batch: Batch) -> None:
+        delta = batch.events[0] if len(batch.events) == 1 and batch.logprobs is None else None
+        if isinstance(delta, PartDelta) and (form := self._form) and self._open and self.has_events:
+            self._open.keep(delta.text)
+            self.last_sequence += 1
+            self._frames.append(b"%b%d%b" % (form[0], self.last_sequence, filled(form[1], delta.text)))
+            return
         if batch.logprobs:
             self._unclaimed.tokens += batch.logprobs
         for index, event in enumerate(batch.events):
@@ -202,6 +210,11 @@ class ResponseWriter:
     def _start(self, item: output.OpenItem) -> None:
         self._open, index = item, len(self._output)
         item.open(output_id(item.type, self._envelope["id"], index), index, self._emit)
+        self._form = None
+        if event := item.plain_delta(HOLE):
+            rest, after = around_hole(named_frame({"type": event[0], "sequence_number": HOLE, **event[1]}))
+            before, between = around_hole(rest)
+            self._form = before, (between, after)
 
     def _close(self, status: str) -> None:
         assert self._open is not None
