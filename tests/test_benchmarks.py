@@ -1,0 +1,33 @@
+"""The parts of the GPU benchmark that decide what it reports."""
+
+import pytest
+
+from benchmarks.peers import report, work
+from benchmarks.peers.servers import BATON, PYTHON, RUST, flags
+
+SHORT, CACHED = "One user, short prompt", "Cached long history"
+
+
+@pytest.mark.parametrize(
+    ("row", "ours", "python", "rust", "is_met"),
+    [
+        (work.LONG, [98, 50, 99], [70, 70, 70], [100, 100, 100], True),
+        (work.LONG, [96, 96, 200], [60, 60, 60], [100, 100, 100], False),
+        (work.LONG, [99, 99, 99], [72, 72, 72], [100, 100, 100], False),
+        (SHORT, [25, 35, 45], [10, 20, 30], [1, 1, 1], True),
+        (SHORT, [26, 36, 46], [10, 20, 30], [99, 99, 99], False),
+        (CACHED, [59, 59, 59], [100, 100, 100], [1, 1, 1], True),
+        (CACHED, [61, 61, 61], [100, 100, 100], [999, 999, 999], False),
+    ],
+)
+def test_a_target_is_judged_by_the_median_of_neighbouring_runs(row, ours, python, rust, is_met):
+    figures = {row: {BATON: ours, PYTHON: python, RUST: rust}}
+    text, verdict = report.table(figures, has_targets=True)
+    assert verdict == is_met == ("missed" not in text)
+    assert "target" not in report.table(figures, has_targets=False)[0]
+
+
+def test_engine_arguments_become_the_peers_flags():
+    arguments = {"max_num_seqs": 8, "enforce_eager": True, "async_scheduling": False, "dtype": "auto", "c": {"mode": 0}}
+    expected = ["--max-num-seqs", "8", "--enforce-eager", "--no-async-scheduling", "--dtype", "auto", "--c"]
+    assert flags(arguments) == [*expected, '{"mode": 0}']
