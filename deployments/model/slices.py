@@ -7,6 +7,14 @@ from collections.abc import Iterator
 _MAX_SLICE = 400_000
 _MAX_RUN = 25_000
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_MAX_RUN + 1},}}|(?<!\S)\S{{{_MAX_RUN + 1},}}")
+_WINDOW = _MAX_RUN // 2
+_FULL_WINDOW = re.compile(rf"\s{{{_WINDOW}}}|\S{{{_WINDOW}}}")
+
+
+def _long_runs(text: str) -> Iterator[re.Match[str]]:
+    """A search reads every character. But each long run covers a whole window, and those are quickly ruled out."""
+    if any(_FULL_WINDOW.match(text, start) for start in range(0, len(text), _WINDOW)):
+        yield from _LONG_RUN.finditer(text)
 
 
 def slices(text: str) -> Iterator[str]:
@@ -16,7 +24,7 @@ def slices(text: str) -> Iterator[str]:
     for offset in range(0, len(text), _MAX_SLICE):
         part = text[offset : offset + _MAX_SLICE]
         start = 0
-        for run in _LONG_RUN.finditer(part):
+        for run in _long_runs(part):
             for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN):
                 yield part[start:cut]
                 start = cut

@@ -31,7 +31,9 @@ class Guard:
         self._firsts = frozenset(firsts)
 
     def text(self, text: str) -> str:
-        text = self._spelled.sub(rf"\g<0>{GUARD}", text)
+        if not any(map(text.__contains__, self._firsts)):
+            return text
+        text = self._spelled.sub(lambda found: found[0] + GUARD, text)
         # What the template writes next could complete a spelling that the text begins.
         end = len(text.rstrip())
         for start in range(max(0, end - self._longest), end):

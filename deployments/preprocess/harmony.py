@@ -1,10 +1,14 @@
 """Rendering a conversation for gpt-oss with the Harmony library, which its Jinja template does not equal."""
 
+import hashlib
 import json
+import threading
+from array import array
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import openai_harmony as harmony
+from cachetools import LRUCache, cached
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.prompt import Start
@@ -24,8 +28,22 @@ _EFFORTS = {
 }
 
 
-def _header(role: harmony.Role, name: str | None = None, **fields: str) -> harmony.Message:
-    return harmony.Message(author=harmony.Author(role=role, name=name), content=[], **fields)
+_MOST_BYTES = 16 * 2**20
+_ENTRY_BYTES = 400
+
+
+class _Header(NamedTuple):
+    role: harmony.Role
+    name: str | None = None
+    channel: str | None = None
+    recipient: str | None = None
+    content_type: str | None = None
+
+    def message(self) -> harmony.Message:
+        author = harmony.Author(role=self.role, name=self.name)
+        return harmony.Message(
+            author=author, content=[], channel=self.channel, recipient=self.recipient, content_type=self.content_type
+        )
 
 
 def _system(variables: dict[str, Any], native: dict[str, str]) -> harmony.Message:
@@ -57,7 +75,7 @@ def _developer(instructions: list[str], conversation: Conversation) -> list[harm
     return [harmony.Message.from_role_and_content(harmony.Role.DEVELOPER, content)] if text or tools else []
 
 
-def _turns(messages: list[Message], is_open: bool, native: dict[str, str]) -> Iterator[tuple[harmony.Message, str]]:
+def _turns(messages: list[Message], is_open: bool, native: dict[str, str]) -> Iterator[tuple[_Header, str]]:
     """The header and the body of each message."""
     answered = answered_calls(messages)
     finished = messages[:-1] if is_open else messages
@@ -72,30 +90,34 @@ def _turns(messages: list[Message], is_open: bool, native: dict[str, str]) -> It
             call = messages[answered[place][0]].tool_calls[answered[place][1]] if place in answered else None
             name = call.name if call else message.name or "unknown"
             author, channel = (native[name], "analysis") if name in native else (FUNCTIONS + name, "commentary")
-            yield _header(harmony.Role.TOOL, author, channel=channel, recipient="assistant"), message.content
+            yield _Header(harmony.Role.TOOL, author, channel=channel, recipient="assistant"), message.content
         elif message.role == "system":
-            yield _header(harmony.Role.DEVELOPER), f"# Instructions\n\n{message.content}"
+            yield _Header(harmony.Role.DEVELOPER), f"# Instructions\n\n{message.content}"
         else:
-            yield _header(harmony.Role.USER, message.name or None), message.content
+            yield _Header(harmony.Role.USER, message.name or None), message.content
 
 
-def _assistant(message: Message, native: dict[str, str], keep_reasoning: bool) -> Iterator[tuple[harmony.Message, str]]:
+def _assistant(message: Message, native: dict[str, str], keep_reasoning: bool) -> Iterator[tuple[_Header, str]]:
     role = harmony.Role.ASSISTANT
     if message.reasoning and keep_reasoning:
-        yield _header(role, channel="analysis"), message.reasoning
+        yield _Header(role, channel="analysis"), message.reasoning
     if message.content or not message.tool_calls:
-        yield _header(role, channel="commentary" if message.tool_calls else "final"), message.content
+        yield _Header(role, channel="commentary" if message.tool_calls else "final"), message.content
     for call in message.tool_calls:
         yield _call(call, native.get(call.name))
 
 
-def _call(call: ToolCall, native: str | None) -> tuple[harmony.Message, str]:
+def _call(call: ToolCall, native: str | None) -> tuple[_Header, str]:
     role = harmony.Role.ASSISTANT
     if native == PYTHON:
         code = arguments_of(call).get("code", call.arguments)
-        return _header(role, channel="analysis", recipient=PYTHON, content_type="code"), str(code)
+        return _Header(role, channel="analysis", recipient=PYTHON, content_type="code"), str(code)
     channel, recipient = ("analysis", native) if native else ("commentary", FUNCTIONS + call.name)
-    return _header(role, channel=channel, recipient=recipient, content_type=f"{CONSTRAIN}json"), call.arguments
+    return _Header(role, channel=channel, recipient=recipient, content_type=f"{CONSTRAIN}json"), call.arguments
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
 
 
 class HarmonyRenderer:
@@ -105,6 +127,15 @@ class HarmonyRenderer:
         self._model = model
         self._tokenizer = tokenizer
         self._bodies = CachedEncoder(tokenizer)
+        # The library takes as long over a header as over a page of text, and an agent's history has hundreds.
+        rendered: LRUCache[bytes, array[int]] = LRUCache(_MOST_BYTES, lambda ids: 4 * len(ids) + _ENTRY_BYTES)
+        lock, encoding = threading.Lock(), tokenizer.encoding
+        self._head = cached(rendered, lambda head: _digest(head.to_json()), lock)(
+            lambda head: array("i", encoding.render_conversation(head))
+        )
+        self._header = cached(rendered, lambda header: _digest(repr(header)), lock)(
+            lambda header: array("i", encoding.render(header.message()))
+        )
 
     def render(self, conversation: Conversation) -> str:
         return self._tokenizer.decode(self.encode(conversation)[0])
@@ -121,15 +152,15 @@ class HarmonyRenderer:
             raise
 
     def _encode(self, conversation: Conversation) -> tuple[list[int], Start]:
-        encoding, messages = self._tokenizer.encoding, conversation.messages
+        messages = conversation.messages
         count = next((place for place, message in enumerate(messages) if message.role != "system"), len(messages))
         native = {tool.name: tool.native for tool in conversation.tools if tool.native}
         system = _system(template_variables(self._model, conversation), native)
         head = [system, *_developer([message.content for message in messages[:count]], conversation)]
-        token_ids = encoding.render_conversation(harmony.Conversation.from_messages(head))
+        token_ids = self._head(harmony.Conversation.from_messages(head)).tolist()
         for header, body in _turns(messages[count:], conversation.ending == "open_turn", native):
             # The library holds the interpreter lock for a whole call, so bodies are encoded apart, in slices.
-            *opening, end = encoding.render(header)
+            *opening, end = self._header(header)
             token_ids += [*opening, *self._bodies.encode_literal(body), end]
         if conversation.ending == "open_turn":
             return token_ids[:-1], "content"

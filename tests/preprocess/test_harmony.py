@@ -59,6 +59,23 @@ def test_a_tool_loop_equals_the_librarys_rendering(model):
     assert token_ids == model.tokenizer.encoding.render_conversation_for_completion(conversation, role.ASSISTANT)
 
 
+def test_what_was_rendered_before_changes_no_prompt(model):
+    def loop(name):
+        call = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": name, "arguments": "{}"}}]}
+        return [{"role": "user", "name": name, "content": "When?"}, call, {"role": "tool", "tool_call_id": "c"}]
+
+    requests = [
+        {"messages": loop("f"), "tools": TOOLS},
+        {"messages": loop("g"), "tools": TOOLS},
+        {"messages": loop("g"), "tools": TOOLS[1:]},
+        {"messages": loop("g"), "tools": TOOLS, "reasoning_effort": "high"},
+        {"messages": [{"role": "system", "content": "Be brief."}, *loop("g")], "tools": TOOLS},
+    ]
+    used = Preprocessor(model)
+    for request in requests * 2:
+        assert used.prepare(read_chat(request).request("m")).sequences == prepare(model, **request).sequences
+
+
 def test_a_spelled_marker_stays_text_in_every_field(model):
     def ends(text):
         call = {"id": "c", "function": {"name": text, "arguments": f'{{"a": "{text}"}}'}}

@@ -3,10 +3,14 @@ import threading
 
 import pytest
 
+from deployments.contracts.asks import Ask
 from deployments.contracts.errors import ContextOverflow
 from deployments.contracts.request import Request, Sampling, Truncation
-from deployments.preprocess.deployment import Preprocess
+from deployments.model.shelf import Shelf
+from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
+from deployments.preprocess.time_limit import TimeLimits
+from serve_app.asking import Asker
 from tests.support.models import load, variant
 
 
@@ -62,10 +66,14 @@ async def test_a_huge_prompt_is_prepared_off_the_loop(monkeypatch):
         return original(self, request)
 
     monkeypatch.setattr(Preprocessor, "prepare", held_back)
-    stage = Preprocess.__new__(Preprocess)
-    await stage.__init__([load().spec])  # As Serve does.
-    huge = asyncio.create_task(stage.call("m", None, {}, "prepare", Request(model="m", inputs=["word " * 20_000])))
+    answerer = Answerer(Shelf([load().spec], lambda _: Preprocessor(load())), TimeLimits())
+    asker = Asker(lambda _, asks: answerer.answer(asks))
+
+    def ask(text):
+        return asker.ask(Ask("m", None, {}, "prepare", (Request(model="m", inputs=[text]),)))
+
+    huge = asyncio.create_task(ask("word " * 20_000))
     await asyncio.sleep(0)
-    assert (await stage.call("m", None, {}, "prepare", Request(model="m", inputs=["word"]))).sequences
+    assert (await ask("word")).sequences
     small_is_done.set()
     assert isinstance(await huge, ContextOverflow)

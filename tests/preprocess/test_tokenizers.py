@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.request import Conversation, Message
+from deployments.model.slices import slices
 from deployments.postprocess.decoder import Decoder
 from deployments.preprocess.preprocessor import Preprocessor
 from serve_app.api.chat.reader import read_chat
@@ -93,6 +94,15 @@ def test_kimi_cuts_a_long_run_as_its_publisher_does(character):
     encode = load(reference(KIMI)).tokenizer.encode
     run = character * 25_000
     assert encode(run * 2 + character * 7) == encode(run) * 2 + encode(character * 7)
+
+
+@pytest.mark.parametrize(("character", "other"), [(" ", "a"), ("a", " ")])
+@pytest.mark.parametrize("place", [0, 1, 12_499, 12_500, 12_501, 24_999])
+def test_the_shortest_long_run_is_cut_wherever_it_begins(character, other, place):
+    before = (f"{other}{character}" * place + other)[-place:] if place else ""
+    run = character * 25_000
+    assert list(slices(before + run + other)) == [before + run + other]
+    assert list(slices(before + run + character + other)) == [before + run, character + other]
 
 
 @pytest.mark.parametrize("name", [None, KIMI])
