@@ -7,7 +7,7 @@ LOCK ?= $(if $(wildcard .venv/installed-vllm),vllm,cpu)
 EXTRAS_cpu := dev
 EXTRAS_vllm := dev,vllm
 INSTALLED := .venv/installed-$(LOCK)
-CLUSTER_TESTS := tests/graph/test_cluster.py tests/graph/test_chaos.py
+CLUSTER_TESTS := $(addprefix tests/graph/,test_cluster.py test_routing.py test_lifecycle.py test_chaos.py)
 
 .PHONY: serve test test-cluster install lint test-clients conformance chaos test-vllm lock
 
@@ -17,7 +17,7 @@ serve: $(INSTALLED)
 test: $(INSTALLED)
 	.venv/bin/pytest $(addprefix --ignore=,$(CLUSTER_TESTS)) $(ARGS)
 
-# Scaling on two nodes, and short forms of `make chaos`.
+# Scaling on two nodes, routing among replicas, starting and stopping, and short forms of `make chaos`.
 test-cluster: $(INSTALLED)
 	.venv/bin/pytest $(CLUSTER_TESTS) $(ARGS)
 
