@@ -17,8 +17,8 @@ class _TimeIsUp(BaseException):
     """No `except Exception` catches it."""
 
 
-def _raise_in(thread: int, error: type[BaseException] | None) -> None:
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(error) if error else None)
+def _raise_in(thread: int, error: type[BaseException]) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(error))
 
 
 class TimeLimits:
@@ -26,6 +26,7 @@ class TimeLimits:
 
     def __init__(self) -> None:
         self._left: dict[int, float] = {}
+        self._late: set[int] = set()
         self._lock = threading.Lock()
         threading.Thread(target=self._watch, name="time-limits", daemon=True).start()
 
@@ -38,10 +39,14 @@ class TimeLimits:
             finally:
                 with self._lock:
                     del self._left[thread]
-                    _raise_in(thread, None)  # Withdrawn, if one has not been raised yet.
+                    if thread in self._late:
+                        # One may still be pending. To withdraw it would leave Python 3.11 looking for it ever after,
+                        # which slows all code and hangs a debugger. This takes its place, and is raised at once.
+                        _raise_in(thread, _TimeIsUp)
         except _TimeIsUp:
             with self._lock:
                 self._left.pop(thread, None)  # In case it met the clean-up above.
+                self._late.discard(thread)
             raise TimeoutError from None
 
     def _watch(self) -> None:
@@ -52,4 +57,5 @@ class TimeLimits:
                     self._left[thread] -= _CHECK_S
                     if self._left[thread] < 0:
                         self._left[thread] = _AGAIN_S
+                        self._late.add(thread)
                         _raise_in(thread, _TimeIsUp)

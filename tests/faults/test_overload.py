@@ -1,6 +1,8 @@
 """Too many requests, too large ones, slow clients, and input that would run for ever."""
 
 import asyncio
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -109,6 +111,20 @@ def test_a_time_limit_that_ends_inside_a_finalizer_still_holds():
 
     with pytest.raises(TimeoutError):
         TimeLimits().run(0.1, work)
+
+
+def test_time_limits_leave_a_debugger_working():
+    script = """
+import contextlib, sys, time
+from deployments.preprocess.time_limit import TimeLimits
+sys.settrace(lambda *_: None)
+limits = TimeLimits()
+limits.run(5, int)
+with contextlib.suppress(TimeoutError):
+    limits.run(0.1, lambda: time.sleep(0.6))
+print(limits.run(5, lambda: "done"))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"done\n"
 
 
 def test_a_schema_that_would_compile_for_ever_is_cut_off(monkeypatch):
