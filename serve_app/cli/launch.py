@@ -134,14 +134,14 @@ class Launch:
         self._say(f"Starting the graph. Its logs are in {logs}")
         # As `serve run` does it. No public function deploys a config with its per-deployment overrides.
         config = self._config
-        client = serve_start(
+        self._client = serve_start(
             http_options=config.http_options.model_dump(),
             proxy_location=config.proxy_location,
             grpc_options=config.grpc_options.model_dump(),
             global_tracing_config=config.tracing_config,
             controller_options=config.controller_options,
         )
-        client.deploy_apps(config, _blocking=False)
+        self._client.deploy_apps(config, _blocking=False)
 
     def wait_until_ready(self) -> None:
         started = last_word = time.monotonic()
@@ -172,27 +172,32 @@ class Launch:
     def drain(self) -> None:
         """A signal to the whole process group stops Ray as well, and Serve would then never answer."""
         done: Future[None] = Future()
+        is_over = threading.Event()
 
         def run() -> None:
             try:
-                self._drain()
+                self._drain(is_over)
                 done.set_result(None)
             except Exception as error:
                 done.set_exception(error)
 
         threading.Thread(target=run, daemon=True).start()
-        while not wait([done], 0.5).done:
-            if not _node().remaining_processes_alive():
-                raise SettingsError("Ray stopped before the requests had finished. Signal only this process.")
+        try:
+            while not wait([done], 0.5).done:
+                if not _node().remaining_processes_alive():
+                    raise SettingsError("Ray stopped before the requests had finished. Signal only this process.")
+        finally:
+            is_over.set()
         done.result()
 
-    def _drain(self) -> None:
+    def _drain(self, is_over: threading.Event) -> None:
+        """It can outlive Ray, and then Serve's public functions and any new call would start another."""
         # Serve stops an application's deployments all at once, which would fail a request that is between two.
         asyncio.run(self._drain_ingress())
-        for app in self._config.applications:
-            serve.delete(app.name, _blocking=False)
-        while serve.status().applications:
-            time.sleep(0.2)
+        if not is_over.is_set():
+            self._client.delete_apps([app.name for app in self._config.applications], blocking=False)
+        while not is_over.wait(0.2) and self._client.get_serve_details()["applications"]:
+            pass
 
     async def _drain_ingress(self) -> None:
         names = [app.name for app in self._config.applications if app.import_path == IMPORT_PATH]
