@@ -66,7 +66,7 @@ class Reply:
         # Of a request's several calls, the first answers for all.
         is_admitted = self._prompt.is_admitted or choices[0] != self._prompt.sequences[0].choice
         sequences = [self._choices[choice].so_far() for choice in choices if choice in self._choices]
-        affinity = replace(self._prompt.affinity, is_retry=choices[0] in self._calls)
+        affinity = replace(self._prompt.affinity, is_retry=not self._calls.keys().isdisjoint(choices))
         return replace(self._prompt, sequences=sequences, is_admitted=is_admitted, affinity=affinity)
 
     def put(self, item: GenerateItem) -> None:

@@ -67,9 +67,9 @@ class PrefixChooser:
         longest.hits += 1
         allowed = _not_overloaded(queues)
         holders = [replica for replica in longest.holders if replica in allowed]
-        if affinity.is_retry:  # The holder is the likeliest to be the one that failed.
-            others = {replica: length for replica, length in queues.items() if replica not in longest.holders}
-            chosen = shortest(others or queues)
+        if affinity.is_retry:
+            # A holder is the likeliest to be the one that failed. Queues are no guide: a dead engine's is the shortest.
+            chosen = random.choice([replica for replica in queues if replica not in longest.holders] or list(queues))
         elif holders and longest.hits < _COMMON_HITS:
             chosen = min(holders, key=queues.__getitem__)
         else:

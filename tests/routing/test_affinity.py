@@ -1,12 +1,18 @@
 """What a request tells the routers."""
 
+import asyncio
+
 import pytest
 
 from deployments.contracts.asks import Ask
+from deployments.contracts.errors import EngineDead
+from deployments.contracts.prompt import Prompt, Sequence
+from deployments.contracts.steps import Accepted, Step
+from deployments.postprocess.reply import Reply
 from deployments.routing.marks import prefix_marks, text_mark
 from serve_app.api.chat.reader import read_chat
 from serve_app.asking import conversation_key
-from tests.support.local import LocalGraph
+from tests.support.local import LocalGraph, until
 from tests.support.models import load
 
 TURNS = [{"role": "user", "content": "ebb and flow " * 40}]
@@ -62,3 +68,24 @@ def test_the_turns_of_a_conversation_have_one_key_for_preprocess():
     assert key("Be brief.", long) == key("Be brief.", long, "flow", "more")
     assert len({key("Be brief.", long), key("Be brief.", long + "!"), key("", long, prompt_cache_key="a")}) == 3
     assert conversation_key(Ask("m", None, {}, "detokenize", ([1, 2],))) is None
+
+
+async def test_a_choice_that_outlives_the_first_is_resumed_as_a_retry():
+    class Calls(list):
+        def open(self, call, prompt, sink):
+            self.append((prompt, sink))
+
+        def cancel(self, key):
+            pass
+
+    calls, sequences = Calls(), [Sequence(choice=choice, prompt_ids=[5], max_tokens=9) for choice in (0, 1)]
+    reply = Reply(load(), Prompt(model="m", sequences=sequences), calls, lambda _: None)
+    running = asyncio.create_task(reply.run(None))
+    await until(lambda: calls)
+    sink = calls[0][1]
+    sink.put(Accepted())
+    sink.put(Step(0, [7], "stop"))
+    sink.end(EngineDead("It died."))
+    await until(lambda: len(calls) == 2)
+    running.cancel()
+    assert [(len(prompt.sequences), prompt.affinity.is_retry) for prompt, _ in calls] == [(2, False), (1, True)]

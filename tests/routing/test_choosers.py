@@ -108,6 +108,14 @@ def test_a_retry_avoids_the_holder_unless_it_is_alone():
     assert chooser.choose({home: 0}, turn(1, 1, is_retry=True)) == home
 
 
+@pytest.mark.parametrize("marks", [[], [7]], ids=["no prefix", "a prefix that all hold"])
+def test_retries_do_not_keep_to_a_dead_engines_empty_queue(marks):
+    chooser = living(PrefixChooser())
+    for replica in "ab":
+        chooser.choose({replica: 0}, Affinity(marks))
+    assert "b" in {chooser.choose({"a": 0, "b": 30}, Affinity(marks, is_retry=True)) for _ in range(10)}
+
+
 def test_a_holder_that_is_gone_is_not_chosen():
     chooser = living(PrefixChooser())
     chooser.choose({"gone": 0}, turn(1, 1))
