@@ -102,9 +102,19 @@ def build(settings: Settings) -> serve.Application:
     return app
 
 
+class _Root:
+    """Behind HAProxy, Serve refuses a request router on an application's root. This takes that place and never runs."""
+
+    def __init__(self, generate: object) -> None:
+        pass
+
+
 def build_alone(model: ModelSettings) -> serve.Application:
     """The spec lies with Serve's controller, where Ingress finds it even while no replica runs."""
     spec = _spec(model)
     published = {PUBLISHED: msgspec.to_builtins(spec)}
-    app: serve.Application = generate_deployment(spec, model).options(user_config=published).bind(spec)
+    generate = generate_deployment(spec, model).options(user_config=published).bind(spec)
+    never = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}
+    root: Any = serve.deployment(name="Root", autoscaling_config=never, ray_actor_options={"num_cpus": 0})
+    app: serve.Application = root(_Root).bind(generate)
     return app
