@@ -15,7 +15,7 @@ from deployments.preprocess.deployment import Preprocess
 from deployments.routing.routers import ConversationRouter, PrefixRouter, ShortestQueue
 from serve_app import environment
 from serve_app.ingress import Ingress
-from serve_app.overview import PUBLISHED
+from serve_app.overview import PUBLISHED, ROOT
 from serve_app.resolve import default_engine, resolve
 from serve_app.scaling import StageSettings, serve_autoscaling
 from serve_app.settings import ModelSettings, Settings
@@ -115,6 +115,6 @@ def build_alone(model: ModelSettings) -> serve.Application:
     published = {PUBLISHED: msgspec.to_builtins(spec)}
     generate = generate_deployment(spec, model).options(user_config=published).bind(spec)
     never = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}
-    root: Any = serve.deployment(name="Root", autoscaling_config=never, ray_actor_options={"num_cpus": 0})
+    root: Any = serve.deployment(name=ROOT, autoscaling_config=never, ray_actor_options={"num_cpus": 0})
     app: serve.Application = root(_Root).bind(generate)
     return app

@@ -21,6 +21,8 @@ State = Literal["ready", "starting", "asleep", "failed"]
 
 PUBLISHED = "baton_model"
 """The key in a Generate deployment's `user_config` under which a model's own application gives its spec."""
+ROOT = "Root"
+"""The deployment of such an application that never runs."""
 FRESH_S = 1.0
 DISCOVERY_S = 3.0
 
@@ -98,6 +100,7 @@ class Overview:
     def replicas(self) -> Iterator[tuple[str, int, int]]:
         """Each deployment's name, with how many replicas run and how many should."""
         deployments = {name: found for app in self.applications() for name, found in self._deployments(app).items()}
+        deployments.pop(ROOT, None)
         return ((name, _running(found), found["target_num_replicas"]) for name, found in deployments.items())
 
     def _deployments(self, application: str) -> dict[str, Details]:
