@@ -28,13 +28,14 @@ KUSTOMIZATIONS = sorted(file.parent for file in (ROOT / "k8s").rglob("kustomizat
 
 
 def build(config):
-    """Each application's last deployment, with SmolLM2 in place of the models."""
+    """Each application's last stage, with SmolLM2 in place of the models."""
     Launch(config, print)
     built = []
     for app in ServeDeploySchema.model_validate(config).applications:
         for model in app.args.get("models", [app.args] if "source" in app.args else []):
             model["source"] = str(smol_folder())
-        built.append(getattr(serve_app, app.import_path.partition(":")[2])(app.args)._bound_deployment)
+        root = getattr(serve_app, app.import_path.partition(":")[2])(app.args)._bound_deployment
+        built.append(root.init_args[0]._bound_deployment if "source" in app.args else root)
     assert [deployment.name.partition("-")[0] for deployment in built] == ["Ingress"] + ["Generate"] * (len(built) - 1)
     return built
 
