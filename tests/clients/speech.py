@@ -23,7 +23,8 @@ def gpt_oss(thought, text, name, arguments, _):
 
 
 def qwen(thought, text, name, arguments, _):
-    return f"<think>{thought}</think>{text or call(name, **arguments)}"
+    # Without line breaks, as the tests' template writes a call.
+    return f"<think>{thought}</think>" + (text or call(name, **arguments).replace("\n", ""))
 
 
 def script(speak, notes):
