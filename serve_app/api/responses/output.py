@@ -123,7 +123,7 @@ class Message(_WithPart):
 
     def _add(self, text: str, logprobs: list[Item]) -> None:
         if text or logprobs:
-            self._pieces.append(text)
+            self.keep(text)
             self._logprobs += logprobs
             self._emit(*self._delta(text, logprobs))
 
