@@ -5,7 +5,8 @@ metadata:
   name: baton
 spec:
   selector:
-    matchLabels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: head}
+    # The job that cleans Redis after a cluster has the head's labels too, but for the node type.
+    matchLabels: {app.kubernetes.io/part-of: baton, ray.io/node-type: head}
   podMetricsEndpoints:
     - port: serve
       path: /metrics

@@ -7,6 +7,10 @@ spec:
   # After an upgrade, the old cluster lives this long to finish its streams. Baton drains for up to 900 s.
   rayClusterDeletionDelaySeconds: 960
   excludeHeadPodFromServeSvc: true
+  # KubeRay selects every worker. With the port named, only those that declare it get requests.
+  serveService:
+    spec:
+      ports: [{name: serve, port: 8000, targetPort: serve}]
   serveConfigV2: |
     http_options: {host: 0.0.0.0, port: 8000}
     applications:
@@ -38,7 +42,12 @@ spec:
     rayVersion: 2.61.0
     authOptions: {mode: token}
     enableInTreeAutoscaling: true
-    autoscalerOptions: {idleTimeoutSeconds: 120}
+    autoscalerOptions:
+      # Ray runs this version anyway. Told so, KubeRay replaces a pod whose node has ended, as the autoscaler expects.
+      version: v2
+      idleTimeoutSeconds: 120
+      # KubeRay's other containers copy the Ray container's. The autoscaler's does not.
+      securityContext: &confined {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
     gcsFaultToleranceOptions:
       redisAddress: redis:6379
       redisPassword:
@@ -47,12 +56,19 @@ spec:
       rayStartParams: {num-cpus: "0", num-gpus: "0"}
       template:
         metadata:
-          labels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: head}
+          # No `app.kubernetes.io/name`: baton-head-svc looks for KubeRay's own value.
+          labels: {app.kubernetes.io/part-of: baton, app.kubernetes.io/component: head}
         spec:
-          securityContext: &user {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
+          securityContext: &user
+            runAsNonRoot: true
+            runAsUser: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile: {type: RuntimeDefault}
           containers:
             - name: ray-head
               image: baton
+              securityContext: *confined
               envFrom: &environment
                 - configMapRef: {name: baton-environment}
                 - secretRef: {name: baton-secrets}
@@ -75,7 +91,7 @@ spec:
         rayStartParams: {resources: '"{\"front\": 4}"'}
         template:
           metadata:
-            labels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: cpu}
+            labels: {app.kubernetes.io/part-of: baton, app.kubernetes.io/name: baton, app.kubernetes.io/component: cpu}
           spec:
             securityContext: *user
             terminationGracePeriodSeconds: 1860
@@ -87,6 +103,7 @@ spec:
             containers:
               - name: ray-worker
                 image: baton
+                securityContext: *confined
                 envFrom: *environment
                 ports: &serve_port [{name: serve, containerPort: 8000}]
                 resources:
@@ -97,13 +114,7 @@ spec:
                     exec:
                       # Serve moves the replicas off a draining node. Of the 1,800 s, half are for their
                       # replacements to start and half for their replies to finish.
-                      command:
-                        - bash
-                        - -c
-                        - >-
-                          ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message eviction
-                          --deadline-remaining-seconds 1800;
-                          while pgrep -f '^ray::ServeReplica' >/dev/null; do sleep 2; done
+                      command: [python, -m, serve_app.drain, --seconds=1800, --without-head=120]
                 volumeMounts:
                   - *cache_mount
                   - {name: keys, mountPath: /keys, readOnly: true}
@@ -117,15 +128,17 @@ spec:
         rayStartParams: {}
         template:
           metadata:
-            labels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: gpu}
+            labels: {app.kubernetes.io/part-of: baton, app.kubernetes.io/name: baton, app.kubernetes.io/component: gpu}
           spec:
             securityContext: *user
             terminationGracePeriodSeconds: 1860
+            enableServiceLinks: false  # A service named `vllm` would set VLLM_PORT to a URL, which stops vLLM.
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray-worker
                 image: baton
+                securityContext: *confined
                 envFrom: *environment
                 ports: *serve_port
                 resources:

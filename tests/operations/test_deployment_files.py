@@ -2,13 +2,13 @@
 
 import json
 import re
-import subprocess
 from functools import cache
 
 import pytest
 import ray
 import yaml
 from jsonschema import Draft4Validator
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.serve.schema import ServeDeploySchema
 
 import serve_app
@@ -16,15 +16,12 @@ from deployments.contracts.errors import SettingsError
 from serve_app.app import DRAIN_S
 from serve_app.cli.launch import Launch
 from serve_app.environment import FAST_PATH
+from tests.support import manifests
 from tests.support.local import LocalGraph
 from tests.support.metrics import promtool
-from tests.support.models import REFERENCE_MODELS, smol_folder
-from tests.support.programs import program
+from tests.support.models import smol_folder
 from tests.support.scripted import scripted_model
 from tests.support.server import ROOT
-
-CRD = REFERENCE_MODELS.parent / "kuberay" / "ray.io_rayservices.yaml"
-KUSTOMIZATIONS = sorted(file.parent for file in (ROOT / "k8s").rglob("kustomization.yaml"))
 
 
 def build(config):
@@ -54,29 +51,29 @@ def test_a_key_that_serve_would_drop_is_refused():
         Launch({"applications": [{"import_path": "serve_app:build_app", "deployments": [stage]}]}, print)
 
 
-@cache
-def rendered(folder):
-    tool = program("kustomize", "kubectl")
-    text = subprocess.check_output([tool, "build" if tool.endswith("kustomize") else "kustomize", folder])
-    return {document["kind"]: document for document in yaml.safe_load_all(text)}
-
-
-@pytest.mark.parametrize("folder", KUSTOMIZATIONS, ids=lambda folder: folder.name)
-def test_each_manifest_builds_and_places_its_replicas(folder):
-    service = rendered(folder)["RayService"]["spec"]
+@pytest.mark.parametrize("name", manifests.NAMES)
+def test_each_manifest_builds_and_places_its_replicas(name):
+    service = manifests.one(name, "RayService")["spec"]
     cluster, config = service["rayClusterConfig"], yaml.safe_load(service["serveConfigV2"])
-    assert FAST_PATH.items() <= rendered(folder)["ConfigMap"]["data"].items()
+    assert FAST_PATH.items() <= manifests.one(name, "ConfigMap")["data"].items()
     assert (cluster["rayVersion"], cluster["authOptions"]["mode"]) == (ray.__version__, "token")
     cpu, gpu = (group["template"]["spec"] for group in cluster["workerGroupSpecs"])
     waits = [service["rayClusterDeletionDelaySeconds"], *(pod["terminationGracePeriodSeconds"] for pod in (cpu, gpu))]
     assert min(waits) > DRAIN_S
+    for pod in (cpu, gpu):  # Serve stops a replica DRAIN_S before the deadline, whether or not another has started.
+        hook = " ".join(pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"])
+        assert 2 * DRAIN_S <= int(re.search(r"--seconds=(\d+)", hook)[1]) < pod["terminationGracePeriodSeconds"]
 
     ingress, *generators = build(config)
-    offered = json.loads(json.loads(cluster["workerGroupSpecs"][0]["rayStartParams"]["resources"]))
+    kinds = _derive_autoscaling_config_from_ray_cr({"metadata": {"name": "a", "namespace": "b"}, "spec": cluster})
+    kinds = kinds["available_node_types"]
+    only_on_cpu = (
+        kinds["cpu"]["resources"].keys() - (kinds["gpu"]["resources"] | kinds["headgroup"]["resources"]).keys()
+    )
     for stage in (ingress, *(app._bound_deployment for app in ingress.init_args[2:])):
-        assert stage.ray_actor_options["resources"].keys() == offered.keys()
+        assert stage.ray_actor_options["resources"].keys() == only_on_cpu
     assert ingress._deployment_config.autoscaling_config.min_replicas == 2
-    gpus = gpu["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] * cluster["workerGroupSpecs"][1]["maxReplicas"]
+    gpus = kinds["gpu"]["resources"]["GPU"] * kinds["gpu"]["max_workers"]
     for generator in generators:
         each = generator.ray_actor_options["num_gpus"] or len(generator._replica_config.placement_group_bundles)
         gpus -= each * generator._deployment_config.autoscaling_config.max_replicas
@@ -95,15 +92,14 @@ def closed(schema):
 
 @cache
 def validator():
-    if not CRD.is_file():
-        pytest.skip("needs KubeRay's schema: see BATON_TEST_MODELS in docs/development.md")
-    versions = yaml.load(CRD.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))["spec"]["versions"]
+    crd = yaml.load(manifests.rayservice_crd().read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    versions = crd["spec"]["versions"]
     return Draft4Validator(closed(next(v for v in versions if v["name"] == "v1")["schema"]["openAPIV3Schema"]))
 
 
-@pytest.mark.parametrize("folder", KUSTOMIZATIONS, ids=lambda folder: folder.name)
-def test_each_manifest_fits_kuberays_schema(folder):
-    service = rendered(folder)["RayService"]
+@pytest.mark.parametrize("name", manifests.NAMES)
+def test_each_manifest_fits_kuberays_schema(name):
+    service = manifests.one(name, "RayService")
     validator().validate(service)
     assert not validator().is_valid(json.loads(json.dumps(service).replace("preStop", "preStopp")))
 

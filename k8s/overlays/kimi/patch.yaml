@@ -33,3 +33,10 @@
 - op: replace
   path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/resources/limits
   value: {cpu: 64, memory: 1000Gi, nvidia.com/gpu: 8}
+# A replica's second pod has only vLLM's workers, and so no proxy. KubeRay's probe asks the proxy, and a pod that is
+# never Ready has no protection from eviction. So these pods are Ready with their Ray node, and take no requests.
+- op: add
+  path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/readinessProbe
+  value: {httpGet: {path: /api/healthz, port: 52365}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 10}
+- op: remove
+  path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/ports
