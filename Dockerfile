@@ -1,23 +1,67 @@
-# One image for Ray's head and both kinds of worker. The CUDA libraries come with torch's wheels.
+# One image for Ray's head and both kinds of worker. docs/image.md gives the reasons.
 FROM python:3.12-slim-bookworm
 
-# Triton compiles at run time, KubeRay's probes use wget, and the pods' drain uses pgrep.
+# Kernels are compiled at run time, KubeRay's probes use wget, and the pods' drain uses pgrep.
+# NCCL reaches InfiniBand through libibverbs, and some of FlashInfer's kernels link to it.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends bubblewrap g++ libnuma1 procps wget \
-    && rm -rf /var/lib/apt/lists/*
+    && apt-get install --yes --no-install-recommends bubblewrap g++ libibverbs-dev libnuma1 procps wget \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --create-home --uid 1000 baton
 
-COPY requirements/vllm.txt /opt/baton/requirements.txt
-RUN pip install --no-cache-dir --requirement /opt/baton/requirements.txt
-COPY pyproject.toml README.md /opt/baton/
-COPY deployments /opt/baton/deployments
-COPY serve_app /opt/baton/serve_app
-RUN pip install --no-cache-dir --no-deps /opt/baton
+# The dependencies come before the source, so that an edit of Baton's code keeps these layers.
+# As a constraint, the lock brings none of its development tools.
+WORKDIR /opt/baton
+COPY pyproject.toml requirements/vllm.txt ./
+RUN pip install --no-cache-dir --constraint vllm.txt --target /tmp/uv uv \
+    && /tmp/uv/bin/uv pip install --system --no-cache --only-binary :all: --compile-bytecode \
+        --constraint vllm.txt --requirement pyproject.toml --extra vllm \
+    && rm -r /tmp/uv
 
-RUN useradd --create-home --uid 1000 baton
+# DeepGEMM and FlashInfer compile with a CUDA toolkit. The lock's wheels hold one, but for the names that a linker
+# looks for and the stub of the driver's library. The stub serves only for linking: keep it off LD_LIBRARY_PATH.
+ENV CUDA_HOME=/usr/local/cuda
+RUN packages=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))') \
+    && ln -s "$packages/nvidia/cu13" "$CUDA_HOME" \
+    && cd "$CUDA_HOME" \
+    && ln -s "$packages/triton/backends/nvidia/bin/cuobjdump" bin/ \
+    && ln -s lib lib64 \
+    && for library in lib/*.so.*; do ln -sf "${library#lib/}" "${library%.so.*}.so"; done \
+    && mkdir lib/stubs \
+    && grep -owE 'cu[A-Z]\w+' include/cuda.h | sort -u | sed 's/.*/void &(void) {}/' \
+        | gcc -x c - -shared -Wl,-soname,libcuda.so.1 -o lib/stubs/libcuda.so
+
+# FlashInfer's precompiled kernels come from its own index. It writes links beside them at run time.
+# `vllm download-kernels` wraps the same command, but does not start without a GPU.
+ARG DOWNLOAD_KERNELS=true
+RUN case "$DOWNLOAD_KERNELS" in \
+        true) PIP_NO_CACHE_DIR=1 flashinfer download-kernels \
+            && chown --recursive baton "$(python -c 'import flashinfer_cubin; print(flashinfer_cubin.get_cubin_dir())')" ;; \
+        false) ;; \
+        *) echo "DOWNLOAD_KERNELS must be true or false, not '$DOWNLOAD_KERNELS'." >&2; exit 1 ;; \
+    esac
+
+COPY README.md ./
+COPY deployments deployments
+COPY serve_app serve_app
+RUN pip install --no-cache-dir --no-deps .
+
+# GKE mounts the driver in /usr/local/nvidia, and tells the loader nothing. KubeRay's login shell resets PATH.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/cuda/bin:/usr/local/nvidia/bin
+RUN echo "PATH=$PATH" > /etc/profile.d/baton.sh
+
 USER 1000
 WORKDIR /home/baton
+ENV HOME=/home/baton
 # With this file, Ray's head does not probe cloud providers' metadata addresses.
 RUN echo '{}' > ray_bootstrap_config.yaml
-ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9 \
+    VLLM_NO_USAGE_STATS=1 HF_HUB_DISABLE_TELEMETRY=1
+
+# Without a working compiler vLLM only warns, and serves with slower kernels. Here the build fails instead.
+RUN printf '#include <cuda.h>\n__global__ void kernel() {}\nint start() { return cuInit(0); }\n' > /tmp/check.cu \
+    && nvcc -arch=sm_90a -shared -Xcompiler -fPIC -cudart shared -lcuda /tmp/check.cu -o /tmp/check.so \
+    && rm /tmp/check.cu /tmp/check.so \
+    && python -c 'from vllm.utils import deep_gemm, flashinfer; assert deep_gemm.has_deep_gemm() and flashinfer.has_flashinfer()'
+
 EXPOSE 8000
 CMD ["baton", "--help"]
