@@ -11,9 +11,10 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
 
 from deployments.contracts.errors import SettingsError, Unavailable
-from serve_app.store.dialects import create_file, make_engine
+from serve_app.store.dialects import begin, create_file, make_engine
 from serve_app.store.migrate import migrate
-from serve_app.store.url import shown, sqlite_file
+from serve_app.store.postgresql.refusals import is_final
+from serve_app.store.url import censored, shown, sqlite_file
 
 logger = logging.getLogger("ray.serve")
 
@@ -23,8 +24,6 @@ Result = TypeVar("Result")
 TIMEOUT_S = 8.0
 _ATTEMPTS = 3
 _DEADLOCK = "40P01"
-_WRONG_SETTING = ("28", "3D", "3F", "42")
-"""PostgreSQL's classes of errors that waiting does not cure: credentials, names and rights."""
 
 
 class StoreDown(Unavailable):
@@ -37,9 +36,8 @@ def _cause(error: BaseException) -> BaseException:
 
 
 def _is_outage(error: Exception) -> bool:
-    # asyncpg's errors while connecting pass through SQLAlchemy unwrapped.
-    from_driver = type(error).__module__.startswith("asyncpg")
-    return from_driver or isinstance(error, SQLAlchemyError | sqlite3.Error | OSError)
+    """A `SettingsError` is one too once the replica runs, as when its password has been changed."""
+    return isinstance(error, SQLAlchemyError | sqlite3.Error | OSError | SettingsError)
 
 
 def _may_pass(error: DBAPIError) -> bool:
@@ -69,16 +67,14 @@ class Database:
             async with asyncio.timeout(60):
                 await asyncio.shield(self._opened())
         except Exception as error:
-            if not _is_outage(error) and not isinstance(error, SettingsError | ValueError):
+            if not _is_outage(error) and not isinstance(error, ValueError):
                 raise
             self._is_down = True
             cause = _cause(error)
-            state = str(getattr(cause, "sqlstate", ""))
-            is_final = self._file or isinstance(error, SettingsError | ValueError) or state.startswith(_WRONG_SETTING)
-            # The driver's complaint about a URL quotes a part of it, which may be the password.
-            reason = "its URL is malformed" if isinstance(error, ValueError) else str(cause) or "it does not answer"
-            message = f"The store {shown(self.url)} cannot be used: {reason}."
-            raise (SettingsError if is_final else ConnectionError)(message) from None
+            is_refused = is_final(getattr(cause, "sqlstate", None), str(cause))
+            is_wrong = self._file or is_refused or isinstance(error, SettingsError | ValueError)
+            message = f"The store {shown(self.url)} cannot be used: {self._reason(error)}."
+            raise (SettingsError if is_wrong else ConnectionError)(message) from None
 
     async def close(self) -> None:
         if self._tasks:
@@ -124,13 +120,18 @@ class Database:
             if not _is_outage(error) and self.facts:
                 raise
             if not self._is_down:
-                logger.error("The store %s failed: %s", shown(self.url), _cause(error))
+                logger.error("The store %s failed: %s", shown(self.url), self._reason(error))
             self._is_down = True
             raise StoreDown from None
         if self._is_down:
             logger.warning("The store %s is back.", shown(self.url))
         self._is_down = False
         return result
+
+    def _reason(self, error: Exception) -> str:
+        if isinstance(error, ValueError):  # It may quote a part of the URL, which may be the password.
+            return "its URL is malformed"
+        return censored(str(_cause(error)), self.url) or "it does not answer"
 
     def _opened(self) -> asyncio.Task[None]:
         async def open_once() -> None:
@@ -156,10 +157,8 @@ class Database:
     async def _transaction(self, work: Callable[[Connection], Result], writes: bool, attempt: int = 1) -> Result:
         async with self._writing if writes else nullcontext(), self.engine.connect() as connection:
             try:
-                if writes and self._file:
-                    await connection.exec_driver_sql("BEGIN IMMEDIATE")
-                elif not writes and not self._file:
-                    await connection.execution_options(isolation_level="AUTOCOMMIT")
+                if writes:
+                    await connection.run_sync(begin)
                 result = await connection.run_sync(work)
             except DBAPIError as error:
                 if attempt == _ATTEMPTS or not _may_pass(error):

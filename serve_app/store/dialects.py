@@ -4,10 +4,11 @@ import sqlite3
 import time
 from contextlib import closing
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, BigInteger, Connection, Double, Insert, Table, event, func, literal, select
+from sqlalchemy import URL, BigInteger, Connection, Double, Insert, Table, event, func, literal, select, true
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from sqlalchemy.ext.compiler import compiles
@@ -15,6 +16,7 @@ from sqlalchemy.sql.functions import FunctionElement
 
 from serve_app.store.url import sqlite_file
 
+IDLE_LIMIT_MS = 10_000
 _WAIT_S = 5
 _POOL: dict[str, Any] = {"pool_size": 8, "max_overflow": 0, "hide_parameters": True}
 
@@ -41,6 +43,16 @@ class Lock(IntEnum):
     DELETION = 0x6261746F6E02
 
 
+def begin(connection: Connection) -> None:
+    """Begin a transaction that writes. Without one, each statement stands alone."""
+    if connection.dialect.name == "postgresql":
+        # A frozen replica must not keep its runs locked against the one that takes them over. The limit is set for the
+        # transaction, since behind a pooler the session is another client's next.
+        connection.exec_driver_sql(f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = {IDLE_LIMIT_MS}")
+    else:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+
 def lock(connection: Connection, which: Lock) -> None:
     """Until the transaction ends. In SQLite, a writing transaction is alone anyway."""
     if connection.dialect.name == "postgresql":
@@ -50,7 +62,8 @@ def lock(connection: Connection, which: Lock) -> None:
 def insert_new(connection: Connection, table: Table) -> Insert:
     """Skips the rows that are there already."""
     if connection.dialect.name == "postgresql":
-        return postgresql.insert(table).on_conflict_do_nothing()
+        # Without RETURNING, SQLAlchemy would not put the rows into one statement.
+        return postgresql.insert(table).on_conflict_do_nothing().returning(true())
     return sqlite.insert(table).on_conflict_do_nothing()
 
 
@@ -92,13 +105,11 @@ def _sqlite_engine(file: Path) -> AsyncEngine:
 
 
 def _postgresql_engine(url: str) -> AsyncEngine:
-    import asyncpg
+    from serve_app.store.postgresql.connection import connect
 
-    async def connect() -> Any:
-        # The driver reads the URL itself, so `sslmode`, several hosts and the PG* variables work as in libpq.
-        connection = await asyncpg.connect(url, timeout=_WAIT_S)
-        # A frozen replica must not keep its runs locked against the one that takes them over.
-        await connection.execute("SET idle_in_transaction_session_timeout = '10s'")
-        return connection
-
-    return create_async_engine("postgresql+asyncpg://", async_creator=connect, **_POOL)
+    engine = create_async_engine(
+        "postgresql+psycopg://", async_creator=partial(connect, url), use_native_hstore=False, **_POOL
+    )
+    # Several rows go in one statement. In the driver's pipeline, a frozen replica would not count as idle.
+    engine.dialect.use_insertmanyvalues_wo_returning = True
+    return engine

@@ -1,6 +1,8 @@
 """The `store` setting. This module imports no database library."""
 
+import re
 from pathlib import Path
+from urllib.parse import unquote
 
 import platformdirs
 
@@ -35,3 +37,23 @@ def shown(url: str) -> str:
     place, _, query = url.removeprefix("postgresql://").partition("?")
     # With an `@` after the `?`, either could be a part of the password.
     return f"postgresql://{'…' if '@' in query else place.rpartition('@')[2]}"
+
+
+def split_credentials(url: str) -> tuple[str, str]:
+    """A PostgreSQL URL's `USER:PASSWORD`, and what follows its `@`. As in libpq, they may hold a `?` or a `#`."""
+    rest = url.removeprefix("postgresql://")
+    match = re.fullmatch(r"(?![^@]*\?[\w.]+=)([^/@]*)@(.*)", rest, re.DOTALL)
+    return (match[1], match[2]) if match else ("", rest)
+
+
+def censored(message: str, url: str) -> str:
+    """A password that lacks its percent-encoding is in part read as a host, a name or a setting, which errors quote."""
+    if sqlite_file(url):
+        return message
+    credentials, rest = split_credentials(url)
+    doubtful = rest.partition("password=")[2].partition("&")[2]
+    # An `@` in a user's name, as some services have it, is no sign of a password.
+    before = re.sub(r"(?<=[?&])user=[^&]*", "", rest).rpartition("@")[0]
+    doubtful += " " + (before if credentials else before.partition(":")[2])
+    words = set(re.findall(r"\w+", f"{doubtful} {unquote(doubtful)}".lower()))
+    return re.sub(r"\w+", lambda word: "…" if word[0].lower() in words else word[0], message)

@@ -17,13 +17,12 @@ from sqlalchemy import text
 from deployments.contracts.errors import SettingsError
 from serve_app.api.responses.runner import model_key
 from serve_app.store import database, migrate
-from serve_app.store.database import Database
 from serve_app.store.tables import metadata
 from serve_app.store.url import sqlite_file
 from tests.support.local import LocalGraph, until
 from tests.support.responses import check_stream, said
 from tests.support.scripted import scripted_model
-from tests.support.stores import settled
+from tests.support.stores import opened, settled
 
 FILES = Path(__file__).with_name("files")
 OPEN = """
@@ -37,14 +36,6 @@ async def main():
     await database.close()
 asyncio.run(main())
 """
-
-
-async def opened(url):
-    database = Database(url)
-    try:
-        await database.open()
-    finally:
-        await database.close()
 
 
 async def test_processes_that_start_at_once_migrate_once(store):

@@ -3,10 +3,18 @@ from contextlib import contextmanager
 
 from sqlalchemy import LargeBinary, event, func, select
 
-from serve_app.store.database import StoreDown
+from serve_app.store.database import Database, StoreDown
 from serve_app.store.tables import metadata
 
 TABLES = [table for table in metadata.tables.values() if table.name != "facts"]
+
+
+async def opened(url):
+    database = Database(url)
+    try:
+        await database.open()
+    finally:
+        await database.close()
 
 
 async def row_counts(graph):
