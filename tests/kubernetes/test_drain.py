@@ -36,6 +36,7 @@ class Pods:
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_gcs_rpc_server_reconnect_timeout_s": "600",  # As KubeRay sets it.
             "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": "1",
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # On a busy machine, Serve would replace a slow starter.
         }
         command = [sys.executable, "-m", "tests.support.ray_pods", json.dumps(self.ports)]
         self.server = stack.enter_context(Server.on_plain_ray(command, 0, fast_path() | self.env))
@@ -44,6 +45,7 @@ class Pods:
         self.server.wait_for(lambda: "The head is at" in self.server.log)
         self.address, gcs = re.search(r"The head is at (\S+), in process (\d+)", self.server.log).groups()
         self.gcs = psutil.Process(int(gcs))
+        self.server.wait_for(lambda: self.passes_kuberays_probe("first"))
 
     def hook(self, pod, *more):
         own = {"RAY_ADDRESS": self.address, "RAY_CLOUD_INSTANCE_ID": pod, "PATH": f"{BIN}:{os.environ['PATH']}"}
@@ -97,7 +99,7 @@ def last_words(hook):
 
 def test_a_pod_with_only_workers_passes_kimis_probe_but_not_kuberays(pods):
     pods.server.wait_for(lambda: pods.passes_kimis_probe("first") and pods.passes_kimis_probe("second"), 60)
-    pods.server.wait_for(lambda: pods.passes_kuberays_probe("first"), 60)
+    assert pods.passes_kuberays_probe("first")
     assert not pods.passes_kuberays_probe("second")
 
 
