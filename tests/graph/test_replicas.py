@@ -1,8 +1,9 @@
-"""Stored responses on the real graph, with two Ingress replicas. PostgreSQL if there is one, and else SQLite."""
+"""Stored responses on the real graph, with two Ingress replicas. Through PgBouncer if there is one, and else SQLite."""
 
 import signal
 import sys
 import time
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -10,6 +11,7 @@ import yaml
 
 from serve_app.cli.cluster import free_ports
 from tests.support.models import smol_folder
+from tests.support.pgbouncer import PgBouncer
 from tests.support.responses import check_stream, said
 from tests.support.scripted import PORT, scripted_settings
 from tests.support.server import Server
@@ -33,11 +35,17 @@ serve.run(ingress.options(num_replicas=2, max_replicas_per_node=1).bind(*ingress
 
 
 @pytest.fixture
-def config(request, tmp_path):
-    try:
-        store = request.getfixturevalue("postgres").new_database()
-    except pytest.skip.Exception:
-        store = request.getfixturevalue("sqlite")
+def store(request, sqlite):
+    with ExitStack() as stack:
+        try:
+            url = stack.enter_context(PgBouncer(request.getfixturevalue("postgres"))).new_database()
+        except pytest.skip.Exception:
+            url = sqlite
+        yield url
+
+
+@pytest.fixture
+def config(store, tmp_path):
     model = {"source": str(smol_folder()), "name": "m", "engine": "replay", **scripted_settings(step_ms=5)}
     app = {
         "name": "baton",
@@ -108,6 +116,7 @@ def test_responses_outlive_their_client_their_replica_and_the_graph(config):
         time.sleep(0.5)
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
+        assert "hush" not in server.log
 
     with Server.baton("--config", config, "--api-key", "ops=new") as server:
         server.wait_until_ready()
