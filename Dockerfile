@@ -1,7 +1,7 @@
 # One image for Ray's head and both kinds of worker. docs/image.md gives the reasons.
 FROM python:3.12-slim-bookworm
 
-# Kernels are compiled at run time, KubeRay's probes use wget, and the pods' drain uses pgrep.
+# Kernels are compiled at run time, KubeRay's probes use wget, and the drain of older manifests uses pgrep.
 # NCCL reaches InfiniBand through libibverbs, and some of FlashInfer's kernels link to it.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends bubblewrap g++ libibverbs-dev libnuma1 procps wget \
