@@ -1,0 +1,51 @@
+"""What vLLM learns about the device."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from vllm.platforms.interface import Platform, PlatformEnum
+
+from simulated_gpu.settings import read_settings
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+class SimulatedPlatform(Platform):
+    _enum = PlatformEnum.OOT
+    device_name = "cpu"  # Process groups make a torch device of it.
+    device_type = "cpu"
+    dist_backend = "gloo"
+
+    # vLLM picks its default batch sizes by the card's name and memory.
+    @classmethod
+    def get_device_name(cls, device_id: int = 0) -> str:
+        return "Simulated H100 80GB"
+
+    @classmethod
+    def get_device_total_memory(cls, device_id: int = 0) -> int:
+        return 80 * 2**30
+
+    @classmethod
+    def is_pin_memory_available(cls) -> bool:
+        return False
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        """The wheel's kernels need CUDA, and none is ever called."""
+
+    @classmethod
+    def set_device(cls, device: torch.device) -> None:
+        """There is only one."""
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
+        """Only KV connectors ask, for the cache's shape."""
+        return "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        read_settings(vllm_config)  # A wrong setting fails here, before the engine core starts.
+        if vllm_config.parallel_config.world_size > 1 or vllm_config.speculative_config:
+            raise ValueError("The simulated GPU is one device, without speculative decoding.")
+        vllm_config.parallel_config.worker_cls = "simulated_gpu.worker.SimulatedWorker"
