@@ -10,6 +10,9 @@ _ACCESS = "serve_access_log"
 
 
 def tune_process() -> None:
+    """Call it once the replica has started."""
+    gc.collect()
+    gc.freeze()  # Or each full collection would walk all of Ray's, torch's and vLLM's objects while streams wait.
     gc.set_threshold(_YOUNG_OBJECTS)
     skip_dropped_access_records(logging.getLogger("ray.serve"))
 

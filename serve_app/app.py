@@ -80,7 +80,7 @@ def _spec(model: ModelSettings) -> ModelSpec:
     if spec.engine == "vllm":
         # A model that starts asleep would otherwise show a misspelt key only when it first wakes.
         with suppress(ImportError):
-            from deployments.generate.engines.vllm import check_arguments
+            from deployments.generate.engines.vllm.config import check_arguments
 
             check_arguments(spec)
     return spec

@@ -30,6 +30,11 @@ class Generate:
         if spec.engine != "replay":
             trial.start()
         self._engine = start_engine(model)
+        try:
+            await self._engine.prepare()
+        except BaseException:
+            self._engine.close()
+            raise
         self._generator = Generator(model, self._engine, serve.get_replica_context().replica_id.unique_id)
         self._sender: Sender[GenerateItem] = Sender()
         self._recent = RecentPrefixes()

@@ -7,7 +7,7 @@ from deployments.model.loading import Model
 def start_engine(model: Model) -> Engine:
     match model.spec.engine:
         case "vllm":
-            from deployments.generate.engines.vllm import VllmEngine
+            from deployments.generate.engines.vllm.engine import VllmEngine
 
             return VllmEngine(model)
         case "transformers":

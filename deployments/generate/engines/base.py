@@ -61,6 +61,9 @@ class Engine(Protocol):
     resumes_grammars: bool
     """Whether a job may have both a grammar and generated tokens."""
 
+    async def prepare(self) -> None:
+        """The part of the start that needs the loop. It raises a `SettingsError` if the engine cannot serve."""
+
     def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
         """Entering accepts or refuses the job, before prefill. Leaving frees its slot.
 

@@ -32,6 +32,9 @@ class ReplayEngine:
         self._slots = asyncio.Semaphore(args.max_num_seqs or 1)
         self._closed = False
 
+    async def prepare(self) -> None:
+        """The constructor has done it all."""
+
     @asynccontextmanager
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
         self.check_health()

@@ -2,6 +2,8 @@
 
 import asyncio
 import hashlib
+from collections.abc import Callable
+from typing import TypeVar
 
 import msgspec
 from cachetools import LRUCache
@@ -13,11 +15,24 @@ from deployments.model.loading import Model
 MOST_BYTES = 64 * 2**20
 _ENTRY_BYTES = 300
 
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+class BySize(LRUCache[Key, Value]):
+    def __init__(self, most_bytes: int, size: Callable[[Value], int]) -> None:
+        super().__init__(most_bytes, lambda value: size(value) + _ENTRY_BYTES)
+
+    def offer(self, key: Key, value: Value) -> None:
+        """One huge grammar must not push all others out."""
+        if self.getsizeof(value) <= self.maxsize // 8:
+            self[key] = value
+
 
 class GrammarCache:
     def __init__(self, model: Model, most_bytes: int = MOST_BYTES) -> None:
         self._model = model
-        self._built: LRUCache[bytes, str] = LRUCache(most_bytes, lambda grammar: len(grammar) + _ENTRY_BYTES)
+        self._built: BySize[bytes, str] = BySize(most_bytes, len)
 
     async def grammar(self, prompt: Prompt) -> str:
         # The builder sees nothing that is not in the key.
@@ -25,6 +40,5 @@ class GrammarCache:
         key = hashlib.sha256(msgspec.json.encode(basis)).digest()
         if (grammar := self._built.get(key)) is None:
             grammar = await asyncio.to_thread(build_grammar, self._model, basis)
-            if len(grammar) <= self._built.maxsize // 8:
-                self._built[key] = grammar
+            self._built.offer(key, grammar)
         return grammar

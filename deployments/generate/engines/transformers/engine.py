@@ -65,6 +65,9 @@ class TransformersEngine:
         self._thread = threading.Thread(target=self._work, name="transformers-engine", daemon=True)
         self._thread.start()
 
+    async def prepare(self) -> None:
+        """The constructor has done it all."""
+
     @asynccontextmanager
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
         matcher = await asyncio.to_thread(self._grammars.matcher, job.grammar, job) if job.grammar else None

@@ -1,0 +1,74 @@
+"""A model's settings as vLLM's configuration. `tests/vllm/test_config.py` lists how it differs from `vllm serve`'s."""
+
+import dataclasses
+import difflib
+import os
+from argparse import ArgumentTypeError
+from typing import Any, get_args
+
+from pydantic import TypeAdapter
+from vllm import AsyncEngineArgs
+from vllm.config import VllmConfig
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import human_readable_int
+
+from deployments.contracts.errors import SettingsError
+from deployments.contracts.model import Location, ModelSpec
+from deployments.generate.engines.arguments import VllmArgs
+from deployments.telemetry import tracing
+
+USAGE_CONTEXT = UsageContext.OPENAI_API_SERVER
+"""vLLM sizes its batches for the card only for a server. A library gets 128 sequences and 2,048 tokens on any."""
+
+
+def _as_field(key: str, value: Any, annotation: Any) -> Any:
+    """As on vLLM's command line, a mapping becomes the config class that its field wants, and `8k` a number."""
+    kinds = get_args(annotation) or (annotation,)
+    try:
+        if isinstance(value, str) and int in kinds and set(kinds) <= {int, type(None)}:
+            return human_readable_int(value)
+        for kind in kinds:
+            if isinstance(value, dict) and isinstance(kind, type) and dataclasses.is_dataclass(kind):
+                return TypeAdapter(kind).validate_python(value)
+    except (ValueError, ArgumentTypeError) as error:
+        raise SettingsError(f"engine_args.{key} is not valid: {error}") from None
+    return value
+
+
+def check_arguments(spec: ModelSpec) -> dict[str, Any]:
+    """Gives the types of all that vLLM knows."""
+    known = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
+    for key in spec.engine_args.keys() - known:
+        nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+        raise SettingsError(f"engine_args.{key} is not an argument of vLLM. The nearest is {nearest}.")
+    return known
+
+
+def engine_args(spec: ModelSpec, tokenizer: Location) -> AsyncEngineArgs:
+    known = check_arguments(spec)
+    defaults: dict[str, Any] = {
+        "served_model_name": [spec.name],
+        "mm_device_do_normalize": None,  # By what the model supports, as on the command line. The class says True.
+        "scheduling_policy": "priority",  # With equal priorities it is first come, first served.
+        "language_model_only": True,  # Baton sends no images, so a vision tower would only take memory.
+    }
+    if VllmArgs.model_validate(spec.engine_args).gpus > 1:
+        # Left unset inside a Ray actor, vLLM would ask Ray for GPUs that the replica already holds.
+        defaults["distributed_executor_backend"] = "mp"
+    if endpoint := tracing.endpoint():
+        defaults["otlp_traces_endpoint"] = endpoint
+        if "otlp_traces_endpoint" not in spec.engine_args:
+            os.environ["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"] = "http/protobuf"  # vLLM would speak gRPC to it.
+    given = {key: _as_field(key, value, known[key]) for key, value in spec.engine_args.items()}
+    agreed: dict[str, Any] = {
+        "model": spec.source.path,
+        "revision": spec.source.commit,
+        "tokenizer": tokenizer.path,
+        "tokenizer_revision": tokenizer.commit,
+        "max_model_len": spec.max_model_len,
+    }
+    return AsyncEngineArgs(**defaults | given | agreed)
+
+
+def engine_config(arguments: AsyncEngineArgs) -> VllmConfig:
+    return arguments.create_engine_config(USAGE_CONTEXT)

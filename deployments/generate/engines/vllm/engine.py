@@ -1,0 +1,159 @@
+"""Starting vLLM, running jobs on it, and stopping it."""
+
+import asyncio
+import logging
+import os
+import tempfile
+import uuid
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from pathlib import Path
+
+from vllm import RequestOutput, envs
+from vllm.config import VllmConfig
+from vllm.exceptions import GracefulHTTPError, VLLMClientError, VLLMValidationError
+from vllm.lora.request import LoRARequest
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.engine.output_processor import RequestOutputCollector
+
+from deployments.contracts.errors import BatonError, EngineDead, InvalidRequest, SettingsError, Unavailable
+from deployments.contracts.model import Location
+from deployments.contracts.steps import Step
+from deployments.generate.engines.base import DEAD, Job, Load
+from deployments.generate.engines.vllm.activity import Activity
+from deployments.generate.engines.vllm.config import USAGE_CONTEXT, engine_args, engine_config
+from deployments.generate.engines.vllm.grammars import CheckedGrammars
+from deployments.generate.engines.vllm.jobs import params_of, prompt_of, step_of
+from deployments.generate.engines.vllm.logs import cause_of_failed_start, configure_logging
+from deployments.generate.engines.vocabulary_file import write_vocabulary
+from deployments.model.files import adapter_folder
+from deployments.model.loading import Model
+
+logger = logging.getLogger("ray.serve")
+
+
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    """Other stages may lack vLLM, so none of its errors leaves the replica."""
+    try:
+        yield
+    except VLLMClientError as error:
+        raise InvalidRequest(str(error), error.parameter if isinstance(error, VLLMValidationError) else None) from None
+    except GracefulHTTPError as error:
+        raise Unavailable(str(error)) from None
+    except EngineDeadError:
+        raise EngineDead(DEAD) from None
+    except Exception:
+        logger.exception("vLLM failed a request.")
+        raise BatonError("The engine failed while generating the reply.") from None
+
+
+class VllmEngine:
+    resumes_grammars = False
+
+    def __init__(self, model: Model) -> None:
+        self._cores: list[Activity] = []
+        self._adapters = {
+            name: LoRARequest(name, number, str(adapter_folder(location)))
+            for number, (name, location) in enumerate(model.spec.adapters.items(), start=1)
+        }
+        with ExitStack() as closing:
+            self._llm = self._start(model, closing)
+            self._closing = closing.pop_all()
+        self._grammars = CheckedGrammars(self._llm.model_config, self._llm.tokenizer)
+
+    def _start(self, model: Model, closing: ExitStack) -> AsyncLLM:
+        tokenizer = model.spec.tokenizer
+        if not {"tokenizer.json", "vocab.json"} & set(model.tokenizer.files):
+            # vLLM compiles grammars with a tokenizer of its own. For Kimi it would need the repository's code.
+            tokenizer = Location(closing.enter_context(tempfile.TemporaryDirectory(prefix="baton-vocabulary-")))
+            write_vocabulary(model, Path(tokenizer.path))
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # This process has threads, so no fork.
+        arguments = engine_args(model.spec, tokenizer)
+        configure_logging(arguments)
+        config = engine_config(arguments)
+        try:
+            llm = AsyncLLM.from_vllm_config(
+                config,
+                usage_context=USAGE_CONTEXT,
+                stat_loggers=[self._follow_core],
+                enable_log_requests=arguments.enable_log_requests,
+                aggregate_engine_logging=arguments.aggregate_engine_logging,
+                disable_log_stats=arguments.disable_log_stats,
+            )
+        except RuntimeError as error:
+            raise SettingsError(cause_of_failed_start() or str(error)) from None
+        closing.callback(llm.shutdown, timeout=config.shutdown_timeout)
+        return llm
+
+    def _follow_core(self, config: VllmConfig, index: int) -> Activity:
+        self._cores.append(Activity(config, index))
+        return self._cores[-1]
+
+    async def prepare(self) -> None:
+        await self._llm.reset_mm_cache()  # It holds the made-up images that sized the memory.
+        for name, adapter in self._adapters.items():
+            try:
+                await self._llm.add_lora(adapter)  # If it failed at its first request, it would end the engine.
+            except Exception as error:  # The engine's own class does not cross the process.
+                raise SettingsError(f"The adapter {name!r} cannot be loaded: {error}") from None
+        self._closing.callback(asyncio.create_task(self._log_throughput()).cancel)
+
+    async def _log_throughput(self) -> None:
+        while True:
+            await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
+            await self._llm.do_log_stats()
+
+    @asynccontextmanager
+    async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
+        self.check_health()
+        request_id = uuid.uuid4().hex
+        try:
+            # `generate` would do the same, but gives no sign between validation and the first token.
+            with _own_errors():
+                grammar = await self._grammars.check(job.grammar) if job.grammar else None
+                outputs = await self._llm.add_request(
+                    request_id,
+                    prompt_of(job),
+                    params_of(job, grammar),
+                    lora_request=self._adapters.get(job.adapter or ""),
+                    trace_headers=job.trace or None,
+                    priority=job.decoding.priority,
+                    # The grammar covers the reasoning too. With a reasoning parser, which vLLM sets by itself
+                    # for gpt-oss, it would begin only after it.
+                    reasoning_ended=True,
+                )
+            yield self._steps(job, outputs)
+        finally:
+            if not self._llm.errored:
+                await self._llm.abort(request_id)  # Nothing is sent to the engine if the request has finished.
+
+    def running(self) -> int:
+        return self._llm.get_num_unfinished_requests()
+
+    def load(self) -> Load:
+        if not (unfinished := self.running()):
+            return Load(0, 0)  # An idle engine does not report.
+        latest = [core.latest for core in self._cores]
+        waiting = min(sum(stats.num_waiting_reqs + stats.num_skipped_waiting_reqs for stats in latest), unfinished)
+        return Load(unfinished - waiting, waiting, max(stats.kv_cache_usage for stats in latest))
+
+    def passes(self) -> int:
+        return sum(core.passes for core in self._cores)
+
+    def check_health(self) -> None:
+        if self._llm.errored:
+            raise EngineDead(DEAD)
+
+    def close(self) -> None:
+        self._closing.close()
+
+    async def _steps(self, job: Job, outputs: RequestOutputCollector) -> AsyncIterator[Step]:
+        finished = False
+        while not finished:
+            with _own_errors():
+                result = outputs.get_nowait() or await outputs.get()
+            assert isinstance(result, RequestOutput)
+            finished = result.finished
+            yield step_of(job, result)

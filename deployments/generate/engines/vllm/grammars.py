@@ -1,0 +1,45 @@
+"""Having vLLM check a grammar once, in a thread.
+
+Left alone, `add_request` parses the grammar of every request on the event loop, where all streams wait for it.
+An agent sends the same one with every turn.
+"""
+
+import asyncio
+
+from vllm import SamplingParams
+from vllm.config import ModelConfig, SpeculativeConfig, StructuredOutputsConfig
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.tokenizers import TokenizerLike
+
+from deployments.generate.grammar.cache import MOST_BYTES, BySize
+
+_XGRAMMAR = StructuredOutputsConfig(backend="xgrammar")
+"""Whatever the engine's default is. No other backend reads Baton's structural tags."""
+
+
+class ParamsWithCheckedGrammar(SamplingParams):
+    """Its `structured_outputs` must come from `CheckedGrammars`. All else is checked as usual."""
+
+    def verify(
+        self,
+        model_config: ModelConfig,
+        speculative_config: SpeculativeConfig | None,
+        structured_outputs_config: StructuredOutputsConfig | None,
+        tokenizer: TokenizerLike | None,
+    ) -> None:
+        super().verify(model_config, speculative_config, None, tokenizer)
+
+
+class CheckedGrammars:
+    def __init__(self, config: ModelConfig, tokenizer: TokenizerLike | None) -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._known: BySize[str, StructuredOutputsParams] = BySize(MOST_BYTES, lambda g: len(g.structural_tag or ""))
+
+    async def check(self, grammar: str) -> StructuredOutputsParams:
+        if (checked := self._known.get(grammar)) is None:
+            checked = StructuredOutputsParams(structural_tag=grammar)
+            params = SamplingParams(structured_outputs=checked)
+            await asyncio.to_thread(params.verify, self._config, None, _XGRAMMAR, self._tokenizer)
+            self._known.offer(grammar, checked)
+        return checked

@@ -1,0 +1,71 @@
+"""A job as vLLM's request, and its outputs as steps."""
+
+from collections.abc import Iterable, Mapping
+
+import msgspec
+from vllm import RequestOutput, SamplingParams
+from vllm.inputs import TokensInput
+from vllm.logprobs import Logprob
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+
+from deployments.contracts.errors import BatonError, EngineDead
+from deployments.contracts.steps import LOWEST_LOGPROB, FinishReason, Score, Step
+from deployments.generate.engines.base import DEAD, Job
+from deployments.generate.engines.vllm.grammars import ParamsWithCheckedGrammar
+
+_REASONS: dict[str | None, FinishReason | None] = {None: None, "stop": "stop", "length": "length"}
+
+
+def prompt_of(job: Job) -> TokensInput:
+    prompt = TokensInput(type="token", prompt_token_ids=job.sequence.prompt_ids + job.sequence.generated_ids)
+    if job.decoding.cache_salt:
+        prompt["cache_salt"] = job.decoding.cache_salt
+    return prompt
+
+
+def params_of(job: Job, grammar: StructuredOutputsParams | None) -> SamplingParams:
+    sequence, decoding = job.sequence, job.decoding
+    done = len(sequence.generated_ids)
+    return ParamsWithCheckedGrammar(
+        **msgspec.structs.asdict(job.sampling),
+        seed=sequence.seed,
+        max_tokens=sequence.max_tokens - done,
+        min_tokens=max(0, min(decoding.min_tokens, sequence.max_tokens) - done),
+        stop_token_ids=sorted(job.stop_token_ids),
+        ignore_eos=True,  # Or vLLM would add ids of its own to the stop set.
+        logit_bias=job.bias_with_past_penalties() or None,
+        allowed_token_ids=decoding.allowed_token_ids,
+        logprobs=decoding.logprobs,
+        prompt_logprobs=decoding.logprobs if job.score_prompt else None,
+        structured_outputs=grammar,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+        skip_clone=True,
+    )
+
+
+def step_of(job: Job, result: RequestOutput) -> Step:
+    output = result.outputs[0]
+    if output.finish_reason == "abort":
+        # Baton reads nothing of a request that it has aborted. This is an engine that got SIGTERM.
+        raise EngineDead(DEAD)
+    if output.finish_reason not in _REASONS:
+        raise BatonError(f"The engine ended the reply early, with the reason {output.finish_reason!r}.")
+    step = Step(
+        job.sequence.choice, list(output.token_ids), _REASONS[output.finish_reason], result.num_cached_tokens or 0
+    )
+    if job.decoding.logprobs is not None:
+        step.scores = _scores(step.token_ids, output.logprobs or [], job)
+    if result.prompt_logprobs:
+        step.prompt_scores = _scores(job.sequence.prompt_ids[1:], result.prompt_logprobs[1:], job)
+    return step
+
+
+def _scores(token_ids: list[int], rows: Iterable[Mapping[int, Logprob] | None], job: Job) -> list[Score]:
+    """Each row holds the likeliest tokens, and the actual one even if it is not among them."""
+    scores = []
+    for token_id, row in zip(token_ids, rows, strict=True):
+        logprobs = {other: max(LOWEST_LOGPROB, entry.logprob) for other, entry in (row or {}).items()}
+        top = sorted(logprobs.items(), key=lambda pair: -pair[1])
+        scores.append(Score(logprobs[token_id], top[: job.decoding.logprobs]))
+    return scores

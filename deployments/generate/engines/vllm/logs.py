@@ -1,0 +1,28 @@
+"""vLLM's logging inside a Serve replica."""
+
+import logging
+import re
+from logging.handlers import MemoryHandler
+from pathlib import Path
+
+from ray._private.worker import global_worker
+from vllm import AsyncEngineArgs
+from vllm.logger import configure_logging_if_needed
+
+_EXCEPTION = re.compile(r" ERROR [^\]\n]+\] ([\w.]*(?:Error|Exception): .+)")
+
+
+def configure_logging(arguments: AsyncEngineArgs) -> None:
+    """vLLM does it with `dictConfig`, which closes every handler in the process. Serve's would never write again."""
+    handlers = logging.getLogger("ray.serve").handlers
+    targets = {handler: handler.target for handler in handlers if isinstance(handler, MemoryHandler)}
+    configure_logging_if_needed(arguments.create_logging_config())
+    for handler, target in targets.items():
+        handler.setTarget(target)  # A closed file handler opens its file again.
+
+
+def cause_of_failed_start() -> str | None:
+    """vLLM's error says only "see root cause above". Its processes write that to the file of Ray's worker."""
+    path = global_worker.get_out_file_path()
+    found = path and _EXCEPTION.search(Path(path).read_text(errors="replace"))
+    return f"{found[1]} The engine's log is {path}" if found else None
