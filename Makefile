@@ -7,34 +7,51 @@ LOCK ?= $(if $(wildcard .venv/installed-vllm),vllm,cpu)
 EXTRAS_cpu := dev
 EXTRAS_vllm := dev,vllm
 INSTALLED := .venv/installed-$(LOCK)
+CHECK_PYTHON = $(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("Baton needs Python 3.11 to 3.13. Name one with PYTHON=.")'
+SIMULATED := .venv-simulated
+GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m 1 -o '^GPU')
+VLLM_BIN := $(if $(GPU),.venv,$(SIMULATED))/bin
+ON_SIMULATED_GPU := SIMULATED_GPU='{}' RAY_OVERRIDE_RESOURCES='{"GPU": 1}'
 CLUSTER_TESTS := $(addprefix tests/graph/,test_cluster.py test_routing.py test_lifecycle.py test_chaos.py)
 
-.PHONY: serve test test-cluster install lint test-clients conformance chaos test-vllm lock
+.PHONY: serve test test-cluster install install-simulated lint test-clients conformance chaos lock
+.PHONY: test-vllm test-kubernetes test-locks
 
 serve: $(INSTALLED)
 	@exec .venv/bin/baton serve '$(MODEL)' --port '$(PORT)' $(ARGS)
 
 test: $(INSTALLED)
-	.venv/bin/pytest $(addprefix --ignore=,$(CLUSTER_TESTS)) $(ARGS)
+	.venv/bin/pytest $(addprefix --ignore=,$(CLUSTER_TESTS) tests/kubernetes tests/locks) $(ARGS)
 
 # Scaling on two nodes, routing among replicas, starting and stopping, and short forms of `make chaos`.
 test-cluster: $(INSTALLED)
 	.venv/bin/pytest $(CLUSTER_TESTS) $(ARGS)
 
+# The manifests, on a real API server. Needs kube-apiserver, kubectl and etcd.
+test-kubernetes: $(INSTALLED)
+	.venv/bin/pytest tests/kubernetes $(ARGS)
+
+# Each lock on each supported Python. Needs the package index.
+test-locks: $(INSTALLED)
+	.venv/bin/pytest tests/locks $(ARGS)
+
 install: $(INSTALLED)
+
+install-simulated: $(SIMULATED)/installed
 
 lint: $(INSTALLED)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-# Real agents against the real graph. Needs Linux and Node.js.
-test-clients: $(INSTALLED) .clients/installed
-	tests/clients/offline .venv/bin/pytest tests/clients/test_agents.py $(ARGS)
+# Real agents against the real graph, on the replay engine and then on vLLM. Needs Linux and Node.js.
+test-clients: $(INSTALLED) $(SIMULATED)/installed .clients/installed
+	tests/clients/offline .venv/bin/pytest -m 'not vllm' tests/clients/test_agents.py $(ARGS)
+	$(ON_SIMULATED_GPU) tests/clients/offline $(SIMULATED)/bin/pytest --vllm -m vllm tests/clients/test_agents.py -k 'codex or claude' $(ARGS)
 
 # llmprobe against real weights. It takes half an hour on two cores, so CI leaves it out.
 conformance: $(INSTALLED) .clients/installed
-	tests/clients/offline .venv/bin/pytest --capture=no tests/clients/test_llmprobe.py $(ARGS)
+	tests/clients/offline .venv/bin/pytest --capture=no -m 'not vllm' tests/clients/test_llmprobe.py $(ARGS)
 
 # Faults on the real graph, and two fuzzers. It takes half an hour on two cores.
 chaos: $(INSTALLED) .clients/fuzz/installed
@@ -54,20 +71,29 @@ chaos: $(INSTALLED) .clients/fuzz/installed
 	npm install --prefix .clients --no-audit --no-fund
 	touch $@
 
-# The engines' contract, and the graph, on vLLM. Needs a GPU.
+# The adapter's types against vLLM's, then all tests that start it: on the GPU, or without one on the simulated GPU.
 test-vllm:
-	$(MAKE) install LOCK=vllm
-	.venv/bin/pytest --vllm -m vllm $(ARGS)
+	$(MAKE) $(if $(GPU),install LOCK=vllm,install-simulated)
+	$(VLLM_BIN)/mypy --cache-dir .mypy_cache/vllm -p deployments -p serve_app -p simulated_gpu
+	$(if $(GPU),,$(ON_SIMULATED_GPU)) $(VLLM_BIN)/pytest --vllm -m vllm $(ARGS)
 
 $(INSTALLED): pyproject.toml requirements/$(LOCK).txt
-	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit("Baton needs Python 3.11 to 3.13. Name one with PYTHON=.")'
+	@$(CHECK_PYTHON)
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/pip install --constraint requirements/$(LOCK).txt --editable '.[$(EXTRAS_$(LOCK))]'
 	rm -f .venv/installed-*
 	touch $@
 
-# Needs uv. vLLM pins a torch of its own, hence two locks.
-COMPILE := uv pip compile --quiet pyproject.toml --extra dev --python-version 3.11 --no-annotate --custom-compile-command 'make lock'
+# The lock leaves out what needs a GPU, so pip may not resolve it. Only torch brings what it needs itself.
+$(SIMULATED)/installed: pyproject.toml requirements/simulated.txt tools/simulated-gpu/pyproject.toml
+	@$(CHECK_PYTHON)
+	test -x $(SIMULATED)/bin/pip || $(PYTHON) -m venv $(SIMULATED)
+	$(SIMULATED)/bin/pip install --quiet --no-compile --constraint requirements/cpu.txt torch
+	$(SIMULATED)/bin/pip install --quiet --no-compile --no-deps --requirement requirements/simulated.txt
+	$(SIMULATED)/bin/pip install --quiet --no-deps --editable . --editable tools/simulated-gpu
+	touch $@
+
+# It cannot wait for `install`, which fails while a lock does not fit pyproject.toml.
 lock:
-	echo 'torch==2.13.0' | $(COMPILE) --universal --constraint /dev/stdin --output-file requirements/cpu.txt
-	$(COMPILE) --extra vllm --python-platform x86_64-manylinux_2_35 --output-file requirements/vllm.txt
+	test -x .venv/bin/uv || { $(PYTHON) -m venv .venv && .venv/bin/pip install --constraint requirements/cpu.txt uv; }
+	PATH="$$PWD/.venv/bin:$$PATH" requirements/lock $(ARGS)

@@ -58,6 +58,7 @@ def store(request):
 
 def pytest_addoption(parser):
     parser.addoption("--vllm", action="store_true", help="also run the tests that start vLLM (`make test-vllm`)")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
 
 
 def pytest_configure(config):
@@ -68,4 +69,12 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--vllm"):
         for item in items:
             if item.get_closest_marker("vllm"):
-                item.add_marker(pytest.mark.skip(reason="needs vLLM and a GPU: run `make test-vllm`"))
+                item.add_marker(pytest.mark.skip(reason="starts vLLM: run `make test-vllm`"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"This test may not skip here. {report.longrepr[2]}"
+    return report

@@ -2,7 +2,8 @@
 
     python -m benchmarks.peers FOLDER
 
-FOLDER gets `table.md`, `plot.png`, the figures and the servers' logs. A run that was cut goes on where it stopped.
+It uses the simulated GPU if `SIMULATED_GPU` is set. FOLDER gets `table.md`, `plot.png`, the figures and the servers'
+logs. A run that was cut goes on where it stopped.
 """
 
 import argparse
@@ -10,12 +11,12 @@ import importlib.metadata
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ import yaml
 from benchmarks.peers import report, work
 from benchmarks.peers.model import SIZES, write_model
 from benchmarks.peers.servers import SERVERS, serving
+from tests.support.vllm import IS_SIMULATED
 
 
 def read_options() -> argparse.Namespace:
@@ -37,21 +39,23 @@ def read_options() -> argparse.Namespace:
     if options.repeats < 1 or not all("=" in pair for pair in options.engine_arg):
         parser.error("--repeats must be at least 1, and each --engine-arg must be KEY=VALUE.")
     if not importlib.util.find_spec("vllm"):
-        parser.error("vLLM is not installed. Run `make install LOCK=vllm`.")
+        parser.error("vLLM is not installed. Run `make install LOCK=vllm`, or `make install-simulated`.")
+    if not IS_SIMULATED and not shutil.which("nvidia-smi"):
+        parser.error("There is no NVIDIA GPU. For the simulated one, set SIMULATED_GPU='{}'.")
     return options
 
 
 def hardware() -> str:
-    gpu = "no NVIDIA GPU"
-    with suppress(OSError, subprocess.CalledProcessError):
+    if IS_SIMULATED:
+        gpu = f"simulated GPU {os.environ['SIMULATED_GPU']}"
+    else:
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         gpu = subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()[0]
     return f"{gpu}, {os.cpu_count()} cores"
 
 
 def versions() -> str:
-    packages = importlib.metadata.packages_distributions()
-    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in (packages["vllm"][0], "ray"))
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("vllm", "ray"))
 
 
 def take_turn(name: str, repeat: int, options: argparse.Namespace, engine_args: dict[str, Any]) -> dict[str, float]:

@@ -12,6 +12,7 @@ import yaml
 from benchmarks.peers.model import NAME
 from serve_app.cli.cluster import free_ports
 from tests.support.server import Server
+from tests.support.vllm import IS_SIMULATED
 
 BATON, PYTHON, RUST = "Baton", "vLLM, Python", "vLLM, Rust"
 SERVERS = {"baton": BATON, "python": PYTHON, "rust": RUST}
@@ -32,8 +33,8 @@ def flags(arguments: dict[str, Any]) -> list[str]:
 
 def _baton(model: Path, engine_args: dict[str, Any]) -> Server:
     settings = {"source": str(model), "name": NAME, "family": "hermes", "engine": "vllm", "engine_args": engine_args}
-    if not Path("/dev/nvidiactl").exists() and not Path("/dev/kfd").exists():
-        settings["actor_options"] = {"num_gpus": 0}  # For a build of vLLM that runs on the CPU.
+    if IS_SIMULATED:
+        settings["actor_options"] = {"num_gpus": 0}
     app = {"name": "baton", "import_path": "serve_app:build_app", "args": {"models": [settings]}}
     (config := model.parent / "baton.yaml").write_text(yaml.safe_dump({"applications": [app]}))
     return Server.baton("--config", config)

@@ -11,13 +11,25 @@ from itertools import pairwise
 import pytest
 import yaml
 
+from deployments.generate.stop_tokens import end_token_ids
 from tests.clients import speech
-from tests.support.models import KIMI, REFERENCE_MODELS, gpt_oss_in, smol_folder, smol_weights, write_script
+from tests.support.models import (
+    KIMI,
+    REFERENCE_MODELS,
+    gpt_oss_in,
+    load,
+    smol_folder,
+    smol_weights,
+    variant,
+    write_script,
+)
 from tests.support.scripted import TEMPLATE
 from tests.support.server import ROOT, Server
+from tests.support.vllm import RANDOM_WEIGHTS, simulated, two_layers
 
 INSTALLED = ROOT / ".clients"
 KEY = "tide-table"
+CONTEXT = 131072
 HAS_KIMI = (REFERENCE_MODELS / KIMI).is_dir()
 
 
@@ -28,22 +40,46 @@ def notes(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session", params=["replay", pytest.param("vllm", marks=pytest.mark.vllm)])
+def engine(request):
+    return request.param
+
+
+def on_vllm(folder, source, lines, settings):
+    """The simulated GPU favours the script's tokens, and the grammar has to let each of them through."""
+    model = load(source, **settings)
+    ends = end_token_ids(model)
+    spoken = [(line["when"], model.tokenizer.encode(line["output"])) for line in lines]
+    lines = [{"when": when, "token_ids": ids if ids[-1] in ends else [*ids, ends[0]]} for when, ids in spoken]
+    config = two_layers(model.vocabulary_size) | {"max_position_embeddings": CONTEXT}
+    script = simulated(script=write_script(folder / "script.jsonl", lines))
+    engine_args = RANDOM_WEIGHTS | script | {"max_model_len": CONTEXT}
+    return {
+        "source": str(variant(folder, source, config=config)),
+        "family": model.spec.family,
+        "engine_args": engine_args,
+        "actor_options": {"num_gpus": 0},
+    }
+
+
 @pytest.fixture(scope="session")
-def server(tmp_path_factory, notes):
-    folder = tmp_path_factory.mktemp("graph")
-
+def server(tmp_path_factory, notes, engine):
     def scripted(name, source, speak, **settings):
-        script = write_script(folder / f"{name}.jsonl", speech.script(speak, notes))
-        engine_args = {"script": script, "max_model_len": 131072}
-        return {"name": name, "source": str(source), "engine": "replay", "engine_args": engine_args, **settings}
+        folder, lines = tmp_path_factory.mktemp(name), speech.script(speak, notes)
+        if engine == "vllm":
+            return {"name": name, "engine": engine, **settings, **on_vllm(folder, source, lines, settings)}
+        engine_args = {"script": write_script(folder / "script.jsonl", lines), "max_model_len": CONTEXT}
+        return {"name": name, "source": str(source), "engine": engine, "engine_args": engine_args, **settings}
 
+    folder = tmp_path_factory.mktemp("graph")
     models = [
         scripted("kimi", REFERENCE_MODELS / KIMI, speech.kimi)
         if HAS_KIMI
         else scripted("qwen", smol_folder(), speech.qwen, family="qwen3", chat_template=TEMPLATE),
         scripted("gpt-oss", gpt_oss_in(tmp_path_factory.mktemp("gpt-oss")), speech.gpt_oss),
-        {"name": "smol", "source": str(smol_weights()), "engine": "transformers"},
     ]
+    if engine == "replay":
+        models.append({"name": "smol", "source": str(smol_weights()), "engine": "transformers"})
     app = {"name": "baton", "import_path": "serve_app:build_app", "args": {"models": models, "log_token_ids": True}}
     (folder / "config.yaml").write_text(yaml.safe_dump({"applications": [app]}))
     with Server.baton("--config", folder / "config.yaml", "--api-key", KEY) as server:

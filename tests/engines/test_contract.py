@@ -4,24 +4,23 @@ import asyncio
 import math
 import re
 
-import psutil
 import pytest
 import pytest_asyncio
 
 from deployments.contracts.errors import Unavailable
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Format, Shape
-from deployments.generate.engines import start_engine
 from deployments.generate.grammar.builder import build_grammar
 from deployments.generate.grammar.matcher import Grammars
 from deployments.generate.guided import guided
 from tests.support.jobs import STORY, job, steps_of, tokens_of
 from tests.support.local import until
-from tests.support.models import SMOL, VLLM_ARGS, load
+from tests.support.models import SMOL, load
+from tests.support.vllm import EXACT, engine_cores, started
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-ARGS = {"replay": {"step_ms": 2}, "transformers": {}, "vllm": VLLM_ARGS}
+ARGS = {"replay": {"step_ms": 2}, "transformers": {}, "vllm": EXACT}
 END = 2
 
 
@@ -32,9 +31,8 @@ def name(request):
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def engine(name):
-    engine = start_engine(load(SMOL, name, engine_args=ARGS[name]))
-    yield engine
-    engine.close()
+    async with started(load(SMOL, name, engine_args=ARGS[name])) as engine:
+        yield engine
 
 
 @pytest.fixture
@@ -219,7 +217,7 @@ async def test_a_dead_engine_fails_its_jobs_and_its_health_check(name, engine):
     async with engine.run(job(max_tokens=1900)) as steps:
         await anext(steps)
         if name == "vllm":
-            [core] = [p for p in psutil.Process().children(recursive=True) if "EngineCore" in "".join(p.cmdline())]
+            [core] = engine_cores()
             core.kill()
         else:
             engine.close()

@@ -7,16 +7,12 @@ import time
 import httpx2
 import psutil
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from starlette.applications import Starlette
-from starlette.responses import Response
-from starlette.routing import Route
 
 from tests.graph.test_replicas import own_port
 from tests.support.cluster import Cluster, front_application, model_application
-from tests.support.harbour import serving
 from tests.support.metrics import promtool, total
 from tests.support.scripted import PORT, scripted_settings
+from tests.support.traces import collector, parents
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="replicas have ports of their own only behind HAProxy")
 
@@ -55,26 +51,13 @@ class TwoNodes(Cluster):
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    folder, spans = tmp_path_factory.mktemp("cluster"), []
-
-    async def collect(request):
-        for resource in ExportTraceServiceRequest.FromString(await request.body()).resource_spans:
-            spans.extend(span for scope in resource.scope_spans for span in scope.spans)
-        return Response()
-
-    cluster = TwoNodes(folder)
-    cluster.spans = spans
+    cluster = TwoNodes(folder := tmp_path_factory.mktemp("cluster"))
+    cluster.spans = []
     cluster.deploy(start_timeout_s=0.5)
     (folder / "keys").write_text("ops=first\n")
-    with serving(Starlette(routes=[Route("/v1/traces", collect, methods=["POST"])])) as collector:
-        env = {
-            "BATON_API_KEYS_FILE": str(folder / "keys"),
-            "OTEL_EXPORTER_OTLP_ENDPOINT": collector,
-            "OTEL_BSP_SCHEDULE_DELAY": "200",
-        }
-        with cluster.start(2, env):
-            cluster.server.wait_for(lambda: cluster.server.is_healthy() and len(cluster.replicas("Ingress")) == 2)
-            yield cluster
+    with collector(cluster.spans) as env, cluster.start(2, env | {"BATON_API_KEYS_FILE": str(folder / "keys")}):
+        cluster.server.wait_for(lambda: cluster.server.is_healthy() and len(cluster.replicas("Ingress")) == 2)
+        yield cluster
 
 
 def test_nothing_but_generation_wakes_a_model(cluster):
@@ -154,9 +137,7 @@ async def test_a_trace_follows_the_request_through_the_stages(cluster):
     trace, parent = "ab" * 16, "cd" * 8
     await cluster.chat(headers={"traceparent": f"00-{trace}-{parent}-01"}, model="a", max_tokens=1)
     await cluster.until(lambda: sum(span.trace_id.hex() == trace for span in cluster.spans) == 4)
-    spans = [span for span in cluster.spans if span.trace_id.hex() == trace]
-    names = {span.span_id.hex(): span.name for span in spans} | {parent: "client"}
-    assert {span.name: names[span.parent_span_id.hex()] for span in spans} == {
+    assert parents(cluster.spans, trace, parent) == {
         "Ingress": "client",
         "Preprocess": "Ingress",
         "Postprocess": "Ingress",

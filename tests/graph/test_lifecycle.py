@@ -1,20 +1,17 @@
 """Starting and stopping. Each test has a graph of its own."""
 
-import json
 import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
-import jsonschema
 import openai
 import psutil
-import pytest
 import yaml
 
 from serve_app.cli.cluster import free_ports
-from tests.support.models import SMOL, VLLM_ARGS, smol_folder, variant
+from tests.support.models import SMOL, smol_folder, variant
 from tests.support.server import BIN, ROOT, Server
 
 
@@ -77,21 +74,3 @@ def test_an_engine_that_cannot_start_ends_the_command_with_the_cause(tmp_path):
         assert "baton: Generate-m could not start" in server.log
         assert "model.safetensors" in server.log
         assert "Traceback" not in server.log
-
-
-@pytest.mark.vllm
-@pytest.mark.timeout(1200)
-def test_vllm_serves_and_a_constrained_reply_outlives_its_engine(tmp_path):
-    model = {"source": SMOL, "name": "m", "engine": "vllm", "engine_args": VLLM_ARGS}
-    app = {"name": "baton", "import_path": "serve_app:build_app", "args": {"models": [model]}}
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"applications": [app]}))
-    with Server.baton("--config", tmp_path / "config.yaml") as server:
-        server.wait_until_ready(600)
-        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream(server, temperature=0))
-        [replica] = server.replicas("Generate-m")
-        log = {"type": "array", "items": {"enum": ["ebb", "flood"]}, "minItems": 100, "maxItems": 100}
-        chunks = stream(server, response_format={"type": "json_schema", "json_schema": {"name": "log", "schema": log}})
-        begun = "".join(next(chunks).choices[0].delta.content or "" for _ in range(5))
-        next(p for p in replica.children(recursive=True) if "EngineCore" in "".join(p.cmdline())).kill()
-        server.wait_for(lambda: replica not in server.processes(), timeout=20)
-        jsonschema.validate(json.loads(begun + "".join(chunk.choices[0].delta.content or "" for chunk in chunks)), log)

@@ -84,9 +84,9 @@ def crossed(value):
 class LocalGraph:
     """With a `store`, enter it. Several on one store are like Ingress replicas, each with an engine of its own."""
 
-    def __init__(self, model, *, store="off", keys=(), sealing_keys=(), board=None, **settings):
+    def __init__(self, model, *, store="off", keys=(), sealing_keys=(), board=None, engine=None, **settings):
         self.model = model
-        self.engine = start_engine(model)
+        self.engine = engine or start_engine(model)
         self.prompts = []
         answerer = Answerer(Shelf([model.spec], lambda _: Preprocessor(model)), TIME_LIMITS)
         self.generator = Generator(model, self.engine)

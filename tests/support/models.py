@@ -13,18 +13,11 @@ from serve_app.settings import ModelSettings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KIMI = "moonshotai--Kimi-K2.5"
+GPT_OSS = "openai--gpt-oss-20b"
 QWEN = "Qwen--Qwen3-30B-A3B"
 
 REFERENCE_MODELS = Path(os.environ.get("BATON_TEST_MODELS") or Path(__file__).parents[3] / "shared" / "models")
 """Publishers' templates and vocabularies, which this repository may not hold."""
-
-VLLM_ARGS = {
-    "max_model_len": 2048,
-    "enforce_eager": True,
-    "gpu_memory_utilization": 0.3,
-    "dtype": "float32",
-    "structured_outputs_config": {"backend": "auto"},
-}
 
 
 def reference(name):

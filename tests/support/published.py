@@ -37,14 +37,16 @@ FAMILIES = {
 }
 
 
-def with_markers(folder, family, templates=None, named=None):
-    """SmolLM2's vocabulary with made-up tokens for a family's markers, since most real ones are not at hand."""
-    table, known = KNOWN[family], load().tokenizer
+def with_markers(folder, *families, templates=None, named=None):
+    """SmolLM2's vocabulary with made-up tokens for the families' markers, since most real ones are not at hand."""
+    tables, known = [KNOWN[family] for family in families], load().tokenizer
+    ends = [token for table in tables for token in table.end_tokens]
+    markers = dict.fromkeys(m for table in tables for m in table.markers + table.inner_tokens if m not in known.added)
     added = {
-        known.size + index: {"content": marker, "special": marker in table.end_tokens, "normalized": False}
-        for index, marker in enumerate(m for m in table.markers + table.inner_tokens if m not in known.added)
+        known.size + index: {"content": marker, "special": marker in ends, "normalized": False}
+        for index, marker in enumerate(markers)
     }
-    config = {"eos_token": (*table.end_tokens, "<|im_end|>")[0], **(named or {}), "added_tokens_decoder": added}
+    config = {"eos_token": (*ends, "<|im_end|>")[0], **(named or {}), "added_tokens_decoder": added}
     config["chat_template"] = [
         {"name": name, "template": text} for name, text in (templates or known_templates()).items()
     ]
@@ -68,4 +70,4 @@ def load_published(name, folder):
         )
         (folder / "chat_template.jinja").write_text(templates["default"])
         return load(folder)
-    return load(with_markers(folder, FAMILIES[name], templates, TokenizerConfig(source).named))
+    return load(with_markers(folder, FAMILIES[name], templates=templates, named=TokenizerConfig(source).named))

@@ -48,7 +48,8 @@ class Server:
 
         def variables(folder):
             # In a shared folder, Ray would leave its address for the next `serve run` to find.
-            own = {"HF_HOME": HF_HOME, "RAY_TMPDIR": str(folder), "RAY_ADDRESS": "local"}
+            own = {"RAY_TMPDIR": str(folder), "RAY_ADDRESS": "local"}
+            own |= {"HF_HOME": HF_HOME, "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", f"{Path.home()}/.cache")}
             return private_environment(folder) | stand_in_home(folder) | own | (env or {})
 
         return cls(command, port, variables)

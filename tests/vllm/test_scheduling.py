@@ -1,0 +1,118 @@
+"""One engine with two slots and tiny batches. The tests run in order."""
+
+import asyncio
+import threading
+import time
+from contextlib import AsyncExitStack
+
+import pytest
+import pytest_asyncio
+import xgrammar
+
+from deployments.contracts.errors import EngineDead, InvalidRequest
+from deployments.contracts.prompt import Prompt
+from deployments.contracts.request import Format, Shape
+from deployments.generate.engines.base import Load
+from deployments.generate.generator import Generator
+from deployments.generate.grammar.builder import build_grammar
+from tests.support.jobs import job, steps_of, tokens_of
+from tests.support.local import until
+from tests.support.models import load
+from tests.support.vllm import RANDOM_WEIGHTS, engine_cores, simulated, started
+
+pytestmark = [pytest.mark.vllm, pytest.mark.asyncio(loop_scope="module")]
+
+STALL_S = 2
+ARGS = {"max_num_seqs": 2, "max_num_batched_tokens": 2, "disable_log_stats": True} | simulated(kv_tokens=8192)
+ENDLESS = 1900
+
+
+@pytest.fixture(scope="module")
+def model():
+    return load(engine="vllm", engine_args=RANDOM_WEIGHTS | ARGS, stall_timeout_s=STALL_S)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def engine(model):
+    async with started(model) as engine:
+        yield engine
+
+
+async def test_the_load_tells_running_from_waiting(engine):
+    async with AsyncExitStack() as jobs:
+        streams = [await jobs.enter_async_context(engine.run(job("Ebb", ENDLESS))) for _ in range(5)]
+        await anext(streams[1])
+        await until(lambda: engine.load().waiting == 3)
+        assert engine.load().running == 2
+        assert 0 < engine.load().kv_use < 0.5
+    assert engine.load() == Load(0, 0, 0)
+
+
+async def test_the_lowest_priority_goes_first(engine):
+    order = []
+
+    async def finish(priority):
+        await tokens_of(engine, job("Flood", 3, priority=priority))
+        order.append(priority)
+
+    async with engine.run(job("Ebb", ENDLESS)):
+        async with engine.run(job("Ebb", ENDLESS)) as steps:
+            await anext(steps)
+            waiting = asyncio.gather(*map(finish, [3, 1, 4, 2]))
+            await until(lambda: engine.load().waiting == 4)
+        await waiting
+    assert order == [1, 2, 3, 4]
+
+
+async def test_a_grammar_is_parsed_once_and_off_the_loop(engine, model, monkeypatch):
+    threads, parse = [], xgrammar.Grammar.from_structural_tag
+    monkeypatch.setattr(
+        xgrammar.Grammar, "from_structural_tag", lambda tag: threads.append(threading.current_thread()) or parse(tag)
+    )
+    shape = Shape(format=Format("choice", ["neap"], "format"))
+    grammar = build_grammar(model, Prompt(model="m", sequences=[], shape=shape, start="content"))
+    for _ in range(2):
+        assert (
+            model.tokenizer.decode(await tokens_of(engine, job("Tide", stop=[2], grammar=grammar))) == "neap<|im_end|>"
+        )
+    assert [thread is threading.main_thread() for thread in threads] == [False]
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"grammar": '{"format": 1}'}, {"logit_bias": {10**6: 1}}, {"logprobs": 500}, {"prompt": [10**6]}]
+)
+async def test_what_vllm_refuses_is_the_clients_fault(engine, wrong):
+    with pytest.raises(InvalidRequest):
+        await steps_of(engine, job(**wrong))
+    assert engine.running() == 0
+
+
+async def test_the_watchdog_takes_a_long_prefill_for_progress_and_a_frozen_engine_for_dead(engine, model):
+    generator, sent = Generator(model, engine), []
+    watching = asyncio.create_task(generator.watch())
+
+    def generate(text, max_tokens):
+        return generator.generate(Prompt(model="m", sequences=[job(text, max_tokens).sequence]), sent.append)
+
+    begun = time.monotonic()
+    await generate("wave " * 2000, 1)
+    assert time.monotonic() - begun > 1.5 * STALL_S, "This prefill was too short to show anything."
+    assert sent[-1].finish == "length"
+
+    [core] = engine_cores()
+    core.suspend()
+    try:
+        with pytest.raises(EngineDead):
+            await generate("Ebb", 1)
+    finally:
+        core.resume()
+    assert watching.done()
+
+
+async def test_sigterm_to_the_engine_counts_as_its_death_so_that_replies_move(engine):
+    async with engine.run(job("Ebb", ENDLESS)) as steps:
+        await anext(steps)
+        [core] = engine_cores()
+        core.terminate()
+        with pytest.raises(EngineDead):
+            _ = [step async for step in steps]
