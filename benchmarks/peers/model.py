@@ -16,7 +16,7 @@ _TEMPLATE = (
     "{% for call in message.tool_calls or [] %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}"
     "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_CONTEXT = 65536
+_CONTEXT = 131072
 _ENGINE_ARGS = {"load_format": "dummy", "max_model_len": _CONTEXT, "scheduling_policy": "priority"}
 
 

@@ -92,6 +92,11 @@ ROWS = {
         Workload(users=1, rounds=9, tokens=8, history_words=60_000, turn_words=200, prompt_words=200),
         {PYTHON: Target(most_ratio=0.6)},
     ),
+    "Agents' turns": Row(
+        "ms to the first token",
+        _first_token_ms,
+        Workload(users=4, rounds=11, tokens=32, history_words=85_000, turn_words=700, prompt_words=700, pause_s=1),
+    ),
 }
 UNITS = {name: row.unit for name, row in ROWS.items()} | {CONFIRMED: "tokens/s"}
 

@@ -1,7 +1,6 @@
 """An engine that cannot serve says why before it takes a request."""
 
 import os
-from pathlib import Path
 
 import pytest
 from ray._private.worker import global_worker
@@ -23,7 +22,8 @@ async def test_the_engines_own_error_is_quoted(tmp_path, monkeypatch, capfd):
 
 
 async def test_a_broken_adapter_is_named_and_leaves_no_engine(tmp_path):
-    Path(write_adapter(tmp_path), "adapter_model.safetensors").write_text("cut off")
+    write_adapter(tmp_path)
+    (tmp_path / "adapter_model.safetensors").write_text("cut off")
     with pytest.raises(SettingsError, match="The adapter 'tuned' cannot be loaded"):
         async with started(load(engine="vllm", engine_args=RANDOM_WEIGHTS, adapters={"tuned": str(tmp_path)})):
             pass
