@@ -120,8 +120,7 @@ class VllmEngine:
                     lora_request=self._adapters.get(job.adapter or ""),
                     trace_headers=job.trace or None,
                     priority=job.decoding.priority,
-                    # The grammar covers the reasoning too. With a reasoning parser, which vLLM sets by itself
-                    # for gpt-oss, it would begin only after it.
+                    # The grammar covers the reasoning too. With a `reasoning_parser`, it would begin only after it.
                     reasoning_ended=True,
                 )
             yield self._steps(job, outputs)
