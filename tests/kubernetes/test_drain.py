@@ -36,7 +36,6 @@ class Pods:
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_gcs_rpc_server_reconnect_timeout_s": "600",  # As KubeRay sets it.
             "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": "1",
-            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # On a busy machine, Serve would replace a slow starter.
         }
         command = [sys.executable, "-m", "tests.support.ray_pods", json.dumps(self.ports)]
         self.server = stack.enter_context(Server.on_plain_ray(command, 0, fast_path() | self.env))

@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import asynccontextmanager, suppress
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -32,7 +33,9 @@ def two_layers(vocabulary_size):
 
 @asynccontextmanager
 async def started(model):
-    engine = start_engine(model)
+    # In a replica, vLLM spawns by itself. A graph must not inherit this, or its engine is not told Ray's address.
+    with patch.dict(os.environ, VLLM_WORKER_MULTIPROC_METHOD="spawn"):
+        engine = start_engine(model)
     try:
         await engine.prepare()
         yield engine

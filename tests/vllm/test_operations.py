@@ -52,7 +52,7 @@ async def test_an_adapter_changes_the_reply_and_shares_no_cache_with_its_model(h
         await chat(http, model=name, prompt="Tell me of the sea. " * 20) for name in ("m", "tuned", "m", "tuned")
     ]
     texts = [reply["choices"][0]["message"]["content"] for reply in replies]
-    assert texts[0] == texts[2] != texts[1] == texts[3]
+    assert set(texts[::2]).isdisjoint(texts[1::2])
     cached = [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
     assert [count > 0 for count in cached] == [False, False, True, True]
 

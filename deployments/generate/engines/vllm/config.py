@@ -53,7 +53,7 @@ def engine_args(spec: ModelSpec, tokenizer: Location) -> AsyncEngineArgs:
         "language_model_only": True,  # Baton sends no images, so a vision tower would only take memory.
     }
     if VllmArgs.model_validate(spec.engine_args).gpus > 1:
-        # Left unset inside a Ray actor, vLLM would ask Ray for GPUs that the replica already holds.
+        # The replica holds its GPUs already. Left unset, vLLM asks Ray for them if it finds a placement group.
         defaults["distributed_executor_backend"] = "mp"
     if endpoint := tracing.endpoint():
         defaults["otlp_traces_endpoint"] = endpoint

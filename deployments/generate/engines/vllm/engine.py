@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import tempfile
 import uuid
 from collections.abc import AsyncIterator, Iterator
@@ -69,7 +68,6 @@ class VllmEngine:
             # vLLM compiles grammars with a tokenizer of its own. For Kimi it would need the repository's code.
             tokenizer = Location(closing.enter_context(tempfile.TemporaryDirectory(prefix="baton-vocabulary-")))
             write_vocabulary(model, Path(tokenizer.path))
-        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # This process has threads, so no fork.
         arguments = engine_args(model.spec, tokenizer)
         configure_logging(arguments)
         config = engine_config(arguments)
@@ -84,7 +82,7 @@ class VllmEngine:
             )
         except RuntimeError as error:
             raise SettingsError(cause_of_failed_start() or str(error)) from None
-        closing.callback(llm.shutdown, timeout=config.shutdown_timeout)
+        closing.callback(llm.shutdown, timeout=config.shutdown_timeout or None)  # With 0 it is killed at once.
         return llm
 
     def _follow_core(self, config: VllmConfig, index: int) -> Activity:
