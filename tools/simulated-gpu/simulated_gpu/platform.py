@@ -16,6 +16,7 @@ class SimulatedPlatform(Platform):
     device_name = "cpu"  # Process groups make a torch device of it.
     device_type = "cpu"
     dist_backend = "gloo"
+    ray_device_key = "GPU"
 
     # vLLM picks its default batch sizes by the card's name and memory.
     @classmethod
