@@ -11,12 +11,12 @@ import importlib.metadata
 import importlib.util
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ import yaml
 from benchmarks.peers import report, work
 from benchmarks.peers.model import SIZES, write_model
 from benchmarks.peers.servers import SERVERS, serving
+from serve_app.cli.cluster import has_gpu_device
 from tests.support.vllm import IS_SIMULATED
 
 
@@ -40,17 +41,18 @@ def read_options() -> argparse.Namespace:
         parser.error("--repeats must be at least 1, and each --engine-arg must be KEY=VALUE.")
     if not importlib.util.find_spec("vllm"):
         parser.error("vLLM is not installed. Run `make install LOCK=vllm`, or `make install-simulated`.")
-    if not IS_SIMULATED and not shutil.which("nvidia-smi"):
-        parser.error("There is no NVIDIA GPU. For the simulated one, set SIMULATED_GPU='{}'.")
+    if not IS_SIMULATED and not has_gpu_device():
+        parser.error("There is no GPU. For the simulated one, set SIMULATED_GPU='{}'.")
     return options
 
 
 def hardware() -> str:
-    if IS_SIMULATED:
-        gpu = f"simulated GPU {os.environ['SIMULATED_GPU']}"
-    else:
+    gpu = "no NVIDIA GPU"
+    with suppress(OSError, subprocess.CalledProcessError):
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         gpu = subprocess.run(query, capture_output=True, text=True, check=True).stdout.splitlines()[0]
+    if IS_SIMULATED:
+        gpu = f"simulated GPU {os.environ['SIMULATED_GPU']}"
     return f"{gpu}, {os.cpu_count()} cores"
 
 

@@ -16,6 +16,11 @@ from deployments.contracts.errors import SettingsError
 from serve_app import environment
 
 
+def has_gpu_device() -> bool:
+    """NVIDIA's or AMD's."""
+    return Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists()
+
+
 def check_port(host: str, port: int) -> None:
     """HAProxy would share a port with another server of its kind, and each would get some of the requests."""
     try:

@@ -28,6 +28,7 @@ from deployments.contracts.errors import SettingsError
 from deployments.model.files import weights
 from serve_app.api.origins import refuse_exposure
 from serve_app.app import DRAIN_S, gpus_needed
+from serve_app.cli.cluster import has_gpu_device
 from serve_app.cli.serve_config import IMPORT_PATH, MODEL_IMPORT_PATH
 from serve_app.keys import Keys
 from serve_app.resolve import default_engine, resolve
@@ -110,7 +111,7 @@ class Launch:
 
     def fetch_models(self) -> None:
         """Check the settings and download the files here, where the user sees progress and errors."""
-        has_gpu = Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists()
+        has_gpu = has_gpu_device()
         for app in self._config.applications:
             placed_by_hand = {d.name for d in app.deployments if "ray_actor_options" in d.model_fields_set}
             for model, given in _models(app):
