@@ -22,7 +22,7 @@ import psutil
 from benchmarks.figures import spread
 from benchmarks.load import WORDS, Workload, apply_load
 from serve_app.cli.cluster import check_port
-from serve_app.environment import FAST_PATH
+from serve_app.settings.environment import FAST_PATH
 from tests.support.models import load, smol_folder, write_script
 from tests.support.server import Server
 

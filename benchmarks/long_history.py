@@ -18,8 +18,8 @@ from benchmarks.load import WORDS
 from deployments.contracts.request import Conversation, Message, Request
 from deployments.model.files import small_files
 from deployments.preprocess.preprocessor import Preprocessor
-from serve_app.resolve import resolve
-from serve_app.settings import ModelSettings
+from serve_app.build.resolve import resolve
+from serve_app.settings.application import ModelSettings
 
 REPEATS = 5
 TURN_WORDS = 490

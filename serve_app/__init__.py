@@ -9,15 +9,15 @@ if TYPE_CHECKING:
 
 def build_app(args: Mapping[str, Any]) -> "Application":
     """The builder that a Serve config names as `serve_app:build_app`."""
-    from serve_app.app import build  # Imports Ray, which most commands do not need.
-    from serve_app.settings import read_settings
+    from serve_app.build.application import build  # Imports Ray, which most commands do not need.
+    from serve_app.settings.application import read_settings
 
     return build(read_settings(args))
 
 
 def build_model(args: Mapping[str, Any]) -> "Application":
     """The builder for one model as an application of its own. Its `args` are one entry of `models`."""
-    from serve_app.app import build_alone
-    from serve_app.settings import ModelSettings, checked
+    from serve_app.build.application import build_alone
+    from serve_app.settings.application import ModelSettings, checked
 
     return build_alone(checked(ModelSettings, args))

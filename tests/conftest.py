@@ -4,9 +4,9 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from serve_app.environment import NO_OUTSIDE_CONTACTS
-from serve_app.keys import API_KEYS, API_KEYS_FILE
-from serve_app.sealing import SEALING_KEYS
+from serve_app.access.keys import API_KEYS, API_KEYS_FILE
+from serve_app.access.sealing import SEALING_KEYS
+from serve_app.settings.environment import NO_OUTSIDE_CONTACTS
 from tests.support.models import load
 from tests.support.postgres import Postgres
 from tests.support.published import FAMILIES, load_published, with_markers

@@ -16,7 +16,7 @@ from benchmarks.client import Reply
 from benchmarks.load import WORDS, Workload, apply_load
 from benchmarks.peers.model import NAME
 from benchmarks.peers.servers import PYTHON, RUST, VLLM, flags
-from serve_app.environment import NO_OUTSIDE_CONTACTS
+from serve_app.settings.environment import NO_OUTSIDE_CONTACTS
 
 CHAT = "/v1/chat/completions"
 LOADERS = max(1, min(4, (os.cpu_count() or 1) // 4))

@@ -12,13 +12,13 @@ from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import GenerateItem
 from deployments.generate.engines import start_engine
 from deployments.generate.generator import Generator
-from deployments.generate.grammar.trial import trial
+from deployments.generate.grammar.probe import trial
 from deployments.model.loading import load_model
-from deployments.process import tune_process
-from deployments.relay import Address, Sender
 from deployments.routing.choosers import RecentPrefixes
+from deployments.runtime.process import tune_process
 from deployments.telemetry import metrics, tracing
 from deployments.telemetry.reports import replica_reporter
+from deployments.transport.relay import Address, Sender
 
 
 class Generate:

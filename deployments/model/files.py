@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from deployments.contracts.errors import SettingsError
+from deployments.contracts.json_text import read_json
 from deployments.contracts.model import Location
-from deployments.json_text import read_json
 
 _SMALL_FILES = [
     "config.json",

@@ -7,8 +7,8 @@ import regex
 from jsonschema import Draft202012Validator, ValidationError, validators
 from referencing import Registry
 
+from deployments.contracts.json_text import read_json
 from deployments.contracts.request import Tool
-from deployments.json_text import read_json
 
 Outcome = Literal["valid", "unknown_tool", "invalid_json", "schema_miss", "unchecked"]
 

@@ -13,16 +13,16 @@ from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Tool
 from deployments.contracts.steps import GenerateItem
-from deployments.handles import Generators
+from deployments.model.cache import Shelf
 from deployments.model.loading import load_model
-from deployments.model.shelf import Shelf
 from deployments.postprocess.call_check import check_call
 from deployments.postprocess.parser.parts import Call
 from deployments.postprocess.reply import Reply
-from deployments.process import tune_process
-from deployments.relay import Address, Receiver, Sender
+from deployments.runtime.process import tune_process
 from deployments.telemetry import metrics, tracing
 from deployments.telemetry.reports import Reporter, replica_reporter
+from deployments.transport.handles import Generators
+from deployments.transport.relay import Address, Receiver, Sender
 
 logger = logging.getLogger("ray.serve")
 

@@ -7,7 +7,6 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from deployments.continued import Continued
 from deployments.contracts.errors import BatonError
 from deployments.contracts.events import PostprocessItem
 from deployments.contracts.prompt import Prompt
@@ -15,8 +14,9 @@ from deployments.contracts.steps import Accepted, GenerateItem, Score, Step
 from deployments.model.loading import Model
 from deployments.postprocess.choice import Choice
 from deployments.postprocess.parser.parts import Call
-from deployments.relay import Address, Frames, Receiver
 from deployments.telemetry import metrics
+from deployments.transport.relay import Address, Frames, Receiver
+from deployments.transport.resumable import Continued
 
 
 def _one_by_one(step: Step, scores: list[Score]) -> Iterator[Step]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from deployments.contracts.asks import SMALL_BYTES, Ask, AskAlone
 from deployments.contracts.errors import BatonError, InvalidRequest
-from deployments.model.shelf import Shelf
+from deployments.model.cache import Shelf
 from deployments.preprocess.preprocessor import Preprocessor
 from deployments.preprocess.time_limit import TimeLimits
 from deployments.telemetry import tracing

@@ -3,12 +3,12 @@
 from typing import Any
 
 from deployments.contracts.model import ModelSpec
+from deployments.model.cache import Shelf
 from deployments.model.loading import load_model
-from deployments.model.shelf import Shelf
 from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
 from deployments.preprocess.time_limit import TimeLimits
-from deployments.process import tune_process
+from deployments.runtime.process import tune_process
 from deployments.telemetry import tracing
 
 

@@ -14,7 +14,7 @@ from deployments.preprocess.chat import ChatRenderer
 from deployments.preprocess.history import next_call_index
 from deployments.preprocess.schemas import check_schemas
 from deployments.preprocess.turns import newest_that_fit
-from deployments.routing.marks import prefix_marks, text_mark
+from deployments.routing.block_hashes import prefix_marks, text_mark
 
 
 class _Renderer(Protocol):

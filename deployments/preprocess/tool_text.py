@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
+from deployments.contracts.json_text import check_depth, read_json
 from deployments.contracts.request import ToolCall
 from deployments.families.calls import Calls
 from deployments.families.spelling import spell_calls
-from deployments.json_text import check_depth, read_json
 
 
 def declarations(tools: list[dict[str, Any]], syntax: Calls) -> str:

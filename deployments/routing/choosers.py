@@ -8,7 +8,7 @@ from hashlib import blake2b
 from typing import Any
 
 from deployments.contracts.prompt import Affinity
-from deployments.routing.marks import sparse
+from deployments.routing.block_hashes import sparse
 
 Queues = Mapping[str, int]
 """Of the replicas that can take a call, by their ids. It is never empty."""

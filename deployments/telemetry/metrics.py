@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from deployments.telemetry.tallies import LoopHistogram
+from deployments.telemetry.histograms import LoopHistogram
 
 REGISTRY = CollectorRegistry()
 

@@ -12,8 +12,8 @@ import msgspec
 import prometheus_client
 
 from deployments.contracts.errors import Unavailable
+from deployments.runtime.kv_store import Board, RayBoard, folder
 from deployments.telemetry import metrics
-from deployments.telemetry.board import Board, RayBoard, folder
 
 logger = logging.getLogger("ray.serve")
 

@@ -114,7 +114,7 @@ spec:
                     exec:
                       # Serve moves the replicas off a draining node. Of the 1,800 s, half are for their
                       # replacements to start and half for their replies to finish.
-                      command: [python, -m, serve_app.drain, --seconds=1800, --without-head=120]
+                      command: [python, -m, serve_app.cli.drain, --seconds=1800, --without-head=120]
                 volumeMounts:
                   - *cache_mount
                   - {name: keys, mountPath: /keys, readOnly: true}

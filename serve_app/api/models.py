@@ -9,9 +9,9 @@ from starlette.routing import BaseRoute, Route
 
 from deployments.contracts.model import ModelSpec
 from deployments.families import FAMILIES
-from serve_app.api.responding import Json
-from serve_app.catalogue import Catalogue
-from serve_app.overview import Overview
+from serve_app.discovery.catalogue import Catalogue
+from serve_app.discovery.status import Overview
+from serve_app.http.replies import Json
 
 _CODEX_INSTRUCTIONS = """\
 You are a coding agent that works in the user's terminal and repository.

@@ -4,11 +4,11 @@ from typing import Any
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Input
-from serve_app.api.body import validated
 from serve_app.api.chat.reader import ConversationFields
-from serve_app.api.openai.unsupported import refuse_unsupported
-from serve_app.settings import Settings
-from serve_app.validation import Lenient
+from serve_app.api.common.unsupported import refuse_unsupported
+from serve_app.http.body import validated
+from serve_app.settings.application import Settings
+from serve_app.settings.validation import Lenient
 
 
 class _TokenizeFields(Lenient):

@@ -8,8 +8,8 @@ from deployments.contracts.request import Message, Tool, ToolCall
 from deployments.generate.stop_tokens import end_token_sources
 from deployments.model.files import small_files
 from deployments.model.loading import Model, template_file
-from deployments.roundtrip import round_trip
 from serve_app.cli.render import named_model
+from serve_app.cli.round_trip import round_trip
 
 _PROPERTIES = {"days": {"type": "integer"}, "port": {"type": "string"}}
 _TOOL = Tool("get_tide", "Tide times.", {"type": "object", "properties": _PROPERTIES, "required": ["days", "port"]})

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from deployments.contracts.errors import SettingsError
-from serve_app import environment
+from serve_app.settings import environment
 
 
 def has_gpu_device() -> bool:

@@ -26,13 +26,13 @@ from ray.serve.schema import (
 
 from deployments.contracts.errors import SettingsError
 from deployments.model.files import weights
-from serve_app.api.origins import refuse_exposure
-from serve_app.app import DRAIN_S, gpus_needed
+from serve_app.access.keys import Keys
+from serve_app.build.application import DRAIN_S, gpus_needed
+from serve_app.build.resolve import default_engine, resolve
 from serve_app.cli.cluster import has_gpu_device
 from serve_app.cli.serve_config import IMPORT_PATH, MODEL_IMPORT_PATH
-from serve_app.keys import Keys
-from serve_app.resolve import default_engine, resolve
-from serve_app.settings import Limits, ModelSettings, checked, no_such_setting, read_settings
+from serve_app.http.origins import refuse_exposure
+from serve_app.settings.application import Limits, ModelSettings, checked, no_such_setting, read_settings
 from serve_app.store.database import Database
 
 _PROXY_START_S = 60

@@ -15,9 +15,9 @@ from deployments.families import FAMILIES, known_family
 from deployments.postprocess.parsed import Parsed, gather
 from deployments.postprocess.parser import Parser
 from deployments.preprocess.history import next_call_index
-from serve_app.api.body import json_object, validated
 from serve_app.api.chat.reader import read_chat
-from serve_app.validation import Lenient
+from serve_app.http.body import json_object, validated
+from serve_app.settings.validation import Lenient
 
 
 class Case(Lenient):

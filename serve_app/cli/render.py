@@ -8,11 +8,11 @@ import msgspec
 from deployments.generate.stop_tokens import end_token_ids, stop_token_ids
 from deployments.model.loading import Model
 from deployments.preprocess.preprocessor import Preprocessor
-from serve_app.api.body import json_object
 from serve_app.api.chat.reader import read_chat
+from serve_app.build.resolve import resolve
 from serve_app.cli.model_options import model_settings
-from serve_app.resolve import resolve
-from serve_app.settings import read_settings
+from serve_app.http.body import json_object
+from serve_app.settings.application import read_settings
 
 
 def named_model(options: argparse.Namespace) -> Model:

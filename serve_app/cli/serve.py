@@ -8,10 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from serve_app.access.keys import API_KEYS, API_KEYS_FILE, Keys, listed
+from serve_app.access.sealing import SEALING_KEYS, Sealer
 from serve_app.cli.cluster import check_port, local_ray, private_settings
 from serve_app.cli.serve_config import serve_config
-from serve_app.keys import API_KEYS, API_KEYS_FILE, Keys, listed
-from serve_app.sealing import SEALING_KEYS, Sealer
 
 
 def say(text: str) -> None:

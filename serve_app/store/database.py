@@ -11,10 +11,10 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError, IntegrityError, SQLAlchemyError
 
 from deployments.contracts.errors import SettingsError, Unavailable
+from serve_app.settings.store import censored, shown, sqlite_file
 from serve_app.store.dialects import begin, create_file, make_engine
 from serve_app.store.migrate import migrate
 from serve_app.store.postgresql.refusals import is_final
-from serve_app.store.url import censored, shown, sqlite_file
 
 logger = logging.getLogger("ray.serve")
 

@@ -14,7 +14,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
-from serve_app.store.url import sqlite_file
+from serve_app.settings.store import sqlite_file
 
 IDLE_LIMIT_MS = 10_000
 _WAIT_S = 5

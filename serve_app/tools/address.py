@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl
 
+from serve_app.settings.tools import split_url
 from serve_app.tools.records import Failure
-from serve_app.tools.settings import split_url
 
 _CONNECTION_CLOSED = -32000
 _SENSITIVE = re.compile("auth|key|token|secret|cookie|pass|sig", re.IGNORECASE)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from deployments.contracts.errors import InvalidRequest
-from serve_app.settings import Settings, checked
+from serve_app.settings.application import Settings, checked
+from serve_app.settings.tools import ServerSettings, split_url
 from serve_app.tools.address import Address, ToolFailed
 from serve_app.tools.records import Limits, Listed
-from serve_app.tools.settings import ServerSettings, split_url
 
 if TYPE_CHECKING:
     from serve_app.tools.connection import Connection

@@ -7,7 +7,7 @@ import logging
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from deployments.json_text import check_depth, read_json
+from deployments.contracts.json_text import check_depth, read_json
 from deployments.telemetry import metrics
 from serve_app.tools import meta
 from serve_app.tools.address import Address, ToolFailed

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from openai.types import completion_create_params as completions_params
 from openai.types.chat import completion_create_params as chat_params
 
-from serve_app.api import body
 from serve_app.api.chat import reader as chat
 from serve_app.api.completions import reader as completions
+from serve_app.http import body
 from tests.support.cases import REQUESTS, check_request
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

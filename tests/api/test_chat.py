@@ -5,7 +5,7 @@ import pytest
 
 from deployments.contracts.errors import InvalidRequest, Unavailable
 from deployments.contracts.request import Decoding, Request, Sampling
-from serve_app.api import responding
+from serve_app.http import replies as responding
 from tests.support.local import LocalGraph, until
 from tests.support.models import load
 
@@ -117,7 +117,7 @@ async def test_a_stop_string_frees_its_own_slot_while_another_choice_runs(script
 
 
 async def test_a_client_that_stops_reading_is_cancelled(graph, monkeypatch):
-    monkeypatch.setattr("serve_app.graph.MAX_BACKLOG", 50)
+    monkeypatch.setattr("serve_app.pipeline.client.MAX_BACKLOG", 50)
     async with graph.graph.reply(await graph.graph.prepare(Request(model="m", inputs=["other"]))) as reply:
         await until(lambda: not graph.engine.running())
         with pytest.raises(Unavailable, match="did not read"):

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from serve_app.environment import NO_OUTSIDE_CONTACTS
+from serve_app.settings.environment import NO_OUTSIDE_CONTACTS
 from tests.chaos import fuzzers, scenarios
 
 ON_THE_GRAPH = {

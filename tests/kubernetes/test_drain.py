@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from serve_app.cli.cluster import free_ports
-from serve_app.environment import fast_path
+from serve_app.settings.environment import fast_path
 from tests.support import kuberay, manifests
 from tests.support.programs import program
 from tests.support.server import BIN, ROOT, Server

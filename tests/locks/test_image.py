@@ -7,7 +7,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from serve_app.environment import NO_OUTSIDE_CONTACTS
+from serve_app.settings.environment import NO_OUTSIDE_CONTACTS
 from tests.locks.resolving import LOCKS, PROJECT, PYTHONS, ROOT, resolve_project
 
 DOCKERFILE = re.sub(r"(?m)^#.*\n|\\\n", "", (ROOT / "Dockerfile").read_text())

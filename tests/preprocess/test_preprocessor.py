@@ -6,11 +6,11 @@ import pytest
 from deployments.contracts.asks import Ask
 from deployments.contracts.errors import ContextOverflow
 from deployments.contracts.request import Request, Sampling, Truncation
-from deployments.model.shelf import Shelf
+from deployments.model.cache import Shelf
 from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
 from deployments.preprocess.time_limit import TimeLimits
-from serve_app.asking import Asker
+from serve_app.pipeline.preprocess import Asker
 from tests.support.models import load, variant
 
 

@@ -9,9 +9,9 @@ from deployments.contracts.errors import EngineDead
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, Step
 from deployments.postprocess.reply import Reply
-from deployments.routing.marks import prefix_marks, text_mark
+from deployments.routing.block_hashes import prefix_marks, text_mark
 from serve_app.api.chat.reader import read_chat
-from serve_app.asking import conversation_key
+from serve_app.pipeline.preprocess import conversation_key
 from tests.support.local import LocalGraph, until
 from tests.support.models import load
 

@@ -8,8 +8,8 @@ import pytest
 
 from deployments.contracts.prompt import Affinity
 from deployments.routing import choosers
+from deployments.routing.block_hashes import BLOCK, prefix_marks, sparse
 from deployments.routing.choosers import PrefixChooser, RecentPrefixes, by_key
-from deployments.routing.marks import BLOCK, prefix_marks, sparse
 
 IDLE = dict.fromkeys("abcd", 0)
 SYSTEM = list(range(1000))

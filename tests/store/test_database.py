@@ -16,9 +16,9 @@ from sqlalchemy import text
 
 from deployments.contracts.errors import SettingsError
 from serve_app.api.responses.runner import model_key
+from serve_app.settings.store import sqlite_file
 from serve_app.store import database, migrate
 from serve_app.store.tables import metadata
-from serve_app.store.url import sqlite_file
 from tests.support.local import LocalGraph, until
 from tests.support.responses import check_stream, said
 from tests.support.scripted import scripted_model

@@ -8,7 +8,7 @@ import psutil
 import yaml
 
 from serve_app.cli.cluster import free_ports
-from serve_app.environment import fast_path
+from serve_app.settings.environment import fast_path
 from tests.support.models import smol_folder
 from tests.support.server import Server
 

@@ -12,19 +12,19 @@ from openai import AsyncOpenAI
 from deployments.contracts.steps import GenerateItem
 from deployments.generate.engines import start_engine
 from deployments.generate.generator import Generator
-from deployments.model.shelf import Shelf
+from deployments.model.cache import Shelf
 from deployments.postprocess.reply import Reply
 from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
 from deployments.preprocess.time_limit import TimeLimits
-from deployments.relay import Receiver, Sender
+from deployments.transport.relay import Receiver, Sender
+from serve_app.access.keys import Keys
 from serve_app.api.responses.state import State
-from serve_app.api.routes import make_app
-from serve_app.catalogue import Catalogue
-from serve_app.front import Front
-from serve_app.graph import Graph
-from serve_app.keys import Keys
-from serve_app.settings import Settings
+from serve_app.discovery.catalogue import Catalogue
+from serve_app.ingress.app import make_app
+from serve_app.ingress.services import Front
+from serve_app.pipeline.client import Graph
+from serve_app.settings.application import Settings
 from serve_app.store.database import Database
 
 TIME_LIMITS = TimeLimits()

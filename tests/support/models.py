@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from deployments.model.files import locate, small_files, weights
-from serve_app.resolve import resolve
-from serve_app.settings import ModelSettings
+from serve_app.build.resolve import resolve
+from serve_app.settings.application import ModelSettings
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KIMI = "moonshotai--Kimi-K2.5"

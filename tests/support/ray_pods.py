@@ -17,7 +17,7 @@ from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from starlette.responses import StreamingResponse
 
-from serve_app.app import DRAIN_S
+from serve_app.build.application import DRAIN_S
 from serve_app.cli.cluster import free_ports
 
 RESOURCES = {"head": {"front": 1}, "first": {"a": 1}, "second": {"b": 1}, "spare": {"a": 1, "b": 1}}

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from deployments.contracts.errors import SettingsError
-from serve_app.settings import read_settings
+from serve_app.settings.application import read_settings
 from serve_app.tools.address import Address
 from serve_app.tools.directory import Directory, is_under
 from tests.support.stores import settled

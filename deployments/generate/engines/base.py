@@ -1,4 +1,4 @@
-"""The contract that every engine meets. `tests/engines/test_contract.py` checks it."""
+"""The contract that every engine meets. `tests/generate/test_contract.py` checks it."""
 
 from collections import Counter
 from collections.abc import AsyncIterator

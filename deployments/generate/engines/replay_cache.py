@@ -4,7 +4,7 @@ from collections import OrderedDict
 from itertools import takewhile
 
 from deployments.generate.engines.base import Job
-from deployments.routing.marks import BLOCK, prefix_marks, text_mark
+from deployments.routing.block_hashes import BLOCK, prefix_marks, text_mark
 
 
 def _marks(job: Job, token_ids: list[int]) -> list[int]:

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from deployments.contracts.errors import SettingsError
-from deployments.json_text import read_json
+from deployments.contracts.json_text import read_json
 from deployments.model.tokenizer import Tokenizer
 
 

@@ -11,8 +11,8 @@ from deployments.families.calls import BareArguments, TaggedArguments
 from deployments.generate.grammar.channels import channels_grammar
 from deployments.generate.grammar.formats import Format, either, json_value, regex, text
 from deployments.generate.grammar.inline import InlineGrammar
+from deployments.generate.grammar.probe import trial
 from deployments.generate.grammar.schemas import Adapter
-from deployments.generate.grammar.trial import trial
 from deployments.model.loading import Model
 
 logger = logging.getLogger("ray.serve")

@@ -1,8 +1,8 @@
 """A reply in which reasoning, the answer and calls follow each other in one text."""
 
+from deployments.contracts.json_text import read_json
 from deployments.contracts.prompt import Prompt
 from deployments.families.base import Reasoning
-from deployments.json_text import read_json
 from deployments.postprocess.parser.answer import Answer, wants_json
 from deployments.postprocess.parser.json_scan import at_json, open_fence, scan_json
 from deployments.postprocess.parser.parts import Parts

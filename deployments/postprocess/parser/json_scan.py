@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 
-from deployments.json_text import read_json
+from deployments.contracts.json_text import read_json
 from deployments.postprocess.parser.reader import Reader, Reading, Write
 
 FENCE = "```"

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from deployments.json_text import read_json
+from deployments.contracts.json_text import read_json
 
 _ALL = frozenset({"null", "integer", "number", "boolean", "object", "array", "string"})
 _KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}

@@ -6,10 +6,10 @@ from pydantic import Field, PlainValidator, ValidationInfo
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Message, Tool, ToolCall
-from serve_app.api.body import Schema, replaces_media
-from serve_app.api.calls import Arguments, schema_or_empty
-from serve_app.api.content import content_text
-from serve_app.validation import Lenient
+from serve_app.api.common.calls import Arguments, schema_or_empty
+from serve_app.api.common.content import content_text
+from serve_app.http.body import Schema, replaces_media
+from serve_app.settings.validation import Lenient
 
 
 def _content_text(content: Any, info: ValidationInfo) -> str:

@@ -6,15 +6,15 @@ from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Conversation, Request, Shape
-from serve_app.api.body import MAX_TOOLS, validated
-from serve_app.api.calls import check_choice
 from serve_app.api.chat.messages import ChatMessage, ChatTool
 from serve_app.api.chat.tool_choice import ToolChoice
-from serve_app.api.openai.fields import MAX_LOGPROBS, Effort, GenerationFields, TemplateVariables
-from serve_app.api.openai.formats import ResponseFormat
-from serve_app.api.openai.unsupported import COMMON, Unsupported, refuse_unsupported
-from serve_app.settings import Settings
-from serve_app.validation import Lenient
+from serve_app.api.common.calls import check_choice
+from serve_app.api.common.fields import MAX_LOGPROBS, Effort, GenerationFields, TemplateVariables
+from serve_app.api.common.formats import ResponseFormat
+from serve_app.api.common.unsupported import COMMON, Unsupported, refuse_unsupported
+from serve_app.http.body import MAX_TOOLS, validated
+from serve_app.settings.application import Settings
+from serve_app.settings.validation import Lenient
 
 UNSUPPORTED: Unsupported = {
     **COMMON,

@@ -3,9 +3,9 @@
 from deployments.contracts.events import Batch, Candidate, PartDelta, PartKind, PartStart, TokenLogprob
 from deployments.contracts.prompt import Prompt
 from serve_app.api.chat.reader import ChatBody
-from serve_app.api.openai.writer import ChoicesWriter, Fields
-from serve_app.api.responding import HOLE, filled
-from serve_app.settings import Settings
+from serve_app.api.common.choices_writer import ChoicesWriter, Fields
+from serve_app.http.replies import HOLE, filled
+from serve_app.settings.application import Settings
 
 
 class ChatWriter(ChoicesWriter):

@@ -6,9 +6,9 @@ from pydantic import Field, PlainValidator
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Request, Shape
-from serve_app.api.body import validated
-from serve_app.api.openai.fields import MAX_LOGPROBS, GenerationFields
-from serve_app.api.openai.unsupported import COMMON, Unsupported, refuse_unsupported
+from serve_app.api.common.fields import MAX_LOGPROBS, GenerationFields
+from serve_app.api.common.unsupported import COMMON, Unsupported, refuse_unsupported
+from serve_app.http.body import validated
 
 UNSUPPORTED: Unsupported = {**COMMON, "prompt_embeds": (), "suffix": ("",), "thinking_token_budget": (-1,)}
 _DEFAULT_MAX_TOKENS = 16

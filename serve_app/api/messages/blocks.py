@@ -8,10 +8,10 @@ from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Message, ToolCall
-from serve_app.api.body import JsonObject, validated
-from serve_app.api.content import joined, part_text, parts_of
-from serve_app.sealing import Sealer, is_sealed
-from serve_app.validation import Lenient, field_path
+from serve_app.access.sealing import Sealer, is_sealed
+from serve_app.api.common.content import joined, part_text, parts_of
+from serve_app.http.body import JsonObject, validated
+from serve_app.settings.validation import Lenient, field_path
 
 Place = tuple[str | int, ...]
 

@@ -8,13 +8,13 @@ from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Conversation, Decoding, Format, Output, Request, Shape, Tool
-from serve_app.api.body import MAX_TOOLS, JsonObject, Schema, validated
-from serve_app.api.calls import check_choice, schema_or_empty
+from serve_app.access.sealing import Sealer
+from serve_app.api.common.calls import check_choice, schema_or_empty
+from serve_app.api.common.fields import Effort, StopString, TemplateVariables
+from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
 from serve_app.api.messages.blocks import Transcript, Turn
-from serve_app.api.openai.fields import Effort, StopString, TemplateVariables
-from serve_app.api.openai.unsupported import Unsupported, refuse_unsupported
-from serve_app.sealing import Sealer
-from serve_app.validation import Lenient
+from serve_app.http.body import MAX_TOOLS, JsonObject, Schema, validated
+from serve_app.settings.validation import Lenient
 
 UNSUPPORTED: Unsupported = {"compaction": (), "container": (), "mcp_servers": ([],), "thread": ()}
 _MODES: dict[str, Literal["auto", "none", "required", "named"]] = {

@@ -6,14 +6,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from serve_app.api.body import read_body
-from serve_app.api.hints import with_session
+from serve_app.access.sealing import Sealer
+from serve_app.api.common.cache_keys import with_session
 from serve_app.api.messages.reader import read_count, read_messages
 from serve_app.api.messages.writer import MessagesWriter
-from serve_app.api.responding import Json, respond
-from serve_app.graph import Graph
-from serve_app.sealing import Sealer
-from serve_app.settings import Settings
+from serve_app.http.body import read_body
+from serve_app.http.replies import Json, respond
+from serve_app.pipeline.client import Graph
+from serve_app.settings.application import Settings
 
 
 class MessageRoutes:

@@ -3,7 +3,7 @@
 import json
 import re
 
-from deployments.json_text import MAX_DEPTH
+from deployments.contracts.json_text import MAX_DEPTH
 
 _ESCAPE = (
     r'\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}|\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}'

@@ -9,12 +9,12 @@ from pydantic_core import from_json
 from deployments.contracts.errors import BatonError
 from deployments.contracts.events import Batch, Finish, PartDelta, PartEnd, PartKind, PartStart, Usage
 from deployments.contracts.prompt import Prompt
-from serve_app.api.messages.errors import error_body
+from serve_app.access.sealing import Sealer
 from serve_app.api.messages.reader import MessagesBody
 from serve_app.api.messages.tool_input import ToolInput
-from serve_app.api.openai.errors import error_status
-from serve_app.api.responding import HOLE, around_hole, filled, named_frame
-from serve_app.sealing import Sealer
+from serve_app.http.anthropic_errors import error_body
+from serve_app.http.openai_errors import error_status
+from serve_app.http.replies import HOLE, around_hole, filled, named_frame
 
 Fields = dict[str, Any]
 

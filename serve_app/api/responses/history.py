@@ -2,7 +2,7 @@
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Message, ToolCall
-from serve_app.api.content import joined
+from serve_app.api.common.content import joined
 from serve_app.api.responses.raw_input import as_arguments
 from serve_app.api.responses.server_items import SERVER_CALLS, outcomes, past_call
 from serve_app.api.responses.tools import flat_name

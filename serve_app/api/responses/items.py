@@ -5,14 +5,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, field_validator
 
 from deployments.contracts.errors import InvalidRequest
-from serve_app.api.body import replaces_media, validated
-from serve_app.api.calls import Arguments
-from serve_app.api.content import part_text, parts_of
+from serve_app.access.sealing import Sealer, is_sealed
+from serve_app.api.common.calls import Arguments
+from serve_app.api.common.content import part_text, parts_of
 from serve_app.api.responses import server_items
-from serve_app.sealing import Sealer, is_sealed
-from serve_app.settings import Settings
+from serve_app.http.body import replaces_media, validated
+from serve_app.settings.application import Settings
+from serve_app.settings.validation import Lenient, field_path
 from serve_app.store.records import Item
-from serve_app.validation import Lenient, field_path
 
 Name = Annotated[str, Field(min_length=1)]
 

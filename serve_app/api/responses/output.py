@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from serve_app.access.sealing import Sealer
 from serve_app.api.responses.citations import Citations
 from serve_app.api.responses.logprobs import Unclaimed
 from serve_app.api.responses.raw_input import RawInput
-from serve_app.sealing import Sealer
 from serve_app.store.records import Item
 
 Emit = Callable[[str, dict[str, Any]], None]

@@ -6,11 +6,11 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from serve_app.api.body import validated
-from serve_app.api.responding import Json
 from serve_app.api.responses.ids import storable
+from serve_app.http.body import validated
+from serve_app.http.replies import Json
+from serve_app.settings.validation import Lenient
 from serve_app.store.records import Item, Page
-from serve_app.validation import Lenient
 
 
 class _Query(Lenient):

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from deployments.json_text import read_json
+from deployments.contracts.json_text import read_json
 
 PARAMETERS: dict[str, Any] = {
     "type": "object",

@@ -13,13 +13,8 @@ from starlette.websockets import WebSocket
 
 from deployments.contracts import request as neutral
 from deployments.contracts.errors import BatonError, InvalidRequest
-from serve_app import request_log
-from serve_app.api.admission import give_up_place
-from serve_app.api.auth import owner
-from serve_app.api.body import read_body, validated
-from serve_app.api.errors import error_response
-from serve_app.api.hints import with_session
-from serve_app.api.responding import Json
+from serve_app.access.quotas import Quotas
+from serve_app.api.common.cache_keys import with_session
 from serve_app.api.responses.history import check_outputs
 from serve_app.api.responses.ids import checked_id, not_found, with_ids
 from serve_app.api.responses.items import ItemReader
@@ -29,16 +24,21 @@ from serve_app.api.responses.run import Plan, Run, prepare
 from serve_app.api.responses.runner import Ended
 from serve_app.api.responses.state import State
 from serve_app.api.responses.streams import LiveStream, StoredStream
-from serve_app.graph import Graph
-from serve_app.quotas import Quotas
-from serve_app.settings import Settings
+from serve_app.http.admission import give_up_place
+from serve_app.http.auth import owner
+from serve_app.http.body import read_body, validated
+from serve_app.http.errors import error_response
+from serve_app.http.replies import Json
+from serve_app.pipeline.client import Graph
+from serve_app.settings.application import Settings
+from serve_app.settings.validation import Lenient
 from serve_app.store import conversations, responses
 from serve_app.store.database import StoreDown
 from serve_app.store.records import NewResponse, Stored, new_id
+from serve_app.telemetry import request_log
 from serve_app.tools.loop import ToolLoop
 from serve_app.tools.records import LoopPlan
 from serve_app.tools.session import Session
-from serve_app.validation import Lenient
 
 
 class _Retrieval(Lenient):

@@ -15,15 +15,15 @@ from deployments.contracts.events import Batch
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Request
 from deployments.contracts.steps import Accepted
-from serve_app import request_log
-from serve_app.api.responding import KEEP_ALIVE_S
+from serve_app.access.sealing import Sealer
 from serve_app.api.responses.items import as_history
 from serve_app.api.responses.tools import Callee
 from serve_app.api.responses.writer import ResponseWriter
-from serve_app.api.sending import on_its_own
-from serve_app.graph import Graph, Reply
-from serve_app.sealing import Sealer
+from serve_app.http.replies import KEEP_ALIVE_S
+from serve_app.http.sending import on_its_own
+from serve_app.pipeline.client import Graph, Reply
 from serve_app.store.records import Checkpoint, Claim, Ending, Item
+from serve_app.telemetry import request_log
 from serve_app.tools.loop import ToolLoop
 from serve_app.tools.records import Listing, LoopPlan, LoopStep, Result, Started, WindowFull
 from serve_app.tools.session import Session, interrupted

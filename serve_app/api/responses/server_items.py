@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from deployments.contracts.request import ToolCall
-from serve_app.api.body import JsonObject, Schema
+from serve_app.http.body import JsonObject, Schema
+from serve_app.settings.validation import Lenient
 from serve_app.store.records import Item
 from serve_app.tools.loop import as_told
 from serve_app.tools.targets import BROWSER, PYTHON, seen_name
-from serve_app.validation import Lenient
 
 Name = Annotated[str, Field(min_length=1)]
 

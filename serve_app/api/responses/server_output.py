@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from deployments.json_text import read_json
+from deployments.contracts.json_text import read_json
 from serve_app.api.responses.output import Emit, OpenItem
 from serve_app.api.responses.raw_input import RawInput
 from serve_app.store.records import Item

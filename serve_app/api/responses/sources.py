@@ -7,14 +7,14 @@ import msgspec
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from deployments.contracts.errors import InvalidRequest
-from serve_app.api.body import validated
+from serve_app.http.body import validated
+from serve_app.settings.tools import Headers, checked_url, split_url
+from serve_app.settings.validation import Lenient, field_path
 from serve_app.store.records import Item
 from serve_app.tools import meta
 from serve_app.tools.address import Address
 from serve_app.tools.directory import Directory
 from serve_app.tools.records import Approved, BuiltIn, Filter, Listed, Pick, Source
-from serve_app.tools.settings import Headers, checked_url, split_url
-from serve_app.validation import Lenient, field_path
 
 Place = tuple[str | int, ...]
 

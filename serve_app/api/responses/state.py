@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from deployments.contracts.errors import InvalidRequest
+from serve_app.access.sealing import Sealer
 from serve_app.api.responses.ids import checked_id, not_found, response_of
 from serve_app.api.responses.runner import Runner
 from serve_app.errors import PreviousResponseNotFound
-from serve_app.graph import Graph
-from serve_app.sealing import Sealer
-from serve_app.settings import Settings
+from serve_app.pipeline.client import Graph
+from serve_app.settings.application import Settings
 from serve_app.store import conversations, responses
 from serve_app.store.database import Database
 from serve_app.store.records import History, Item

@@ -8,17 +8,17 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from deployments.contracts.errors import BatonError
-from serve_app import request_log
-from serve_app.api.responding import KEEP_ALIVE_S, stream_start
+from serve_app.access.sealing import Sealer
 from serve_app.api.responses.feed import Feed
 from serve_app.api.responses.leases import Held
 from serve_app.api.responses.run import Run
 from serve_app.api.responses.runner import Ended, Runner
 from serve_app.api.responses.writer import DONE, ResponseWriter
-from serve_app.api.sending import body_sender
-from serve_app.graph import Graph
-from serve_app.sealing import Sealer
+from serve_app.http.replies import KEEP_ALIVE_S, stream_start
+from serve_app.http.sending import body_sender
+from serve_app.pipeline.client import Graph
 from serve_app.store.records import NewResponse
+from serve_app.telemetry import request_log
 
 
 class LiveStream(Response):

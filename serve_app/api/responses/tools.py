@@ -8,13 +8,13 @@ from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Shape, Tool
-from serve_app.api.body import MAX_TOOLS, Schema, validated
-from serve_app.api.calls import check_choice, schema_or_empty
+from serve_app.api.common.calls import check_choice, schema_or_empty
 from serve_app.api.responses import raw_input
 from serve_app.api.responses.sources import Sources, built_in
+from serve_app.http.body import MAX_TOOLS, Schema, validated
+from serve_app.settings.validation import Lenient, field_path
 from serve_app.tools.directory import Directory
 from serve_app.tools.records import Pick
-from serve_app.validation import Lenient, field_path
 
 Name = Annotated[str, Field(min_length=1)]
 Place = tuple[str | int, ...]

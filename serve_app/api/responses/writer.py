@@ -7,14 +7,14 @@ from msgspec.structs import astuple
 
 from deployments.contracts.errors import BatonError, InvalidRequest
 from deployments.contracts.events import Batch, Ending, Finish, PartDelta, PartEnd, PartStart, Usage
-from serve_app.api.openai.errors import error_body
-from serve_app.api.responding import HOLE, around_hole, filled, named_frame
+from serve_app.access.sealing import Sealer
 from serve_app.api.responses import output, server_output
 from serve_app.api.responses.citations import Citations
 from serve_app.api.responses.ids import output_id
 from serve_app.api.responses.logprobs import Unclaimed
 from serve_app.api.responses.tools import Callee
-from serve_app.sealing import Sealer
+from serve_app.http.openai_errors import error_body
+from serve_app.http.replies import HOLE, around_hole, filled, named_frame
 from serve_app.store.records import Item
 from serve_app.tools.loop import Call, ToolLoop
 from serve_app.tools.records import Listing, Result

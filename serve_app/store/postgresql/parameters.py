@@ -19,7 +19,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from psycopg import pq
 
 from deployments.contracts.errors import SettingsError
-from serve_app.store.url import split_credentials
+from serve_app.settings.store import split_credentials
 
 logger = logging.getLogger("ray.serve")
 

@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 from mcp.server.mcpserver.exceptions import ToolError
 
-from deployments.json_text import read_json
+from deployments.contracts.json_text import read_json
 from serve_app.tools.bundled.browser.guard import Network, is_in_domains, may_connect
 
 _HEADERS = {"user-agent": "Mozilla/5.0 (compatible; Baton)", "accept": "text/html,text/plain;q=0.9,*/*;q=0.5"}

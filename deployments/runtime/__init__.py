@@ -1,0 +1,1 @@
+"""What every replica needs from its process and from Ray."""

@@ -1,0 +1,1 @@
+"""How one stage calls the next."""

@@ -1,0 +1,92 @@
+"""Limits on concurrent requests: this replica's own, and each key's, which holds across all Ingress replicas."""
+
+import asyncio
+import random
+import time
+import uuid
+from collections import Counter
+from contextlib import suppress
+
+import msgspec
+
+from deployments.contracts.errors import Unavailable
+from deployments.runtime.kv_store import Board, folder
+from serve_app.errors import RateLimited
+
+RENEW_S = 3
+_LIVE_S = 15
+"""After this long, what a silent replica held is free again."""
+_PATIENCE_S = 0.5
+
+
+class Quotas:
+    """Only a key that has a limit costs a visit to the board. Without the board, each replica counts for itself."""
+
+    def __init__(self, board: Board, application: str) -> None:
+        self.limits: dict[str, int] = {}
+        self.max_requests = 1
+        self._total = 0
+        self._board = board
+        self._prefix = folder("quotas", application)
+        self._key = self._prefix + uuid.uuid4().hex[:12]
+        self._held: Counter[str] = Counter()
+        self._changed = asyncio.Event()
+        self._publishing = asyncio.Lock()
+
+    async def take(self, name: str) -> None:
+        """Raise, or else hold a place until `release`."""
+        if self._total >= self.max_requests:
+            raise Unavailable(f"The server is overloaded: it has {self.max_requests} requests (`max_requests`).")
+        limit = self.limits.get(name, self.limits.get("*"))
+        # The later looks are for a request that has only just ended elsewhere, and for two that raced.
+        for attempt in range(3):
+            if attempt:
+                await asyncio.sleep(random.uniform(0.01, 0.06))
+            if limit is not None and self._held[name] >= limit:
+                continue
+            self.hold(name)
+            own = self._held[name]
+            try:
+                if limit is None or own + await self._elsewhere(name) <= limit:
+                    return
+            except BaseException:
+                self.release(name)
+                raise
+            self.release(name)
+        raise RateLimited(f"This key may have {limit} requests at once.")
+
+    def hold(self, name: str) -> None:
+        self._total += 1
+        self._held[name] += 1
+
+    def release(self, name: str) -> None:
+        self._total -= 1
+        self._held[name] -= 1
+        if self.limits:
+            self._changed.set()
+
+    async def keep(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), RENEW_S)
+            if self._changed.is_set() or (self.limits and +self._held):
+                self._changed.clear()
+                with suppress(Unavailable):
+                    await self._publish()
+
+    async def _publish(self) -> None:
+        async with self._publishing:
+            if held := +self._held:
+                await self._board.put(self._key, msgspec.json.encode([time.time(), held]))
+            else:
+                await self._board.delete(self._key)
+
+    async def _elsewhere(self, name: str) -> int:
+        """Each replica writes before it reads, so of two that race for the last place at least one sees the other."""
+        with suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(_PATIENCE_S):
+                await self._publish()
+                found = await self._board.read(self._prefix)
+            others = [msgspec.json.decode(value) for key, value in found.items() if key != self._key]
+            return sum(held.get(name, 0) for at, held in others if at > time.time() - _LIVE_S)
+        return 0

@@ -1,0 +1,1 @@
+"""Request fields and reply formats that several APIs share."""

@@ -1,0 +1,45 @@
+"""What the APIs share in reading tools and past calls."""
+
+import json
+from contextlib import suppress
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.json_text import check_depth, read_json
+from deployments.contracts.request import Shape
+
+
+def _arguments_text(arguments: Any) -> Any:
+    if isinstance(arguments, dict):
+        check_depth(arguments)
+        return json.dumps(arguments, ensure_ascii=False)
+    return arguments
+
+
+def _object_or_broken(arguments: str) -> str:
+    """Broken JSON passes: a call that was cut off must not fail every later turn."""
+    value: Any = {}
+    with suppress(ValueError):
+        value = read_json(arguments)
+    if value is None or not arguments.strip():
+        return "{}"
+    if not isinstance(value, dict):
+        raise ValueError("it must be a JSON object")
+    return arguments
+
+
+Arguments = Annotated[str, BeforeValidator(_arguments_text), AfterValidator(_object_or_broken)]
+
+
+def schema_or_empty(parameters: dict[str, Any] | None) -> dict[str, Any]:
+    return parameters or {"type": "object", "properties": {}}
+
+
+def check_choice(shape: Shape, offered: list[str]) -> Shape:
+    if unknown := [name for name in shape.allowed_tools or () if name not in offered]:
+        raise InvalidRequest(f"`tool_choice` names {unknown[0][:100]!r}, which is not in `tools`.", "tool_choice")
+    if shape.must_call and not (offered if shape.allowed_tools is None else shape.allowed_tools):
+        raise InvalidRequest("`tool_choice` requires a call, but there are no `tools` to call.", "tool_choice")
+    return shape

@@ -1,0 +1,136 @@
+"""The request fields that OpenAI's APIs share, with vLLM's additions."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec.structs import replace
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.request import Decoding, Format, Input, Output, Request, Sampling, Shape, Truncation
+from serve_app.api.common.formats import ResponseFormat, StructuredOutputs
+from serve_app.http.body import JsonObject
+from serve_app.settings.validation import Lenient
+
+MAX_CHOICES = 1024
+MAX_LOGPROBS = 20
+_INT32 = 2**31
+_INT64 = 2**63
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _not_our_own(variables: dict[str, Any]) -> dict[str, Any]:
+    for name in variables.keys() & _OWN_VARIABLES:
+        raise ValueError(f"it cannot set `{name}`")
+    return variables
+
+
+StopString = Annotated[str, Field(min_length=1, max_length=4096)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+TemplateVariables = Annotated[JsonObject, AfterValidator(_not_our_own)]
+
+
+class StreamOptions(Lenient):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class SamplingFields(Lenient):
+    model: str | None = None
+    stream: bool = False
+    seed: int | None = Field(None, ge=-_INT64, lt=_INT64)
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=_INT32)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    logit_bias: dict[int, float] | None = Field(None, max_length=1024)
+    allowed_token_ids: list[int] | None = Field(None, min_length=1, max_length=1024)
+
+    stop: Annotated[list[StopString], BeforeValidator(_as_list)] | None = Field(None, max_length=256)
+    stop_token_ids: list[int] | None = Field(None, max_length=100)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    min_tokens: int = Field(0, ge=0, lt=_INT32)
+    skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputs | None = None
+
+    priority: int = Field(0, ge=-_INT32, lt=_INT32)
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    prompt_cache_key: Any = None
+    """Only a hint, so one that is not a string is no reason to refuse."""
+
+    def neutral(
+        self, model: str, inputs: list[Input], *, max_tokens: int | None, logprobs: int | None, shape: Shape
+    ) -> Request:
+        if max_tokens is not None and self.min_tokens > max_tokens:
+            raise InvalidRequest(f"`min_tokens` is {self.min_tokens}, above the limit of {max_tokens}.", "min_tokens")
+        return Request(
+            model=model,
+            inputs=inputs,
+            max_tokens=max_tokens,
+            seed=None if self.seed == -1 else self.seed,
+            sampling=self._sampling(),
+            decoding=Decoding(
+                min_tokens=self.min_tokens,
+                stop_token_ids=self.stop_token_ids or [],
+                ignore_eos=self.ignore_eos,
+                logit_bias={token: max(-100.0, min(100.0, bias)) for token, bias in (self.logit_bias or {}).items()},
+                allowed_token_ids=self.allowed_token_ids,
+                logprobs=logprobs,
+                priority=self.priority,
+                cache_salt=self.cache_salt,
+            ),
+            output=Output(
+                stop=self.stop or [],
+                include_stop=self.include_stop_str_in_output,
+                skip_special_tokens=self.skip_special_tokens,
+            ),
+            shape=shape,
+            cache_key=self.prompt_cache_key if isinstance(self.prompt_cache_key, str) else None,
+        )
+
+    def answer_format(self, own: Format | None) -> Format | None:
+        """`own` is what the API's own field asks for."""
+        other = self.structured_outputs.neutral() if self.structured_outputs else None
+        if own and other:
+            raise InvalidRequest(f"`{own.param}` and `structured_outputs` cannot both be set.", "structured_outputs")
+        return own or other
+
+    def _sampling(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.model_fields_set.intersection(Sampling.__struct_fields__)}
+
+
+class GenerationFields(SamplingFields):
+    """For the APIs whose replies have `choices`."""
+
+    stream_options: StreamOptions | None = None
+    n: int = Field(1, ge=1, le=128)
+    echo: bool = False
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
+    response_format: ResponseFormat | None = None
+    request_id: str | None = Field(None, min_length=1, max_length=256)
+    return_token_ids: bool = False
+    return_timings: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    def with_choices(self, request: Request, add_special_tokens: bool) -> Request:
+        if len(request.inputs) * self.n > MAX_CHOICES:
+            raise InvalidRequest(f"`prompt` and `n` ask for more than {MAX_CHOICES} choices.", "prompt")
+        return replace(request, n=self.n, add_special_tokens=add_special_tokens, truncation=self._truncation())
+
+    def format(self) -> Format | None:
+        return self.answer_format(self.response_format.neutral() if self.response_format else None)
+
+    def _truncation(self) -> Truncation | None:
+        tokens = self.truncate_prompt_tokens
+        if tokens == 0:
+            raise InvalidRequest("`truncate_prompt_tokens` must be positive, or -1.", "truncate_prompt_tokens")
+        return None if tokens is None else Truncation(None if tokens == -1 else tokens, self.truncation_side)

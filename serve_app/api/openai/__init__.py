@@ -1,1 +1,0 @@
-"""What OpenAI's APIs have in common."""

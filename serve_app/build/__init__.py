@@ -1,0 +1,1 @@
+"""Building the Serve applications from the settings."""

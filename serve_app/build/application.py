@@ -1,0 +1,120 @@
+"""The graph: four deployments and the handles between them."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import ray
+from ray import serve
+
+from deployments.contracts.model import ModelSpec
+from deployments.generate.deployment import Generate
+from deployments.generate.engines.arguments import VllmArgs
+from deployments.postprocess.deployment import Postprocess
+from deployments.preprocess.deployment import Preprocess
+from deployments.routing.routers import ConversationRouter, PrefixRouter, ShortestQueue
+from serve_app.build.resolve import default_engine, resolve
+from serve_app.discovery.status import PUBLISHED, ROOT
+from serve_app.ingress.deployment import Ingress
+from serve_app.settings import environment
+from serve_app.settings.application import ModelSettings, Settings
+from serve_app.settings.scaling import StageSettings, serve_autoscaling
+
+DRAIN_S = 900
+"""How long a replica that is being stopped may go on with its running replies."""
+
+_ROUTERS = {Preprocess: ConversationRouter, Postprocess: ShortestQueue, Generate: PrefixRouter}
+_PUBLISH_PREFIXES_S = 2
+
+
+def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options: Any) -> Any:
+    # With a reserved CPU each, four stages would never start on two cores.
+    actor: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus} | given.actor_options.model_dump(exclude_none=True)
+    if given.autoscaling is not None:
+        options.pop("num_replicas", None)
+        options["autoscaling_config"] = serve_autoscaling(cls.__name__, given.autoscaling)
+    if bundles := options.get("placement_group_bundles"):  # The replica itself lives in the first.
+        own = {"CPU": actor["num_cpus"], "memory": actor.get("memory"), **actor.get("resources", {})}
+        kind = {f"accelerator_type:{actor['accelerator_type']}": 0.001} if "accelerator_type" in actor else {}
+        bundles[:] = [bundle | kind for bundle in bundles]
+        if labels := actor.pop("label_selector", None):
+            options["placement_group_bundle_label_selector"] = [labels]
+        bundles[0] = bundles[0] | {resource: amount for resource, amount in own.items() if amount}
+    if router := _ROUTERS.get(cls):
+        options["request_router_config"] = {
+            "request_router_class": router,
+            "request_routing_stats_period_s": _PUBLISH_PREFIXES_S,
+        }
+    return serve.deployment(
+        name=name,
+        # A stream holds its place until it ends, and the engine does the queueing.
+        max_ongoing_requests=4096,
+        graceful_shutdown_timeout_s=DRAIN_S,
+        graceful_shutdown_wait_loop_s=0.5,
+        health_check_timeout_s=15,
+        logging_config={"enable_access_log": False},
+        ray_actor_options=actor | {"runtime_env": {"env_vars": environment.REPLICAS}},
+        **options,
+    )(cls)
+
+
+def gpus_needed(spec: ModelSpec) -> int:
+    """For one Generate replica."""
+    return VllmArgs.model_validate(spec.engine_args).gpus if spec.engine == "vllm" else 0
+
+
+def generate_deployment(spec: ModelSpec, settings: ModelSettings) -> Any:
+    placement: dict[str, Any] = {"gpus": gpus_needed(spec)}
+    if spec.engine == "vllm" and spec.engine_args.get("distributed_executor_backend") == "ray":
+        # vLLM starts a worker in each bundle of the replica's placement group, on any node.
+        placement = {"placement_group_bundles": [{"GPU": 1}] * gpus_needed(spec), "placement_group_strategy": "PACK"}
+    # Serve replaces a replica after three failed checks, and until then a dead engine looks idle.
+    return _stage(
+        Generate, spec.deployment, settings, num_replicas=settings.replicas, health_check_period_s=1, **placement
+    )
+
+
+def _spec(model: ModelSettings) -> ModelSpec:
+    has_gpu = ray.is_initialized() and "GPU" in ray.cluster_resources()
+    spec = resolve(model, model.engine or default_engine(has_gpu)).spec
+    if spec.engine == "vllm":
+        # A model that starts asleep would otherwise show a misspelt key only when it first wakes.
+        with suppress(ImportError):
+            from deployments.generate.engines.vllm.config import check_arguments
+
+            check_arguments(spec)
+    return spec
+
+
+def build(settings: Settings) -> serve.Application:
+    def shared(cls: type) -> Any:
+        # In an update, the old replicas serve until the new ones are up.
+        return _stage(cls, cls.__name__, getattr(settings.stages, cls.__name__), max_surge_percent=100)
+
+    specs = list(map(_spec, settings.models))
+    generators = {
+        spec.name: generate_deployment(spec, model).bind(spec)
+        for spec, model in zip(specs, settings.models, strict=True)
+    }
+    preprocess, postprocess = shared(Preprocess).bind(specs), shared(Postprocess).bind(specs, generators)
+    # With None, Serve would not tell the replicas when a config's `user_config` is removed.
+    app: serve.Application = shared(Ingress).options(user_config={}).bind(settings, specs, preprocess, postprocess)
+    return app
+
+
+class _Root:
+    """Behind HAProxy, Serve refuses a request router on an application's root. This takes that place and never runs."""
+
+    def __init__(self, generate: object) -> None:
+        pass
+
+
+def build_alone(model: ModelSettings) -> serve.Application:
+    """The spec lies with Serve's controller, where Ingress finds it even while no replica runs."""
+    spec = _spec(model)
+    published = {PUBLISHED: msgspec.to_builtins(spec)}
+    generate = generate_deployment(spec, model).options(user_config=published).bind(spec)
+    never = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}
+    root: Any = serve.deployment(name=ROOT, autoscaling_config=never, ray_actor_options={"num_cpus": 0})
+    app: serve.Application = root(_Root).bind(generate)
+    return app

@@ -1,0 +1,96 @@
+"""Deciding everything that a model's settings leave open, once for all stages."""
+
+import importlib.util
+import logging
+from pathlib import Path
+
+from deployments.contracts.errors import SettingsError
+from deployments.contracts.model import EngineName, ModelSpec
+from deployments.families import recognise
+from deployments.generate.engines.arguments import ARGUMENTS, ReplayArgs
+from deployments.generate.engines.replay_script import Script
+from deployments.model.config import ModelConfig
+from deployments.model.files import locate, locate_adapter, small_files
+from deployments.model.loading import Model, load_model, read_templates
+from deployments.model.tokenizer import TokenizerConfig
+from deployments.preprocess.preprocessor import Preprocessor
+from serve_app.settings.application import ModelSettings, checked
+
+logger = logging.getLogger(__name__)
+
+_FALLBACK_LENGTH = 8192
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others.
+_NO_LENGTH = 10**9  # Tokenizer configs write a huge number to mean that they know no limit.
+
+
+def default_engine(has_gpu: bool) -> EngineName:
+    if has_gpu and importlib.util.find_spec("vllm"):
+        return "vllm"
+    if has_gpu:
+        logger.warning("There is a GPU, but the `vllm` extra is not installed, so the model runs on the CPU.")
+    return "transformers"
+
+
+def resolve(settings: ModelSettings, engine: EngineName) -> Model:
+    """Load the model as the stages will, so that a fault shows at once and not in a replica's log."""
+    args = checked(ARGUMENTS[engine], settings.engine_args, under=("engine_args",))
+    if isinstance(args, ReplayArgs) and args.script:
+        args.script = str(Path(args.script).expanduser().absolute())
+    engine_args = args.model_dump(exclude_unset=True, exclude_none=True)
+
+    adapters = {name: locate_adapter(source) for name, source in settings.adapters.items()}
+    if adapters and engine != "vllm":
+        raise SettingsError(f"The setting `adapters` needs the vllm engine, not {engine}.")
+    if adapters:
+        rank = max(rank for _, rank in adapters.values())
+        fitting = next((size for size in _LORA_RANKS if size >= rank), rank)
+        engine_args = {"enable_lora": True, "max_lora_rank": fitting, "max_loras": min(len(adapters), 4)} | engine_args
+
+    source = tokenizer = locate(settings.source, args.revision)
+    if args.tokenizer or args.tokenizer_revision:
+        tokenizer = locate(args.tokenizer or settings.source, args.tokenizer_revision)
+    config = ModelConfig(small_files(source), engine_args)
+    if not config.root and engine == "transformers":
+        raise SettingsError(f"{settings.source!r} has no config.json.")
+    tokenizer_folder = small_files(tokenizer)
+    template = _read_template(settings.chat_template) if settings.chat_template else None
+    templates = template or "\n".join(read_templates(tokenizer_folder).values())
+
+    model = load_model(
+        ModelSpec(
+            name=settings.served_name,
+            aliases=tuple(settings.aliases),
+            source=source,
+            tokenizer=tokenizer,
+            family=settings.family or recognise(templates, config.root.get("model_type")).name,
+            max_model_len=args.max_model_len or config.context_length() or _tokenizer_length(tokenizer_folder),
+            engine=engine,
+            engine_args=engine_args,
+            chat_template=template,
+            chat_template_kwargs=settings.chat_template_kwargs,
+            trust_markers=settings.trust_markers,
+            constrain_tools=settings.constrain_tools,
+            max_waiting=settings.max_waiting,
+            stall_timeout_s=settings.stall_timeout_s,
+            resume_timeout_s=settings.resume_timeout_s,
+            adapters={name: location for name, (location, _) in adapters.items()},
+        )
+    )
+    Preprocessor(model)
+    if isinstance(args, ReplayArgs) and args.script:
+        Script(args.script, model.tokenizer)
+    return model
+
+
+def _read_template(setting: str) -> str:
+    if "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise SettingsError(f"The setting `chat_template` is neither Jinja nor a readable file: {error}") from None
+
+
+def _tokenizer_length(folder: Path) -> int:
+    length = TokenizerConfig(folder).values.get("model_max_length") or _NO_LENGTH
+    return int(length) if length < _NO_LENGTH else _FALLBACK_LENGTH

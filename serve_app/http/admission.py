@@ -1,0 +1,39 @@
+"""Letting a request that generates in, or refusing it before its body is read."""
+
+from functools import partial
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from deployments.contracts.errors import Unavailable
+from serve_app.access.quotas import Quotas
+from serve_app.errors import RateLimited
+from serve_app.http.auth import owner_in
+from serve_app.http.errors import error_response, route_path
+from serve_app.telemetry.request_log import GENERATING_APIS
+
+_PLACE = "baton.place"
+
+
+def give_up_place(scope: Scope) -> None:
+    """At the request's end, or once its background run holds one."""
+    while place := scope.get(_PLACE):
+        place.pop()()
+
+
+def admit(app: ASGIApp, quotas: Quotas) -> ASGIApp:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or route_path(scope) not in GENERATING_APIS:
+            await app(scope, receive, send)
+            return
+        try:
+            await quotas.take(name := owner_in(scope))
+        except (RateLimited, Unavailable) as refusal:
+            await error_response(scope, refusal)(scope, receive, send)
+            return
+        scope[_PLACE] = [partial(quotas.release, name)]
+        try:
+            await app(scope, receive, send)
+        finally:
+            give_up_place(scope)
+
+    return guarded

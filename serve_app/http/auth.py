@@ -1,0 +1,45 @@
+"""Checking the API key, and telling the routes whose request it is."""
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from serve_app.access.keys import ANYONE, Keys
+from serve_app.errors import Unauthorized
+from serve_app.http.errors import error_response, route_path
+from serve_app.telemetry import request_log
+
+_OWNER = "baton.owner"
+
+
+def owner(http: Request) -> str:
+    return owner_in(http.scope)
+
+
+def owner_in(scope: Scope) -> str:
+    name: str = scope.get(_OWNER, ANYONE)
+    return name
+
+
+def _secrets(scope: Scope) -> list[str]:
+    """Claude Code can send both headers, with a placeholder in one."""
+    headers = Headers(scope=scope)
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    return [secret.strip() for secret in given if secret.strip()]
+
+
+def require_key(app: ASGIApp, keys: Keys) -> ASGIApp:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and route_path(scope) not in ("/health", "/", ""):
+            secrets = _secrets(scope)
+            if not (names := list(filter(None, map(keys.name, secrets)))):
+                missing = "An API key is required. Send it as `Authorization: Bearer KEY` or as `x-api-key`."
+                refusal = Unauthorized("The API key is not valid." if secrets else missing)
+                await error_response(scope, refusal)(scope, receive, send)
+                return
+            scope[_OWNER] = names[0]
+            request_log.note_key(names[0])
+        await app(scope, receive, send)
+
+    return guarded if keys else app

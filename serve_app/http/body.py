@@ -1,0 +1,112 @@
+"""Reading request bodies."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from pydantic import AfterValidator, BaseModel, ValidationError, ValidationInfo
+from starlette.requests import Request
+
+from deployments.contracts.errors import InvalidRequest, RequestTooLarge, Unavailable
+from deployments.contracts.json_text import check_depth, read_json
+from serve_app.errors import TooSlow
+from serve_app.settings.application import Settings
+from serve_app.settings.validation import field_path, problem
+
+Body = TypeVar("Body", bound=BaseModel)
+Result = TypeVar("Result")
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_ARRIVING_BYTES = 512 * 2**20
+MAX_BRACKETS = 1_000_000
+MAX_SCHEMA_BYTES = 2**20
+MAX_TOOLS = 2048
+BODY_TIMEOUT_S = 120
+_INLINE_BYTES = 256 * 2**10
+
+
+def _bounded(value: dict[str, Any]) -> dict[str, Any]:
+    if len(msgspec.json.encode(value)) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_SCHEMA_BYTES // 2**20} MiB")
+    return value
+
+
+def _not_too_deep(value: dict[str, Any]) -> dict[str, Any]:
+    check_depth(value)
+    return value
+
+
+JsonObject = Annotated[dict[str, Any], AfterValidator(_not_too_deep)]
+Schema = Annotated[JsonObject, AfterValidator(_bounded)]
+
+
+class _Arriving:
+    size = 0
+    """Of all the bodies that this process is receiving or reading."""
+
+
+def _too_large() -> RequestTooLarge:
+    return RequestTooLarge(f"The request body is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+
+
+async def _receive(request: Request, raw: bytearray) -> None:
+    if (declared := request.headers.get("content-length", "")).isdecimal() and int(declared[:20]) > MAX_BODY_BYTES:
+        raise _too_large()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            async for chunk in request.stream():
+                raw += chunk
+                _Arriving.size += len(chunk)
+                if len(raw) > MAX_BODY_BYTES:
+                    raise _too_large()
+                if _Arriving.size > MAX_ARRIVING_BYTES and len(raw) > _INLINE_BYTES:
+                    raise Unavailable("The server is overloaded with large requests.")
+    except TimeoutError:
+        raise TooSlow(f"The request body did not arrive within {BODY_TIMEOUT_S} s.") from None
+
+
+async def read_body(request: Request, read: Callable[[dict[str, Any]], Result], may_be_empty: bool = False) -> Result:
+    """Pass the body's JSON object to `read`, whatever its content type. A large one is read in a thread."""
+    raw = bytearray()
+
+    def work() -> Result:
+        return read({} if may_be_empty and not raw else json_object(bytes(raw)))
+
+    try:
+        await _receive(request, raw)
+        return work() if len(raw) <= _INLINE_BYTES else await asyncio.to_thread(work)
+    finally:
+        _Arriving.size -= len(raw)
+
+
+def json_object(raw: bytes) -> dict[str, Any]:
+    if not raw.strip():
+        raise InvalidRequest("The request body is empty. It must be a JSON object.")
+    # Each takes twenty times as much memory once it is read. Those inside strings count too, which needs no parsing.
+    if len(raw) > MAX_BRACKETS and raw.count(b"{") + raw.count(b"[") > MAX_BRACKETS:
+        raise RequestTooLarge(f"The request body has more than the limit of {MAX_BRACKETS:,} opening brackets.")
+    try:
+        value = read_json(raw)
+    except ValueError as error:
+        raise InvalidRequest(f"The request body is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise InvalidRequest("The request body must be a JSON object.")
+    return value
+
+
+def replaces_media(info: ValidationInfo) -> bool:
+    """For a validator: whether the operator wants a notice in place of an image in any turn."""
+    return isinstance(info.context, Settings) and info.context.replace_media
+
+
+def validated(
+    schema: type[Body], data: dict[str, Any], settings: Settings | None = None, *, under: tuple[str | int, ...] = ()
+) -> Body:
+    """`under` is the place of `data` in the body."""
+    try:
+        return schema.model_validate(data, context=settings)
+    except ValidationError as failure:
+        error = failure.errors(include_url=False)[0]
+        param = field_path([*under, *error["loc"]])[:200]
+        raise InvalidRequest(f"`{param}` {problem(error)}.", param) from None

@@ -1,0 +1,59 @@
+"""Where requests may come from.
+
+Any content type is read as JSON, so a browser would send another site's requests without asking first.
+"""
+
+from contextlib import suppress
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from deployments.contracts.errors import SettingsError
+from serve_app.access.keys import API_KEYS, API_KEYS_FILE, Keys
+from serve_app.errors import Forbidden
+from serve_app.http.errors import error_response
+from serve_app.settings.application import Settings
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost" or host.endswith(".localhost")
+
+
+def refuse_exposure(host: str | None, keys: Keys, settings: Settings) -> None:
+    if host and not is_loopback(host) and not keys and not settings.allow_keyless:
+        raise SettingsError(
+            f"The server would listen on {host} without an API key. "
+            f"Set {API_KEYS} or {API_KEYS_FILE}, or else `allow_keyless` (--allow-keyless)."
+        )
+
+
+def _is_own(origin: str, headers: Headers, is_private: bool) -> bool:
+    try:
+        parts = urlsplit(origin)
+    except ValueError:
+        return False
+    # A proxy may rewrite `Host`, but no page can set `Sec-Fetch-Site`.
+    is_same = parts.netloc == headers.get("host") or headers.get("sec-fetch-site") == "same-origin"
+    return is_same and (not is_private or is_loopback(parts.hostname or ""))
+
+
+def check_origin(app: ASGIApp, allowed: list[str], is_private: bool) -> ASGIApp:
+    """`is_private` is for a server that only loopback protects. Any site can point a name of its own there."""
+    if allowed:
+        exposed = ["retry-after", "request-id", "x-request-id"]
+        app = CORSMiddleware(app, allowed, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        origin = Headers(scope=scope).get("origin") if scope["type"] == "http" else None
+        if origin is None or origin in allowed or "*" in allowed or _is_own(origin, Headers(scope=scope), is_private):
+            await app(scope, receive, send)
+        else:
+            refusal = Forbidden(f"The origin {origin[:100]!r} is not in this server's `cors_origins`.")
+            await error_response(scope, refusal)(scope, receive, send)
+
+    return guarded

@@ -1,0 +1,1 @@
+"""The Ingress deployment, which assembles the routes and the services behind them."""

@@ -1,0 +1,90 @@
+"""The Ingress deployment."""
+
+import asyncio
+import logging
+from typing import Any
+
+from ray import serve
+from ray.serve.config import HTTPOptions
+from ray.serve.handle import DeploymentHandle
+from starlette.applications import Starlette
+
+from deployments.contracts.errors import SettingsError
+from deployments.contracts.model import ModelSpec
+from deployments.runtime.kv_store import RayBoard
+from deployments.runtime.process import tune_process
+from deployments.telemetry import tracing
+from deployments.transport.handles import remote_method
+from serve_app.access.keys import keys_from_environment, listed
+from serve_app.access.sealing import SEALING_KEYS
+from serve_app.api.responses.state import State
+from serve_app.discovery.catalogue import Catalogue
+from serve_app.discovery.status import serve_details
+from serve_app.http.origins import refuse_exposure
+from serve_app.ingress.app import make_app
+from serve_app.ingress.placement import refuse_several_nodes
+from serve_app.ingress.services import Front
+from serve_app.pipeline.client import Graph
+from serve_app.settings.application import Settings
+from serve_app.settings.store import default_url, sqlite_file
+from serve_app.store.database import Database
+
+logger = logging.getLogger("ray.serve")
+
+
+async def _open_store(setting: str | None) -> Database | None:
+    if setting == "off":
+        return None
+    database = Database(setting or default_url())
+    if sqlite_file(database.url):
+        await asyncio.to_thread(refuse_several_nodes, database.url)
+    try:
+        await database.open()
+    except (ConnectionError, SettingsError) as error:
+        # A server whose operator asked for no store must not fail for a read-only home folder.
+        if setting and isinstance(error, SettingsError):
+            raise
+        logger.error("%s Until it can, requests that need it get a 503.", error)
+    return database
+
+
+@serve.ingress()
+class Ingress:
+    _is_up = False  # Serve calls `__del__` even if the constructor failed.
+
+    async def __init__(  # type: ignore[misc]
+        self,
+        settings: Settings,
+        specs: list[ModelSpec],
+        preprocess: DeploymentHandle[Any],
+        postprocess: DeploymentHandle[Any],
+    ) -> None:
+        keys = keys_from_environment()
+        refuse_exposure((await serve_details())["http_options"].get("host", HTTPOptions().host), keys, settings)
+        graph = Graph(
+            Catalogue(specs), remote_method(preprocess, "call"), remote_method(postprocess, "reply", stream=True)
+        )
+        state = State(graph, settings, await _open_store(settings.store), listed(SEALING_KEYS))
+        application = serve.get_replica_context().app_name
+        self._front = Front(application, settings, graph, state, keys, RayBoard(), serve_details)
+        await self._front.overview.refresh(patience_s=30)
+        tracing.provider()
+        tune_process()
+        self._app = make_app(self._front)
+        self._front.start()
+        self._is_up = True
+
+    def __serve_build_asgi_app__(self) -> Starlette:
+        return self._app
+
+    async def reconfigure(self, limits: dict[str, Any] | None) -> None:
+        self._front.set_limits(limits or {})
+
+    async def drain(self) -> None:
+        await self._front.gate.drain()
+        await self.__del__()
+
+    async def __del__(self) -> None:
+        if self._is_up:
+            self._is_up = False
+            await self._front.close()

@@ -1,0 +1,35 @@
+"""The routes for operators."""
+
+import asyncio
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
+
+from deployments.contracts.errors import Unavailable
+from serve_app import inspector
+from serve_app.http.replies import Json
+from serve_app.ingress import openapi
+from serve_app.ingress.services import Front
+
+
+def operation_routes(front: Front) -> list[BaseRoute]:
+    async def health(_: Request) -> Response:
+        if not await front.overview.is_ready():
+            raise Unavailable("The server is starting.")
+        return Json({"status": "ok"})
+
+    async def metrics(_: Request) -> Response:
+        return Response(await front.totals.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def describe(http: Request) -> Response:
+        return Json(
+            await asyncio.to_thread(openapi.description) | {"servers": [{"url": http.scope.get("root_path") or "/"}]}
+        )
+
+    async def inspect(_: Request) -> Response:
+        page, policy = inspector.page()
+        return Response(page, media_type="text/html", headers={"content-security-policy": policy})
+
+    return [Route("/health", health), Route("/metrics", metrics), Route("/openapi.json", describe), Route("/", inspect)]

@@ -1,0 +1,1 @@
+"""Ingress's request log, and the sum of every replica's metrics."""

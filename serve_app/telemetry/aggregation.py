@@ -1,0 +1,117 @@
+"""The whole graph's metrics, added up from the replicas' reports."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import msgspec
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+
+from deployments.contracts.errors import Unavailable
+from deployments.runtime.kv_store import Board
+from deployments.telemetry import metrics
+from deployments.telemetry.reports import Family, Report, Reporter, reports_of
+from serve_app.discovery.status import Overview
+
+LIVE_S = 20
+"""A report that is older still counts in the counters, but not in the gauges."""
+GONE_S = 3600
+_RETIRE_EVERY_S = 600
+_RETIRED = "~"
+
+
+def _current(found: dict[str, bytes]) -> tuple[int, dict[str, Report]]:
+    """The number of the latest sum of retired replicas, and the reports that count: that sum, and all outside it."""
+    reports = {key: msgspec.json.decode(value, type=Report) for key, value in found.items()}
+    sums = {int(key.rpartition(_RETIRED)[2]): key for key in reports if f"/{_RETIRED}" in key}
+    number = max(sums, default=0)
+    replaced = {*reports[sums.pop(number)].includes, *sums.values()} if sums else set()
+    return number, {key: report for key, report in reports.items() if key not in replaced}
+
+
+def _added(reports: dict[str, Report], live_since: float) -> list[Family]:
+    about: dict[str, Family] = {}
+    sums: dict[str, dict[tuple[str, tuple[tuple[str, str], ...]], float]] = {}
+    for key, report in reports.items():
+        for family in report.families:
+            if family.type == "gauge" and report.at < live_since:
+                continue
+            # A share or a setting of one engine cannot be added to another's.
+            is_own = family.type == "gauge" and (family.name.startswith("vllm:") or family.name.endswith("_ratio"))
+            extra = {"replica": key.rpartition("/")[2]} if is_own else {}
+            about[family.name], total = family, sums.setdefault(family.name, {})
+            for name, labels, value in family.samples:
+                series = name, tuple((labels | extra).items())
+                total[series] = total.get(series, 0) + value
+    return [
+        Family(name, about[name].type, about[name].meaning, [(n, dict(labels), v) for (n, labels), v in total.items()])
+        for name, total in sums.items()
+    ]
+
+
+class _Fixed(Collector):
+    def __init__(self, families: list[Family], more: list[Metric]) -> None:
+        self._metrics = {m.name: Metric(m.name, m.documentation, m.type) for m in metrics.REGISTRY.collect()}
+        for family in families:
+            metric = self._metrics[family.name] = Metric(family.name, family.meaning, family.type)
+            for sample in family.samples:
+                metric.add_sample(*sample)
+        self._more = more
+
+    def collect(self) -> Iterable[Metric]:
+        return [*self._metrics.values(), *self._more]
+
+
+class Totals:
+    def __init__(self, board: Board, overview: Overview, reporter: Reporter) -> None:
+        self._board = board
+        self._overview = overview
+        self._reporter = reporter
+
+    async def text(self) -> bytes:
+        """Even this replica's own share is read from the board, so that the next scrape cannot show less."""
+        await asyncio.gather(self._reporter.report(), self._overview.refresh())
+        found = [await self._board.read(reports_of(application)) for application in self._overview.applications()]
+        states = list(self._states())
+
+        def write() -> bytes:
+            reports = {key: report for each in found for key, report in _current(each)[1].items()}
+            return generate_latest(_Fixed(_added(reports, time.time() - LIVE_S), states))
+
+        return await asyncio.to_thread(write)
+
+    async def keep_small(self) -> None:
+        while True:
+            await asyncio.sleep(_RETIRE_EVERY_S)
+            with suppress(Unavailable):
+                for application in self._overview.applications():
+                    await self.retire(reports_of(application))
+
+    async def retire(self, prefix: str) -> None:
+        """Fold the reports of replicas that are long gone into one. Of two that try at once, one succeeds."""
+        found = await self._board.read(prefix)
+        number, reports = _current(found)
+        gone = {key: report for key, report in reports.items() if report.at < time.time() - GONE_S}
+        if len(gone) > 1:
+            replaced = [key for key in found if key in gone or key not in reports]
+            total = msgspec.json.encode(Report(0, _added(gone, float("inf")), replaced))
+            if await self._board.put(f"{prefix}{_RETIRED}{number + 1}", total, overwrite=False):
+                for key in replaced:
+                    await self._board.delete(key)
+
+    def _states(self) -> Iterator[Metric]:
+        replicas = GaugeMetricFamily("baton_replicas", "Running and wanted replicas.", labels=["deployment", "state"])
+        for name, running, wanted in self._overview.replicas():
+            replicas.add_metric([name, "running"], running)
+            replicas.add_metric([name, "wanted"], wanted)
+        states = GaugeMetricFamily(
+            "baton_model_state", "1 for the state that a model is in.", labels=["model", "state"]
+        )
+        for model, current in self._overview.states().items():
+            for state in ("ready", "starting", "asleep", "failed"):
+                states.add_metric([model, state], state == current)
+        yield from (replicas, states)

@@ -1,0 +1,144 @@
+"""Too many requests, too large ones, slow clients, and input that would run for ever."""
+
+import asyncio
+import subprocess
+import sys
+import weakref
+
+import pytest
+from pydantic import ValidationError
+
+from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.prompt import Prompt
+from deployments.contracts.request import Shape, Tool
+from deployments.generate.grammar import probe as trial
+from deployments.generate.grammar.builder import build_grammar
+from deployments.preprocess.template import Template
+from deployments.preprocess.time_limit import TimeLimits
+from serve_app.api.chat.reader import ChatBody
+from serve_app.http import active_requests as gate
+from serve_app.http import body
+from tests.support.local import LocalGraph, until
+from tests.support.models import load
+from tests.support.scripted import scripted_model, scripted_settings
+
+
+@pytest.mark.parametrize(("own", "shared"), [({"max_waiting": 2}, {}), ({}, {"max_requests": 3})])
+async def test_past_a_bound_a_request_is_refused_before_its_stream(own, shared):
+    graph, running = LocalGraph(load(**scripted_settings(step_ms=5, max_num_seqs=1), **own), **shared), []
+    for count in (1, 2, 3):
+        running.append(asyncio.create_task(graph.chat("x", max_tokens=60)))
+        await until(lambda count=count: graph.engine.running() == count and graph.generator._steps)
+    for path, status in (("/v1/chat/completions", 503), ("/v1/messages", 529)):
+        asked = {"messages": [{"role": "user", "content": "x"}], "max_tokens": 1, "stream": True}
+        response = await graph.http.post(path, json=asked)
+        assert (response.status_code, response.headers["retry-after"], "overloaded" in response.text) == (
+            status,
+            "1",
+            True,
+        )
+    await asyncio.gather(*running)
+    await graph.chat()
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "words"),
+    [
+        ({"tools": [{"function": {"name": "f"}}] * 2049}, 400, "2048"),
+        ({"tools": [{"function": {"name": "f", "parameters": {"title": "a" * 2**20}}}]}, 400, "1 MiB"),
+        ({"unread": [[]] * 1_000_001}, 413, "1,000,000"),
+    ],
+)
+async def test_a_limit_is_named(fields, status, words):
+    assert words in (await LocalGraph(scripted_model()).chat(status=status, **fields))["error"]["message"]
+
+
+async def test_a_request_does_not_overload_the_engine_by_itself():
+    await LocalGraph(load(**scripted_settings(), max_waiting=2)).chat(n=9, stop="never")
+
+
+def test_only_the_first_wrong_item_is_reported():
+    with pytest.raises(ValidationError) as raised:
+        ChatBody.model_validate({"messages": [0] * 99, "logit_bias": dict.fromkeys("abc")})
+    assert raised.value.error_count() <= 3
+
+
+async def test_bodies_are_bounded_in_time_and_together(monkeypatch):
+    monkeypatch.setattr(body, "BODY_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(body, "MAX_ARRIVING_BYTES", 2**20)
+    graph = LocalGraph(scripted_model())
+
+    async def drip():
+        yield b" " * 700_000
+        while True:
+            await asyncio.sleep(0.01)
+            yield b" "
+
+    replies = await asyncio.gather(*(graph.http.post("/tokenize", content=drip()) for _ in range(2)))
+    assert (sorted(reply.status_code for reply in replies), body._Arriving.size) == ([408, 503], 0)
+    declared = await graph.http.post("/tokenize", content=drip(), headers={"content-length": str(2**40)})
+    assert declared.status_code == 413
+
+
+async def test_a_client_that_stops_reading_is_dropped(monkeypatch):
+    monkeypatch.setattr(gate, "BLOCKED_S", 0.05)
+
+    async def receive():
+        return {"type": "http.request", "body": b'{"prompt": "x", "stream": true}'}
+
+    async with LocalGraph(scripted_model(step_ms=5)) as graph:
+        scope = {"type": "http", "method": "POST", "path": "/v1/chat/completions", "headers": []}
+        blocked = asyncio.create_task(graph.app(scope, receive, lambda _: asyncio.Event().wait()))
+        assert (await graph.chat("x", max_tokens=60, stream=True))[-1]["choices"][0]["finish_reason"] == "length"
+        await until(lambda: blocked.cancelled() and not graph.engine.running(), 5)
+
+
+def test_a_template_that_would_run_for_ever_is_cut_off():
+    limits, template = TimeLimits(), Template("{% for a in x %}" * 3 + "{% endfor %}" * 3 + "done", {})
+    with pytest.raises(TimeoutError):
+        limits.run(0.1, lambda: template.render({"x": range(10**5)}))
+    assert limits.run(10, lambda: template.render({"x": [1]})) == "done"
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_time_limit_that_ends_inside_a_finalizer_still_holds():
+    def spin():
+        while True:
+            pass
+
+    def work():
+        weakref.finalize(set(), spin)
+        spin()
+
+    with pytest.raises(TimeoutError):
+        TimeLimits().run(0.1, work)
+
+
+def test_time_limits_leave_a_debugger_working():
+    script = """
+import contextlib, sys, time
+from deployments.preprocess.time_limit import TimeLimits
+sys.settrace(lambda *_: None)
+limits = TimeLimits()
+limits.run(5, int)
+with contextlib.suppress(TimeoutError):
+    limits.run(0.1, lambda: time.sleep(0.6))
+print(limits.run(5, lambda: "done"))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"done\n"
+
+
+def test_a_schema_that_would_compile_for_ever_is_cut_off(monkeypatch):
+    monkeypatch.setattr(trial, "TIMEOUT_S", 1)
+
+    def grammar(count):
+        properties = {f"p{number}": {"type": "string"} for number in range(count)}
+        schema = {"type": "object", "properties": properties, "minProperties": count // 3, "maxProperties": count // 2}
+        return build_grammar(
+            load(), Prompt(model="m", sequences=[], tools=[Tool("f", "", schema, True)], shape=Shape())
+        )
+
+    with pytest.raises(InvalidRequest, match="too long"):
+        grammar(3000)
+    monkeypatch.undo()
+    assert "p5" in grammar(6)
