@@ -36,7 +36,7 @@ AGENTS = Workload(
 CACHED_TOKENS = 320_000
 """Of all replicas together. The conversations end at about 275,000."""
 LEAST_SHARE = 0.95
-MOST_LOAD = 1.3
+MAX_LOAD = 1.3
 
 
 @contextmanager
@@ -80,11 +80,11 @@ def main() -> int:
                 served = Counter(line["replica"] for line in server.requests()[before:])
                 loads.append(max(served.values()) / (AGENTS.requests / REPLICAS))
         ratios = [share / other for share, other in zip(shares, alone, strict=True)]
-        is_met &= statistics.median(ratios) >= LEAST_SHARE and statistics.median(loads) <= MOST_LOAD
+        is_met &= statistics.median(ratios) >= LEAST_SHARE and statistics.median(loads) <= MAX_LOAD
         print(
             f"{REPLICAS} replicas, {callers} of Postprocess: cached share {spread(shares, 3)}, "
             f"ratio {spread(ratios, 3)}, target at least {LEAST_SHARE}; "
-            f"busiest replica {spread(loads, 2)} × the mean, target at most {MOST_LOAD}",
+            f"busiest replica {spread(loads, 2)} × the mean, target at most {MAX_LOAD}",
             flush=True,
         )
     return int(not is_met)

@@ -28,7 +28,7 @@ class Size:
     """Of the workloads' users and of the long history."""
 
 
-def _shape(layers: int, heads: int, head_dim: int, intermediate: int) -> dict[str, int]:
+def _constraints(layers: int, heads: int, head_dim: int, intermediate: int) -> dict[str, int]:
     return {
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
@@ -42,7 +42,7 @@ def _shape(layers: int, heads: int, head_dim: int, intermediate: int) -> dict[st
 
 SIZES = {
     "8b": Size(
-        _shape(32, 32, 128, 14336),
+        _constraints(32, 32, 128, 14336),
         _ENGINE_ARGS
         | {
             "max_num_seqs": 512,
@@ -52,7 +52,7 @@ SIZES = {
         },
         divisor=1,
     ),
-    "tiny": Size(_shape(1, 4, 32, 256), _ENGINE_ARGS | {"enforce_eager": True, "dtype": "float32"}, divisor=16),
+    "tiny": Size(_constraints(1, 4, 32, 256), _ENGINE_ARGS | {"enforce_eager": True, "dtype": "float32"}, divisor=16),
 }
 
 

@@ -16,7 +16,7 @@ class Ask(Struct):
     """A call of a method of the model's `Preprocessor`."""
 
     model: str
-    guest: ModelSpec | None
+    external: ModelSpec | None
     trace: dict[str, str]
     method: Method
     arguments: tuple[Any, ...]

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from deployments.contracts.request import Decoding, Output, Sampling, Shape, Tool
+from deployments.contracts.request import Constraints, Decoding, Output, Sampling, Tool
 
 Start = Literal["raw", "content", "either", "reasoning"]
 """Where the reply begins: in text that is not parsed, in the answer, where the model may open reasoning, or in it."""
@@ -24,7 +24,7 @@ class Sequence(Struct, kw_only=True):
 class Affinity(Struct, array_like=True):
     """What leads a prompt to the Generate replica that has its prefix cached. See `routing/marks.py`."""
 
-    marks: list[int] = field(default_factory=list)
+    block_hashes: list[int] = field(default_factory=list)
     """Of the first sequence."""
     hint: int | None = None
     """The mark of the client's name for the conversation."""
@@ -37,7 +37,7 @@ class Prompt(Struct, kw_only=True):
     sampling: Sampling = field(default_factory=Sampling)
     decoding: Decoding = field(default_factory=Decoding)
     output: Output = field(default_factory=Output)
-    shape: Shape = field(default_factory=Shape)
+    constraints: Constraints = field(default_factory=Constraints)
     tools: list[Tool] = field(default_factory=list)
     """All that the prompt declares, without their descriptions."""
     start: Start = "raw"

@@ -44,7 +44,7 @@ class Format(Struct):
     name: str | None = None
 
 
-class Shape(Struct, kw_only=True):
+class Constraints(Struct, kw_only=True):
     """What the reply must look like."""
 
     tool_choice: Literal["auto", "none", "required", "named"] = "auto"
@@ -73,7 +73,7 @@ class Conversation(Struct, kw_only=True):
     """How the prompt ends: with the assistant's header, inside the last message, or after it."""
     reasoning_effort: str | None = None
     format: Format | None = None
-    """For the families whose prompts state it. `Shape` has the one that is enforced."""
+    """For the families whose prompts state it. `Constraints` has the one that is enforced."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
@@ -134,7 +134,7 @@ class Request(Struct, kw_only=True):
     """The fields of `Sampling` that the client set."""
     decoding: Decoding = field(default_factory=Decoding)
     output: Output = field(default_factory=Output)
-    shape: Shape = field(default_factory=Shape)
+    constraints: Constraints = field(default_factory=Constraints)
     add_special_tokens: bool = False
     truncation: Truncation | None = None
     cache_key: str | None = None

@@ -12,7 +12,7 @@ from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import GenerateItem
 from deployments.generate.engines import start_engine
 from deployments.generate.generator import Generator
-from deployments.generate.grammar.probe import trial
+from deployments.generate.grammar.probe import probe
 from deployments.model.loading import load_model
 from deployments.routing.choosers import RecentPrefixes
 from deployments.runtime.process import tune_process
@@ -28,7 +28,7 @@ class Generate:
         model = load_model(spec)
         self._name = spec.name
         if spec.engine != "replay":
-            trial.start()
+            probe.start()
         self._engine = start_engine(model)
         try:
             await self._engine.prepare()

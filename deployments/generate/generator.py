@@ -129,10 +129,10 @@ class Generator:
         return Grammars(self._model)
 
     def _needs_grammar(self, prompt: Prompt) -> bool:
-        spec, shape = self._model.spec, prompt.shape
-        is_limited = shape.reasoning_budget is not None and prompt.start in ("either", "reasoning")
-        is_shaped = shape.format is not None or is_limited or (spec.constrain_tools and bool(prompt.tools))
-        return is_shaped and spec.engine != "replay"
+        spec, constraints = self._model.spec, prompt.constraints
+        is_limited = constraints.reasoning_budget is not None and prompt.start in ("either", "reasoning")
+        is_constrained = constraints.format is not None or is_limited or (spec.constrain_tools and bool(prompt.tools))
+        return is_constrained and spec.engine != "replay"
 
 
 def _job(prompt: Prompt, sequence: Sequence, stop_ids: frozenset[int], grammar: str | None, adapter: str | None) -> Job:

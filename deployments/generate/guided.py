@@ -14,13 +14,13 @@ from msgspec import structs
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.steps import Step
-from deployments.generate.engines.base import MOST_LISTED_IDS, Engine, Job
+from deployments.generate.engines.base import MAX_LISTED_IDS, Engine, Job
 
 if TYPE_CHECKING:
     from deployments.generate.grammar.matcher import Matcher
 
 _BANNED = -100.0
-_MOST_BANS = 16
+_MAX_BANS = 16
 
 
 def _after(job: Job, token_ids: list[int]) -> Job:
@@ -34,10 +34,10 @@ def _one_token(job: Job, fitting: list[int], misfits: list[int]) -> Job:
         fitting = sorted(set(fitting) & set(decoding.allowed_token_ids))
     if len(job.sequence.generated_ids) < decoding.min_tokens and set(fitting) <= job.stop_token_ids:
         decoding = structs.replace(decoding, min_tokens=0)  # The grammar wins, as it does inside vLLM.
-    if not fitting or len(misfits) > _MOST_BANS + 1:
+    if not fitting or len(misfits) > _MAX_BANS + 1:
         raise InvalidRequest("The grammar and the sampling settings leave no token to draw.")
-    if len(fitting) <= MOST_LISTED_IDS or len(misfits) > _MOST_BANS:
-        decoding = structs.replace(decoding, allowed_token_ids=fitting[:MOST_LISTED_IDS])
+    if len(fitting) <= MAX_LISTED_IDS or len(misfits) > _MAX_BANS:
+        decoding = structs.replace(decoding, allowed_token_ids=fitting[:MAX_LISTED_IDS])
     else:
         decoding = structs.replace(decoding, logit_bias=decoding.logit_bias | dict.fromkeys(misfits, _BANNED))
     limit = len(job.sequence.generated_ids) + 1

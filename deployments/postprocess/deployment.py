@@ -13,7 +13,7 @@ from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Tool
 from deployments.contracts.steps import GenerateItem
-from deployments.model.cache import Shelf
+from deployments.model.cache import ModelCache
 from deployments.model.loading import load_model
 from deployments.postprocess.call_check import check_call
 from deployments.postprocess.parser.parts import Call
@@ -33,7 +33,7 @@ class Postprocess:
     async def __init__(  # type: ignore[misc]
         self, specs: list[ModelSpec], generators: dict[str, DeploymentHandle[Any]]
     ) -> None:
-        self._shelf = Shelf(specs, load_model)
+        self._models = ModelCache(specs, load_model)
         self._generators = Generators(generators)
         self._receiver: Receiver[GenerateItem] = Receiver(GenerateItem)
         self._sender: Sender[PostprocessItem] = Sender()
@@ -43,14 +43,14 @@ class Postprocess:
         tune_process()
         self._reporter = replica_reporter()
 
-    async def reply(self, address: Address, prompt: Prompt, guest: ModelSpec | None) -> AsyncIterator[bytes]:
+    async def reply(self, address: Address, prompt: Prompt, external: ModelSpec | None) -> AsyncIterator[bytes]:
         async def work(send: Callable[[PostprocessItem], None]) -> None:
             with tracing.span("Postprocess", prompt.trace) as prompt.trace:
-                model = await self._shelf.get(prompt.model, guest)
+                model = await self._models.get(prompt.model, external)
                 reply = Reply(model, prompt, self._receiver, send)
                 await reply.run(self._generators.of(model.spec))
             if reply.calls:
-                self._checker.submit(self._count, prompt.model, reply.calls, prompt.shape.callable(prompt.tools))
+                self._checker.submit(self._count, prompt.model, reply.calls, prompt.constraints.callable(prompt.tools))
 
         async for frame in self._sender.stream(address, work):
             yield frame

@@ -16,7 +16,7 @@ from deployments.postprocess.choice import Choice
 from deployments.postprocess.parser.parts import Call
 from deployments.telemetry import metrics
 from deployments.transport.relay import Address, Frames, Receiver
-from deployments.transport.resumable import Continued
+from deployments.transport.resumable import ResumableCall
 
 
 def _one_by_one(step: Step, scores: list[Score]) -> Iterator[Step]:
@@ -38,8 +38,8 @@ class Reply:
         self._choices = {sequence.choice: Choice(model, prompt, sequence) for sequence in prompt.sequences}
         self.calls: list[Call] = []
         """The tool calls of the finished choices."""
-        self._patience_s = model.spec.resume_timeout_s
-        self._calls: dict[int, Continued[GenerateItem]] = {}
+        self._timeout_s = model.spec.resume_timeout_s
+        self._calls: dict[int, ResumableCall[GenerateItem]] = {}
         self._work_ns = dict.fromkeys(self._choices, 0)
         self._unaccepted = 0
         self._early: list[Step] = []
@@ -54,7 +54,7 @@ class Reply:
         try:
             for group in groups:
                 choices = [sequence.choice for sequence in group]
-                call = Continued(self._receiver, generate, partial(self._rest, choices), self, self._patience_s)
+                call = ResumableCall(self._receiver, generate, partial(self._rest, choices), self, self._timeout_s)
                 self._calls |= dict.fromkeys(choices, call)
             if error := await self._done:
                 raise error

@@ -10,7 +10,7 @@ from typing import Any
 
 from deployments.contracts.asks import SMALL_BYTES, Ask, AskAlone
 from deployments.contracts.errors import BatonError, InvalidRequest
-from deployments.model.cache import Shelf
+from deployments.model.cache import ModelCache
 from deployments.preprocess.preprocessor import Preprocessor
 from deployments.preprocess.time_limit import TimeLimits
 from deployments.telemetry import tracing
@@ -21,8 +21,8 @@ _INLINE_LIMIT_S = 0.25
 
 
 class Answerer:
-    def __init__(self, shelf: Shelf[Preprocessor], limits: TimeLimits) -> None:
-        self._shelf = shelf
+    def __init__(self, models: ModelCache[Preprocessor], limits: TimeLimits) -> None:
+        self._models = models
         self._limits = limits
 
     async def answer(self, asks: list[bytes]) -> list[Any]:
@@ -33,7 +33,7 @@ class Answerer:
         try:
             ask: Ask = pickle.loads(pickled)
             with tracing.span("Preprocess", ask.trace):
-                work = partial(getattr(await self._shelf.get(ask.model, ask.guest), ask.method), *ask.arguments)
+                work = partial(getattr(await self._models.get(ask.model, ask.external), ask.method), *ask.arguments)
                 return await self._run(work, len(pickled), is_alone)
         except BatonError as error:
             return error

@@ -3,7 +3,7 @@
 from typing import Any
 
 from deployments.contracts.model import ModelSpec
-from deployments.model.cache import Shelf
+from deployments.model.cache import ModelCache
 from deployments.model.loading import load_model
 from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
@@ -14,7 +14,7 @@ from deployments.telemetry import tracing
 
 class Preprocess:
     async def __init__(self, specs: list[ModelSpec]) -> None:  # type: ignore[misc]
-        self._answerer = Answerer(Shelf(specs, lambda spec: Preprocessor(load_model(spec))), TimeLimits())
+        self._answerer = Answerer(ModelCache(specs, lambda spec: Preprocessor(load_model(spec))), TimeLimits())
         tracing.provider()
         tune_process()
 

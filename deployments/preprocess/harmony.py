@@ -28,7 +28,7 @@ _EFFORTS = {
 }
 
 
-_MOST_BYTES = 16 * 2**20
+_MAX_BYTES = 16 * 2**20
 _ENTRY_BYTES = 400
 
 
@@ -128,7 +128,7 @@ class HarmonyRenderer:
         self._tokenizer = tokenizer
         self._bodies = CachedEncoder(tokenizer)
         # The library takes as long over a header as over a page of text, and an agent's history has hundreds.
-        rendered: LRUCache[bytes, array[int]] = LRUCache(_MOST_BYTES, lambda ids: 4 * len(ids) + _ENTRY_BYTES)
+        rendered: LRUCache[bytes, array[int]] = LRUCache(_MAX_BYTES, lambda ids: 4 * len(ids) + _ENTRY_BYTES)
         lock, encoding = threading.Lock(), tokenizer.encoding
         self._head = cached(rendered, lambda head: _digest(head.to_json()), lock)(
             lambda head: array("i", encoding.render_conversation(head))

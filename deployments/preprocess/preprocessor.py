@@ -14,7 +14,7 @@ from deployments.preprocess.chat import ChatRenderer
 from deployments.preprocess.history import next_call_index
 from deployments.preprocess.schemas import check_schemas
 from deployments.preprocess.turns import newest_that_fit
-from deployments.routing.block_hashes import prefix_marks, text_mark
+from deployments.routing.block_hashes import hash_blocks, hash_text
 
 
 class _Renderer(Protocol):
@@ -35,8 +35,8 @@ def _renderer(model: Model) -> _Renderer:
 
 def _affinity(request: Request, token_ids: list[int]) -> Affinity:
     # An engine shares no prefix between adapters or salts.
-    seed = text_mark(request.model, request.decoding.cache_salt)
-    return Affinity(prefix_marks(token_ids, seed), text_mark(request.cache_key) if request.cache_key else None)
+    seed = hash_text(request.model, request.decoding.cache_salt)
+    return Affinity(hash_blocks(token_ids, seed), hash_text(request.cache_key) if request.cache_key else None)
 
 
 class Preprocessor:
@@ -53,7 +53,7 @@ class Preprocessor:
         sequences: list[Sequence] = []
         first = request.inputs[0]
         conversation = first if isinstance(first, Conversation) else Conversation(messages=[])
-        check_schemas(request.shape, conversation.tools)
+        check_schemas(request.constraints, conversation.tools)
         start: Start = "raw"
         for item in request.inputs:
             token_ids, start = self._encode(item, request.add_special_tokens)
@@ -75,7 +75,7 @@ class Preprocessor:
             sampling=sampling,
             decoding=decoding,
             output=request.output,
-            shape=request.shape,
+            constraints=request.constraints,
             tools=[replace(tool, description="") for tool in conversation.tools],
             start=start,
             past_calls=next_call_index(conversation.messages),

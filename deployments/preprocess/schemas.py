@@ -7,7 +7,7 @@ from typing import Any
 from jsonschema import Draft7Validator, SchemaError, validators
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Shape, Tool
+from deployments.contracts.request import Constraints, Tool
 
 
 @lru_cache(maxsize=256)  # An agent sends the same schemas with every turn.
@@ -29,9 +29,9 @@ def _check(schema: Any, param: str) -> None:
         raise InvalidRequest(f"`{param}` is not a valid JSON schema: {fault}.", param)
 
 
-def check_schemas(shape: Shape, tools: list[Tool]) -> None:
-    if shape.format is not None and shape.format.kind == "json_schema":
-        _check(shape.format.value, shape.format.param)
+def check_schemas(constraints: Constraints, tools: list[Tool]) -> None:
+    if constraints.format is not None and constraints.format.kind == "json_schema":
+        _check(constraints.format.value, constraints.format.param)
     for index, tool in enumerate(tools):
         if tool.strict:
             _check(tool.parameters, tool.param or f"tools[{index}]")

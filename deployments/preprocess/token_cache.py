@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from deployments.model.tokenizer import Tokenizer
 from deployments.preprocess.words import any_of
 
-MOST_BYTES = 128 * 2**20
+MAX_BYTES = 128 * 2**20
 _ENTRY_BYTES = 200
 _SHORTEST = 2000
 """Below this many characters, one call of the tokenizer is faster than several look-ups."""
@@ -27,7 +27,7 @@ def _borders(tokenizer: Tokenizer) -> Iterable[str]:
 class CachedEncoder:
     """Gives the same ids as its tokenizer. The pieces that were used longest ago go first."""
 
-    def __init__(self, tokenizer: Tokenizer, most_bytes: int = MOST_BYTES) -> None:
+    def __init__(self, tokenizer: Tokenizer, most_bytes: int = MAX_BYTES) -> None:
         self._tokenizer = tokenizer
         self._border = re.compile(any_of(_borders(tokenizer)))
         self._pieces: OrderedDict[tuple[str, bool], array[int]] = OrderedDict()

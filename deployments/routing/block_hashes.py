@@ -7,23 +7,23 @@ BLOCK = 32
 """Tokens between two marks. A turn of a conversation is seldom shorter."""
 
 
-def text_mark(*texts: str | None) -> int:
+def hash_text(*texts: str | None) -> int:
     return crc32("\0".join(text or "" for text in texts).encode())
 
 
-def prefix_marks(token_ids: list[int], seed: int) -> list[int]:
+def hash_blocks(token_ids: list[int], seed: int) -> list[int]:
     """One for each whole block. It holds the block's place too, so a chance match needs two prefixes of one length."""
     data = memoryview(array("i", token_ids))
-    marks = []
+    block_hashes = []
     for place in range(1, len(data) // BLOCK + 1):
         seed = crc32(data[(place - 1) * BLOCK : place * BLOCK], seed)
-        marks.append(place << 32 | seed)
-    return marks
+        block_hashes.append(place << 32 | seed)
+    return block_hashes
 
 
-def sparse(marks: list[int]) -> list[int]:
+def sparse(block_hashes: list[int]) -> list[int]:
     """The marks worth remembering: the last, which the next turn will repeat, and ever fewer before it.
 
     A prompt that departs from this one some way before its end is then matched to within as much again.
     """
-    return [marks[-(1 << step)] for step in reversed(range(len(marks).bit_length()))]
+    return [block_hashes[-(1 << step)] for step in reversed(range(len(block_hashes).bit_length()))]

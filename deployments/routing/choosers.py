@@ -13,11 +13,11 @@ from deployments.routing.block_hashes import sparse
 Queues = Mapping[str, int]
 """Of the replicas that can take a call, by their ids. It is never empty."""
 
-MOST_MARKS = 100_000
+MAX_HASHES = 100_000
 """About 30 MB, and the latest 10,000 prompts or more."""
 _STARTS_KEPT = 0.99
 _COMMON_HITS = 3
-_MOST_PUBLISHED = 2048
+_MAX_PUBLISHED = 2048
 
 
 def shortest(queues: Queues) -> str:
@@ -44,8 +44,8 @@ class _Prefix:
     """How many prompts had this as their longest known prefix."""
 
 
-def _kept_marks(affinity: Affinity) -> list[int]:
-    return sparse(affinity.marks) + ([] if affinity.hint is None else [affinity.hint])
+def _kept_hashes(affinity: Affinity) -> list[int]:
+    return sparse(affinity.block_hashes) + ([] if affinity.hint is None else [affinity.hint])
 
 
 class PrefixChooser:
@@ -63,7 +63,7 @@ class PrefixChooser:
         """How many marks each living replica has published."""
 
     def choose(self, queues: Queues, affinity: Affinity) -> str:
-        longest = next(filter(None, map(self._prefixes.get, reversed(affinity.marks))), None) or _Prefix()
+        longest = next(filter(None, map(self._prefixes.get, reversed(affinity.block_hashes))), None) or _Prefix()
         longest.hits += 1
         allowed = _not_overloaded(queues)
         holders = [replica for replica in longest.holders if replica in allowed]
@@ -77,7 +77,7 @@ class PrefixChooser:
                 self._starts[holders[-1]] += _COMMON_HITS - 1
             hinted = self._prefixes.get(affinity.hint) if affinity.hint is not None else None
             chosen = self._start(queues, allowed, hinted.holders[-1:] if hinted else (), holders)
-        self._remember(chosen, _kept_marks(affinity))
+        self._remember(chosen, _kept_hashes(affinity))
         return chosen
 
     def hear(self, published: Mapping[str, Mapping[str, Any]]) -> None:
@@ -85,7 +85,7 @@ class PrefixChooser:
         before, self._heard = self._heard, {replica: stats.get("count", 0) for replica, stats in published.items()}
         for replica, count in self._heard.items():
             if (new := count - before.get(replica, 0)) > 0:
-                self._remember(replica, published[replica]["marks"][-new:])
+                self._remember(replica, published[replica]["block_hashes"][-new:])
         for replica in self._starts.keys() - published.keys():
             del self._starts[replica]
 
@@ -102,14 +102,14 @@ class PrefixChooser:
         starts[chosen] += 1
         return chosen
 
-    def _remember(self, replica: str, marks: Iterable[int]) -> None:
-        for mark in marks:
-            prefix = self._prefixes.pop(mark, None) or _Prefix()
+    def _remember(self, replica: str, block_hashes: Iterable[int]) -> None:
+        for block_hash in block_hashes:
+            prefix = self._prefixes.pop(block_hash, None) or _Prefix()
             if prefix.holders[-1:] != (replica,):
                 others = (holder for holder in prefix.holders if holder != replica and holder in self._heard)
                 prefix.holders = (*others, replica)
-            self._prefixes[mark] = prefix
-        while len(self._prefixes) > MOST_MARKS:
+            self._prefixes[block_hash] = prefix
+        while len(self._prefixes) > MAX_HASHES:
             self._prefixes.popitem(last=False)
 
 
@@ -117,12 +117,12 @@ class PrefixChooser:
 class RecentPrefixes:
     """A Generate replica's latest prompts, for the callers that did not send them."""
 
-    _marks: deque[int] = field(default_factory=lambda: deque(maxlen=_MOST_PUBLISHED))
+    _block_hashes: deque[int] = field(default_factory=lambda: deque(maxlen=_MAX_PUBLISHED))
     _count: int = 0
 
     def add(self, affinity: Affinity) -> None:
-        self._marks += (marks := _kept_marks(affinity))
-        self._count += len(marks)
+        self._block_hashes += (block_hashes := _kept_hashes(affinity))
+        self._count += len(block_hashes)
 
     def published(self) -> dict[str, Any]:
-        return {"count": self._count, "marks": list(self._marks)}
+        return {"count": self._count, "block_hashes": list(self._block_hashes)}

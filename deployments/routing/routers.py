@@ -15,7 +15,7 @@ from deployments.routing.choosers import PrefixChooser, Queues, by_key, shortest
 
 _ANSWER_S = 3
 """A replica that has not accepted a call after this long is asked whether it lives."""
-_PATIENCE = 3
+_PROBE_BACKOFF = 3
 """How often Serve doubles the 0.1 s that it waits for a queue's length."""
 
 
@@ -86,7 +86,7 @@ class ShortestQueue(FIFOMixin, RequestRouter):
             await asyncio.shield(self._asking)
 
     async def _ask(self, replicas: list[RunningReplica]) -> None:
-        for replica, length in await self._probe_queue_lens(replicas, _PATIENCE):
+        for replica, length in await self._probe_queue_lens(replicas, _PROBE_BACKOFF):
             if length is None:
                 self._silent.add(replica.replica_id)
                 self.replica_queue_len_cache.invalidate_key(replica.replica_id)

@@ -15,7 +15,7 @@ def folder(*parts: str) -> str:
     return "".join(f"{quote(part, safe='')}/" for part in parts)
 
 
-class Board(Protocol):
+class KeyValueStore(Protocol):
     """Every failure is an `Unavailable`."""
 
     async def put(self, key: str, value: bytes, overwrite: bool = True) -> bool:
@@ -33,7 +33,7 @@ async def _bounded(call: Awaitable[Any]) -> Any:
         raise Unavailable("Ray's head does not answer.") from None
 
 
-class RayBoard:
+class RayKeyValueStore:
     def __init__(self) -> None:
         from ray.experimental.internal_kv import internal_kv_get_gcs_client
 

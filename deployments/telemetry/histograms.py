@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 
-class Tally:
+class Buckets:
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
@@ -27,13 +27,13 @@ class LoopHistogram(Collector):
     def __init__(self, name: str, meaning: str, bounds: tuple[float, ...], labels: tuple[str, ...]) -> None:
         self._name, self._meaning, self._labels = name, meaning, labels
         self._bounds = [*map(floatToGoString, bounds), "+Inf"]
-        self._tallies: defaultdict[tuple[str, ...], Tally] = defaultdict(lambda: Tally(bounds))
+        self._buckets: defaultdict[tuple[str, ...], Buckets] = defaultdict(lambda: Buckets(bounds))
 
-    def labels(self, *values: str) -> Tally:
-        return self._tallies[values]
+    def labels(self, *values: str) -> Buckets:
+        return self._buckets[values]
 
     def collect(self) -> Iterator[HistogramMetricFamily]:
         family = HistogramMetricFamily(self._name, self._meaning, labels=self._labels)
-        for values, tally in self._tallies.items():
-            family.add_metric(values, list(zip(self._bounds, accumulate(tally.counts), strict=True)), tally.total)
+        for values, buckets in self._buckets.items():
+            family.add_metric(values, list(zip(self._bounds, accumulate(buckets.counts), strict=True)), buckets.total)
         yield family

@@ -12,7 +12,7 @@ import msgspec
 import prometheus_client
 
 from deployments.contracts.errors import Unavailable
-from deployments.runtime.kv_store import Board, RayBoard, folder
+from deployments.runtime.kv_store import KeyValueStore, RayKeyValueStore, folder
 from deployments.telemetry import metrics
 
 logger = logging.getLogger("ray.serve")
@@ -20,7 +20,7 @@ logger = logging.getLogger("ray.serve")
 REPORT_S = 3.0
 
 
-class Family(msgspec.Struct, array_like=True):
+class MetricFamily(msgspec.Struct, array_like=True):
     name: str
     type: str
     meaning: str
@@ -29,7 +29,7 @@ class Family(msgspec.Struct, array_like=True):
 
 class Report(msgspec.Struct):
     at: float
-    families: list[Family]
+    families: list[MetricFamily]
     includes: list[str] = msgspec.field(default_factory=list)
     """In the sum of replicas that are long gone: the keys of the reports that it replaces."""
 
@@ -38,19 +38,19 @@ def reports_of(application: str) -> str:
     return folder("metrics", application)
 
 
-def _families() -> list[Family]:
+def _families() -> list[MetricFamily]:
     vllm = [family for family in prometheus_client.REGISTRY.collect() if family.name.startswith("vllm:")]
     return [
-        Family(f.name, f.type, f.documentation, [s[:3] for s in f.samples if not s.name.endswith("_created")])
+        MetricFamily(f.name, f.type, f.documentation, [s[:3] for s in f.samples if not s.name.endswith("_created")])
         for f in [*metrics.REGISTRY.collect(), *vllm]
         if f.samples
     ]
 
 
 class Reporter:
-    def __init__(self, board: Board, application: str, refresh: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, kv_store: KeyValueStore, application: str, refresh: Callable[[], None] = lambda: None) -> None:
         """`refresh` sets the gauges that are not kept up to date."""
-        self._board = board
+        self._kv_store = kv_store
         self._key = reports_of(application) + uuid.uuid4().hex[:12]
         self._refresh = refresh
         self._in_order = asyncio.Lock()
@@ -64,7 +64,7 @@ class Reporter:
             self._refresh()
             metrics.TASKS.set(len(asyncio.all_tasks()))
             families = [family for family in _families() if not is_last or family.type != "gauge"]
-            await self._board.put(self._key, msgspec.json.encode(Report(time.time(), families)))
+            await self._kv_store.put(self._key, msgspec.json.encode(Report(time.time(), families)))
 
     async def close(self) -> None:
         task, self._task = self._task, None
@@ -87,6 +87,6 @@ class Reporter:
 def replica_reporter(refresh: Callable[[], None] = lambda: None) -> Reporter:
     from ray import serve
 
-    reporter = Reporter(RayBoard(), serve.get_replica_context().app_name, refresh)
+    reporter = Reporter(RayKeyValueStore(), serve.get_replica_context().app_name, refresh)
     reporter.start()
     return reporter

@@ -24,7 +24,7 @@ FIRST_WAIT_S = 0.05
 LONGEST_WAIT_S = 1.0
 
 
-class Continued(Generic[Item]):
+class ResumableCall(Generic[Item]):
     """The sink sees one call: one acceptance, each token once, and one end."""
 
     def __init__(
@@ -33,14 +33,14 @@ class Continued(Generic[Item]):
         call: Callable[[Address, Prompt], Frames],
         rest: Callable[[], Prompt],
         sink: Sink[Item],
-        patience_s: float,
+        timeout_s: float,
     ) -> None:
         """`rest` gives the choices that have not ended, each with its tokens so far."""
         self._receiver = receiver
         self._call = call
         self._rest = rest
         self._sink = sink
-        self._patience_s = patience_s
+        self._timeout_s = timeout_s
         self._was_accepted = False
         self._is_accepted = False
         self._fruitless = 0.0
@@ -82,9 +82,9 @@ class Continued(Generic[Item]):
             loop = asyncio.get_running_loop()
             if self._was_accepted and not self._deadline:  # Until then, the wait is for Ingress to bound.
                 late = Abandoned(
-                    f"The reply's replica was lost, and no other took it over within {self._patience_s:g} s."
+                    f"The reply's replica was lost, and no other took it over within {self._timeout_s:g} s."
                 )
-                self._deadline = loop.call_later(self._patience_s, self._finish, late)
+                self._deadline = loop.call_later(self._timeout_s, self._finish, late)
             self._retry = loop.call_later(self._wait_s * random.uniform(0.5, 1.5), self._open)
             self._wait_s = min(2 * self._wait_s, LONGEST_WAIT_S)
 

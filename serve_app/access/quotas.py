@@ -10,23 +10,23 @@ from contextlib import suppress
 import msgspec
 
 from deployments.contracts.errors import Unavailable
-from deployments.runtime.kv_store import Board, folder
+from deployments.runtime.kv_store import KeyValueStore, folder
 from serve_app.errors import RateLimited
 
 RENEW_S = 3
 _LIVE_S = 15
 """After this long, what a silent replica held is free again."""
-_PATIENCE_S = 0.5
+_TIMEOUT_S = 0.5
 
 
 class Quotas:
     """Only a key that has a limit costs a visit to the board. Without the board, each replica counts for itself."""
 
-    def __init__(self, board: Board, application: str) -> None:
+    def __init__(self, kv_store: KeyValueStore, application: str) -> None:
         self.limits: dict[str, int] = {}
         self.max_requests = 1
         self._total = 0
-        self._board = board
+        self._kv_store = kv_store
         self._prefix = folder("quotas", application)
         self._key = self._prefix + uuid.uuid4().hex[:12]
         self._held: Counter[str] = Counter()
@@ -77,16 +77,16 @@ class Quotas:
     async def _publish(self) -> None:
         async with self._publishing:
             if held := +self._held:
-                await self._board.put(self._key, msgspec.json.encode([time.time(), held]))
+                await self._kv_store.put(self._key, msgspec.json.encode([time.time(), held]))
             else:
-                await self._board.delete(self._key)
+                await self._kv_store.delete(self._key)
 
     async def _elsewhere(self, name: str) -> int:
         """Each replica writes before it reads, so of two that race for the last place at least one sees the other."""
         with suppress(Unavailable, TimeoutError):
-            async with asyncio.timeout(_PATIENCE_S):
+            async with asyncio.timeout(_TIMEOUT_S):
                 await self._publish()
-                found = await self._board.read(self._prefix)
+                found = await self._kv_store.read(self._prefix)
             others = [msgspec.json.decode(value) for key, value in found.items() if key != self._key]
             return sum(held.get(name, 0) for at, held in others if at > time.time() - _LIVE_S)
         return 0

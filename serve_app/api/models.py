@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute, Route
 from deployments.contracts.model import ModelSpec
 from deployments.families import FAMILIES
 from serve_app.discovery.catalogue import Catalogue
-from serve_app.discovery.status import Overview
+from serve_app.discovery.status import ClusterStatus
 from serve_app.http.replies import Json
 
 _CODEX_INSTRUCTIONS = """\
@@ -57,16 +57,16 @@ def _catalogue_entry(name: str, spec: ModelSpec, priority: int) -> dict[str, Any
 
 
 class ModelRoutes:
-    def __init__(self, catalogue: Catalogue, overview: Overview) -> None:
+    def __init__(self, catalogue: Catalogue, cluster: ClusterStatus) -> None:
         self._catalogue = catalogue
-        self._overview = overview
+        self._cluster = cluster
         self._started = datetime.now(UTC).replace(microsecond=0)
 
     def routes(self) -> list[BaseRoute]:
         return [Route("/v1/models", self.list_all), Route("/v1/models/{name:path}", self.retrieve)]
 
     async def list_all(self, http: Request) -> Response:
-        await self._overview.refresh()
+        await self._cluster.refresh()
         names = self._catalogue.names
         cards = [self._card(name, spec) for name, spec in names.items()]
         page = {"object": "list", "data": cards, "has_more": False}
@@ -77,7 +77,7 @@ class ModelRoutes:
 
     async def retrieve(self, http: Request) -> Response:
         name = http.path_params["name"]
-        await self._overview.refresh()
+        await self._cluster.refresh()
         spec = self._catalogue.find(name)
         return Json(self._card(name or spec.name, spec))
 
@@ -88,7 +88,7 @@ class ModelRoutes:
             "created": int(self._started.timestamp()),
             "owned_by": "baton",
             "max_model_len": spec.max_model_len,
-            "state": self._overview.states()[spec.name],
+            "state": self._cluster.states()[spec.name],
             "parent": base if (base := self._catalogue.bases[spec.name].name) != spec.name else None,
             "type": "model",
             "display_name": name,

@@ -39,7 +39,7 @@ class Case(Lenient):
             model="",
             sequences=[],
             output=request.output,
-            shape=request.shape,
+            constraints=request.constraints,
             tools=conversation.tools,
             start="reasoning" if self.starts_in_reasoning else "either",
             past_calls=next_call_index(conversation.messages),

@@ -14,19 +14,19 @@ logger = logging.getLogger("ray.serve")
 class Catalogue:
     def __init__(self, own: list[ModelSpec]) -> None:
         self._own = own
-        self._guests: list[ModelSpec] | None = None
-        self.set_guests([])
+        self._externals: list[ModelSpec] | None = None
+        self.set_externals([])
 
-    def set_guests(self, guests: list[ModelSpec]) -> None:
+    def set_externals(self, externals: list[ModelSpec]) -> None:
         """The models that are applications of their own. A name stays with the first that has it."""
-        if guests == self._guests:
+        if externals == self._externals:
             return
-        self._guests = guests
+        self._externals = externals
         self.models: dict[str, ModelSpec] = {}
         """By their own names. An adapter is a copy of its model under another."""
         self.bases: dict[str, ModelSpec] = {}
         """The model that serves each of those."""
-        for spec in self._own + guests:
+        for spec in self._own + externals:
             for name in (spec.name, *spec.adapters):
                 if self.bases.setdefault(name, spec) is spec:
                     self.models[name] = spec if name == spec.name else replace(spec, name=name, aliases=())
@@ -54,7 +54,7 @@ class Catalogue:
                 return spec
         raise ModelNotFound(f"The model {name[:200]!r} does not exist. This server has {served}.", "model")
 
-    def guest(self, name: str) -> ModelSpec | None:
+    def external(self, name: str) -> ModelSpec | None:
         """What the shared stages must be told with a call for this model."""
         if (base := self.bases.get(name)) is None:
             raise ModelNotFound(f"The model {name!r} is no longer served.", "model")

@@ -49,7 +49,7 @@ def _state(deployment: Details | None) -> State:
     return "asleep" if deployment and not deployment["target_num_replicas"] else "starting"
 
 
-class Overview:
+class ClusterStatus:
     """While the controller is away, the last answer stands."""
 
     def __init__(
@@ -64,11 +64,11 @@ class Overview:
         self._asked_at = -FRESH_S
         self._is_ready = False
 
-    async def refresh(self, patience_s: float = 1) -> None:
+    async def refresh(self, timeout_s: float = 1) -> None:
         if (self._asking is None or self._asking.done()) and time.monotonic() - self._asked_at >= FRESH_S:
             self._asking = asyncio.create_task(self._update(), context=contextvars.Context())
         if self._asking:
-            await asyncio.wait([self._asking], timeout=patience_s)
+            await asyncio.wait([self._asking], timeout=timeout_s)
 
     async def discover(self) -> None:
         while self._patterns:
@@ -114,12 +114,12 @@ class Overview:
                 # While Serve builds a changed application, or if it cannot, it lists none of the old deployments.
                 application["deployments"] = application["deployments"] or self._deployments(name)
             self.details = details
-            self._catalogue.set_guests(list(self._guests()))
+            self._catalogue.set_externals(list(self._externals()))
         except Exception as error:
             logger.warning("Serve's controller did not give the graph's state: %r", error)
         self._asked_at = time.monotonic()
 
-    def _guests(self) -> Iterator[ModelSpec]:
+    def _externals(self) -> Iterator[ModelSpec]:
         for name, application in sorted(self.details["applications"].items()):
             if application["status"] == "DELETING" or not any(fnmatchcase(name, p) for p in self._patterns):
                 continue

@@ -12,7 +12,7 @@ BLOCKED_S = 60.0
 """A client is dropped if one write to it takes between this and twice as long."""
 
 
-class Gate:
+class ActiveRequests:
     def __init__(self) -> None:
         self._is_closed = False
         self._running: set[Writes] = set()

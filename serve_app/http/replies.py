@@ -13,7 +13,7 @@ from deployments.contracts.errors import BatonError
 from deployments.contracts.events import Batch
 from deployments.contracts.prompt import Prompt
 from serve_app.http.sending import body_sender, on_its_own
-from serve_app.pipeline.client import Graph, Reply
+from serve_app.pipeline.client import Pipeline, ReplyStream
 from serve_app.telemetry import request_log
 
 logger = logging.getLogger("ray.serve")
@@ -73,13 +73,13 @@ class Writer(Protocol):
         """The same reply, not streamed."""
 
 
-async def respond(graph: Graph, prompt: Prompt, writer: Writer, stream: bool) -> Response:
-    return StreamedReply(graph, prompt, writer) if stream else await _whole_reply(graph, prompt, writer)
+async def respond(pipeline: Pipeline, prompt: Prompt, writer: Writer, stream: bool) -> Response:
+    return StreamedReply(pipeline, prompt, writer) if stream else await _whole_reply(pipeline, prompt, writer)
 
 
-async def _whole_reply(graph: Graph, prompt: Prompt, writer: Writer) -> Response:
+async def _whole_reply(pipeline: Pipeline, prompt: Prompt, writer: Writer) -> Response:
     batches: list[Batch] = []
-    async with graph.reply(prompt) as reply:
+    async with pipeline.reply(prompt) as reply:
         while (more := await reply.take()) is not None:
             batches += more
 
@@ -96,8 +96,8 @@ class StreamedReply(Response):
     Serve cancels the task when the client disconnects, and that cancels the generation.
     """
 
-    def __init__(self, graph: Graph, prompt: Prompt, writer: Writer) -> None:
-        self._graph = graph
+    def __init__(self, pipeline: Pipeline, prompt: Prompt, writer: Writer) -> None:
+        self._pipeline = pipeline
         self._prompt = prompt
         self._writer = writer
         self._sent = False
@@ -105,7 +105,7 @@ class StreamedReply(Response):
         self._timer: asyncio.TimerHandle | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._graph.reply(self._prompt) as reply:
+        async with self._pipeline.reply(self._prompt) as reply:
             await send(stream_start())
             error = None
             try:
@@ -121,7 +121,7 @@ class StreamedReply(Response):
             request_log.note_error(error)
             await send({"type": "http.response.body", "body": self._writer.close(error)})
 
-    async def _stream(self, reply: Reply, send: Send) -> None:
+    async def _stream(self, reply: ReplyStream, send: Send) -> None:
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_S, self._tick, reply)
         data = self._writer.open()
         while True:
@@ -135,7 +135,7 @@ class StreamedReply(Response):
                 return
             data = self._writer.write(batches[0]) if len(batches) == 1 else b"".join(map(self._writer.write, batches))
 
-    def _tick(self, reply: Reply) -> None:
+    def _tick(self, reply: ReplyStream) -> None:
         if not self._sent:
             self._keep_alive_due = True
             reply.wake()

@@ -33,8 +33,8 @@ from serve_app.http.origins import check_origin
 from serve_app.http.replies import Json, Writer, respond
 from serve_app.http.sending import keep_servers_send
 from serve_app.ingress.operations import operation_routes
-from serve_app.ingress.services import Front
-from serve_app.pipeline.client import Graph
+from serve_app.ingress.services import Services
+from serve_app.pipeline.client import Pipeline
 from serve_app.settings.application import Settings
 from serve_app.telemetry.request_log import logged
 
@@ -42,8 +42,8 @@ Body = TypeVar("Body", ChatBody, CompletionsBody)
 
 
 class _Routes:
-    def __init__(self, graph: Graph, settings: Settings) -> None:
-        self._graph = graph
+    def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
+        self._pipeline = pipeline
         self._settings = settings
 
     async def chat(self, http: Request) -> Response:
@@ -60,16 +60,18 @@ class _Routes:
     ) -> Response:
         def read_all(data: dict[str, Any]) -> tuple[Body, neutral.Request]:
             body = read(data)
-            return body, body.request(self._graph.model(body.model).name)
+            return body, body.request(self._pipeline.model(body.model).name)
 
         body, request = await read_body(http, read_all)
-        prompt = await self._graph.prepare(with_session(request, http.headers))
-        return await respond(self._graph, prompt, make_writer(body, prompt, self._settings), body.stream)
+        prompt = await self._pipeline.prepare(with_session(request, http.headers))
+        return await respond(self._pipeline, prompt, make_writer(body, prompt, self._settings), body.stream)
 
     async def tokenize(self, http: Request) -> Response:
         body = await read_body(http, partial(read_tokenize, settings=self._settings))
-        model = self._graph.model(body.model)
-        result = await self._graph.tokenize(model.name, body.input(), body.add_special_tokens, body.return_token_strs)
+        model = self._pipeline.model(body.model)
+        result = await self._pipeline.tokenize(
+            model.name, body.input(), body.add_special_tokens, body.return_token_strs
+        )
         return Json(
             {
                 "count": len(result.token_ids),
@@ -81,11 +83,11 @@ class _Routes:
 
     async def detokenize(self, http: Request) -> Response:
         body = await read_body(http, partial(validated, DetokenizeBody))
-        model = self._graph.model(body.model).name
-        reply: dict[str, Any] = {"prompt": await self._graph.detokenize(model, body.tokens)}
+        model = self._pipeline.model(body.model).name
+        reply: dict[str, Any] = {"prompt": await self._pipeline.detokenize(model, body.tokens)}
         if body.return_pieces:
             reply["pieces"] = [
-                {"text": text, "control": mark} for text, mark in await self._graph.pieces(model, body.tokens)
+                {"text": text, "control": mark} for text, mark in await self._pipeline.pieces(model, body.tokens)
             ]
         return Json(reply)
 
@@ -103,27 +105,29 @@ class _App(Starlette):
         return keep_servers_send(super().build_middleware_stack())
 
 
-def make_app(front: Front) -> Starlette:
-    graph, settings, state = front.graph, front.settings, front.state
-    routes = _Routes(graph, settings)
+def make_app(services: Services) -> Starlette:
+    pipeline, settings, state = services.pipeline, services.settings, services.state
+    routes = _Routes(pipeline, settings)
     return _App(
         routes=[
             Route("/v1/chat/completions", routes.chat, methods=["POST"]),
             Route("/v1/completions", routes.completions, methods=["POST"]),
             Route("/tokenize", routes.tokenize, methods=["POST"]),
             Route("/detokenize", routes.detokenize, methods=["POST"]),
-            *operation_routes(front),
-            *ResponseRoutes(graph, settings, state, front.quotas).routes(),
-            *MessageRoutes(graph, settings, state.sealer).routes(),
-            *ModelRoutes(graph.catalogue, front.overview).routes(),
+            *operation_routes(services),
+            *ResponseRoutes(pipeline, settings, state, services.quotas).routes(),
+            *MessageRoutes(pipeline, settings, state.sealer).routes(),
+            *ModelRoutes(pipeline.catalogue, services.cluster).routes(),
             *ConversationRoutes(settings, state).routes(),
         ],
         middleware=[
             Middleware(logged, settings.log_token_ids),
-            Middleware(check_origin, settings.cors_origins, is_private=not front.keys and not settings.allow_keyless),
-            Middleware(require_key, front.keys),
-            Middleware(front.gate.middleware),
-            Middleware(admit, front.quotas),
+            Middleware(
+                check_origin, settings.cors_origins, is_private=not services.keys and not settings.allow_keyless
+            ),
+            Middleware(require_key, services.keys),
+            Middleware(services.active_requests.middleware),
+            Middleware(admit, services.quotas),
         ],
         exception_handlers=dict.fromkeys((BatonError, HTTPException, Exception), _on_error),
     )

@@ -11,7 +11,7 @@ from starlette.applications import Starlette
 
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import ModelSpec
-from deployments.runtime.kv_store import RayBoard
+from deployments.runtime.kv_store import RayKeyValueStore
 from deployments.runtime.process import tune_process
 from deployments.telemetry import tracing
 from deployments.transport.handles import remote_method
@@ -23,8 +23,8 @@ from serve_app.discovery.status import serve_details
 from serve_app.http.origins import refuse_exposure
 from serve_app.ingress.app import make_app
 from serve_app.ingress.placement import refuse_several_nodes
-from serve_app.ingress.services import Front
-from serve_app.pipeline.client import Graph
+from serve_app.ingress.services import Services
+from serve_app.pipeline.client import Pipeline
 from serve_app.settings.application import Settings
 from serve_app.settings.store import default_url, sqlite_file
 from serve_app.store.database import Database
@@ -61,30 +61,30 @@ class Ingress:
     ) -> None:
         keys = keys_from_environment()
         refuse_exposure((await serve_details())["http_options"].get("host", HTTPOptions().host), keys, settings)
-        graph = Graph(
+        pipeline = Pipeline(
             Catalogue(specs), remote_method(preprocess, "call"), remote_method(postprocess, "reply", stream=True)
         )
-        state = State(graph, settings, await _open_store(settings.store), listed(SEALING_KEYS))
+        state = State(pipeline, settings, await _open_store(settings.store), listed(SEALING_KEYS))
         application = serve.get_replica_context().app_name
-        self._front = Front(application, settings, graph, state, keys, RayBoard(), serve_details)
-        await self._front.overview.refresh(patience_s=30)
+        self._services = Services(application, settings, pipeline, state, keys, RayKeyValueStore(), serve_details)
+        await self._services.cluster.refresh(timeout_s=30)
         tracing.provider()
         tune_process()
-        self._app = make_app(self._front)
-        self._front.start()
+        self._app = make_app(self._services)
+        self._services.start()
         self._is_up = True
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return self._app
 
     async def reconfigure(self, limits: dict[str, Any] | None) -> None:
-        self._front.set_limits(limits or {})
+        self._services.set_limits(limits or {})
 
     async def drain(self) -> None:
-        await self._front.gate.drain()
+        await self._services.active_requests.drain()
         await self.__del__()
 
     async def __del__(self) -> None:
         if self._is_up:
             self._is_up = False
-            await self._front.close()
+            await self._services.close()

@@ -11,17 +11,17 @@ from deployments.contracts.errors import Unavailable
 from serve_app import inspector
 from serve_app.http.replies import Json
 from serve_app.ingress import openapi
-from serve_app.ingress.services import Front
+from serve_app.ingress.services import Services
 
 
-def operation_routes(front: Front) -> list[BaseRoute]:
+def operation_routes(services: Services) -> list[BaseRoute]:
     async def health(_: Request) -> Response:
-        if not await front.overview.is_ready():
+        if not await services.cluster.is_ready():
             raise Unavailable("The server is starting.")
         return Json({"status": "ok"})
 
     async def metrics(_: Request) -> Response:
-        return Response(await front.totals.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await services.aggregator.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def describe(http: Request) -> Response:
         return Json(

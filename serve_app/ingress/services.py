@@ -5,38 +5,38 @@ import contextvars
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from deployments.runtime.kv_store import Board
+from deployments.runtime.kv_store import KeyValueStore
 from deployments.telemetry.reports import Reporter
 from serve_app.access.keys import Keys
 from serve_app.access.quotas import Quotas
 from serve_app.api.responses.state import State
-from serve_app.discovery.status import Details, Overview
-from serve_app.http.active_requests import Gate
-from serve_app.pipeline.client import Graph
+from serve_app.discovery.status import ClusterStatus, Details
+from serve_app.http.active_requests import ActiveRequests
+from serve_app.pipeline.client import Pipeline
 from serve_app.settings.application import Limits, Settings, checked
-from serve_app.telemetry.aggregation import Totals
+from serve_app.telemetry.aggregation import MetricsAggregator
 
 
-class Front:
+class Services:
     def __init__(
         self,
         application: str,
         settings: Settings,
-        graph: Graph,
+        pipeline: Pipeline,
         state: State,
         keys: Keys,
-        board: Board,
+        kv_store: KeyValueStore,
         ask: Callable[[], Awaitable[Details]],
     ) -> None:
         self.settings = settings
-        self.graph = graph
+        self.pipeline = pipeline
         self.state = state
         self.keys = keys
-        self.gate = Gate()
-        self.overview = Overview(application, graph.catalogue, settings.model_applications, ask)
-        self.quotas = Quotas(board, application)
-        self._reporter = Reporter(board, application)
-        self.totals = Totals(board, self.overview, self._reporter)
+        self.active_requests = ActiveRequests()
+        self.cluster = ClusterStatus(application, pipeline.catalogue, settings.model_applications, ask)
+        self.quotas = Quotas(kv_store, application)
+        self._reporter = Reporter(kv_store, application)
+        self.aggregator = MetricsAggregator(kv_store, self.cluster, self._reporter)
         self._tasks: list[asyncio.Task[None]] = []
         self.set_limits({})
 
@@ -46,18 +46,18 @@ class Front:
         limits = checked(Limits, own | dict(changes), under=("user_config",))
         self.quotas.limits = limits.key_limits
         self.quotas.max_requests = limits.max_requests
-        self.graph.max_queued = max(limits.max_requests // 2, 1)
-        self.graph.start_timeout_s = limits.start_timeout_s
+        self.pipeline.max_queued = max(limits.max_requests // 2, 1)
+        self.pipeline.start_timeout_s = limits.start_timeout_s
 
     def start(self) -> None:
         self.state.start()
         self._reporter.start()
         loops = (
-            self.overview.discover(),
+            self.cluster.discover(),
             self.quotas.keep(),
-            self.totals.keep_small(),
+            self.aggregator.keep_small(),
             self.keys.follow_file(),
-            self.gate.drop_blocked(),
+            self.active_requests.drop_blocked(),
         )
         self._tasks = [asyncio.create_task(loop, context=contextvars.Context()) for loop in loops]
 

@@ -18,7 +18,7 @@ from deployments.contracts.request import Input, Request
 from deployments.contracts.steps import Accepted
 from deployments.telemetry import metrics
 from deployments.transport.relay import Address, Frames, Receiver
-from deployments.transport.resumable import Continued
+from deployments.transport.resumable import ResumableCall
 from serve_app.discovery.catalogue import Catalogue
 from serve_app.errors import Starting
 from serve_app.pipeline import preprocess as asking
@@ -32,7 +32,7 @@ MAX_BACKLOG = 100_000
 """How many tokens and log-probabilities may wait for a client. No back-pressure reaches the engine."""
 
 
-class Reply:
+class ReplyStream:
     """One request's batches of events, gathered until its writer takes them."""
 
     def __init__(self, prompt: Prompt, cancel: Callable[[], None]) -> None:
@@ -106,7 +106,7 @@ class Reply:
         return None
 
 
-class Graph:
+class Pipeline:
     def __init__(
         self,
         catalogue: Catalogue,
@@ -136,20 +136,20 @@ class Graph:
         return cast(list[tuple[str, bool]], await self._ask(model, "pieces", token_ids))
 
     @asynccontextmanager
-    async def reply(self, prompt: Prompt, is_patient: bool = False) -> AsyncIterator[Reply]:
+    async def reply(self, prompt: Prompt, waits_for_start: bool = False) -> AsyncIterator[ReplyStream]:
         """Entered once the engine has accepted the prompt. Leaving early cancels the generation."""
-        guest = self.catalogue.guest(prompt.model)
+        external = self.catalogue.external(prompt.model)
         request_log.enter("queue", prompt.model)
-        if self._queued[prompt.model] >= self.max_queued and not is_patient:
+        if self._queued[prompt.model] >= self.max_queued and not waits_for_start:
             raise Unavailable(f"The model is overloaded: {self.max_queued} requests wait for a replica.")
-        reply = Reply(replace(prompt, trace=request_log.trace()), lambda: call.cancel())
-        patience_s = self.catalogue.bases[prompt.model].resume_timeout_s
-        call: Continued[PostprocessItem] = Continued(
-            self._receiver, lambda address, sent: self._reply(address, sent, guest), reply.rest, reply, patience_s
+        reply = ReplyStream(replace(prompt, trace=request_log.trace()), lambda: call.cancel())
+        timeout_s = self.catalogue.bases[prompt.model].resume_timeout_s
+        call: ResumableCall[PostprocessItem] = ResumableCall(
+            self._receiver, lambda address, sent: self._reply(address, sent, external), reply.rest, reply, timeout_s
         )
         try:
             with metrics.QUEUED.labels(prompt.model).track_inprogress():
-                async with self._starting(prompt.model, is_patient):
+                async with self._starting(prompt.model, waits_for_start):
                     await reply.accepted()
             yield reply
         finally:
@@ -157,10 +157,10 @@ class Graph:
             request_log.enter("ingress")
 
     @asynccontextmanager
-    async def _starting(self, model: str, is_patient: bool) -> AsyncIterator[None]:
+    async def _starting(self, model: str, waits_for_start: bool) -> AsyncIterator[None]:
         self._queued[model] += 1
         try:
-            async with asyncio.timeout(None if is_patient else self.start_timeout_s):
+            async with asyncio.timeout(None if waits_for_start else self.start_timeout_s):
                 yield
         except TimeoutError:
             raise Starting(
@@ -170,7 +170,7 @@ class Graph:
             self._queued[model] -= 1
 
     async def _ask(self, model: str, method: Method, *arguments: Any) -> Any:
-        ask = Ask(model, self.catalogue.guest(model), request_log.trace(), method, arguments)
+        ask = Ask(model, self.catalogue.external(model), request_log.trace(), method, arguments)
         request_log.enter("preprocess", model)
         try:
             for timeout_s in PREPARE_TIMEOUTS_S:

@@ -12,11 +12,11 @@ from typing import Any
 
 from deployments.contracts.asks import SMALL_BYTES, Ask, AskAlone
 from deployments.contracts.request import Conversation, Request
-from deployments.routing.block_hashes import text_mark
+from deployments.routing.block_hashes import hash_text
 
 Call = Callable[[int | None, list[bytes]], Awaitable[list[Any]]]
 
-MOST_SHARING = 16
+MAX_SHARING = 16
 _KEY_CHARACTERS = 4000
 
 
@@ -28,7 +28,7 @@ def conversation_key(ask: Ask) -> int | None:
     if not isinstance(item, Conversation):
         return None
     first = next((message.content for message in item.messages if message.role != "system"), "")
-    return text_mark(hint, first[:_KEY_CHARACTERS], first[-_KEY_CHARACTERS:])
+    return hash_text(hint, first[:_KEY_CHARACTERS], first[-_KEY_CHARACTERS:])
 
 
 class _Shared:
@@ -52,7 +52,7 @@ class Asker:
     async def ask(self, ask: Ask) -> Any:
         pickled = pickle.dumps(ask, pickle.HIGHEST_PROTOCOL)
         # A model in an application of its own may have to be loaded first.
-        can_share = len(pickled) <= SMALL_BYTES and ask.guest is None
+        can_share = len(pickled) <= SMALL_BYTES and ask.external is None
         if can_share and not isinstance(answer := await self._share(pickled), AskAlone):
             return answer
         [answer] = await self._call(conversation_key(ask), [pickled])
@@ -60,7 +60,7 @@ class Asker:
 
     async def _share(self, pickled: bytes) -> Any:
         shared = self._gathering
-        if shared is None or shared.is_sent or not shared.waiting or len(shared.asks) == MOST_SHARING:
+        if shared is None or shared.is_sent or not shared.waiting or len(shared.asks) == MAX_SHARING:
             shared = self._gathering = _Shared(self._call)
         place = len(shared.asks)
         shared.asks.append(pickled)

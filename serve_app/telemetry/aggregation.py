@@ -12,10 +12,10 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from deployments.contracts.errors import Unavailable
-from deployments.runtime.kv_store import Board
+from deployments.runtime.kv_store import KeyValueStore
 from deployments.telemetry import metrics
-from deployments.telemetry.reports import Family, Report, Reporter, reports_of
-from serve_app.discovery.status import Overview
+from deployments.telemetry.reports import MetricFamily, Report, Reporter, reports_of
+from serve_app.discovery.status import ClusterStatus
 
 LIVE_S = 20
 """A report that is older still counts in the counters, but not in the gauges."""
@@ -33,8 +33,8 @@ def _current(found: dict[str, bytes]) -> tuple[int, dict[str, Report]]:
     return number, {key: report for key, report in reports.items() if key not in replaced}
 
 
-def _added(reports: dict[str, Report], live_since: float) -> list[Family]:
-    about: dict[str, Family] = {}
+def _added(reports: dict[str, Report], live_since: float) -> list[MetricFamily]:
+    about: dict[str, MetricFamily] = {}
     sums: dict[str, dict[tuple[str, tuple[tuple[str, str], ...]], float]] = {}
     for key, report in reports.items():
         for family in report.families:
@@ -48,13 +48,15 @@ def _added(reports: dict[str, Report], live_since: float) -> list[Family]:
                 series = name, tuple((labels | extra).items())
                 total[series] = total.get(series, 0) + value
     return [
-        Family(name, about[name].type, about[name].meaning, [(n, dict(labels), v) for (n, labels), v in total.items()])
+        MetricFamily(
+            name, about[name].type, about[name].meaning, [(n, dict(labels), v) for (n, labels), v in total.items()]
+        )
         for name, total in sums.items()
     ]
 
 
 class _Fixed(Collector):
-    def __init__(self, families: list[Family], more: list[Metric]) -> None:
+    def __init__(self, families: list[MetricFamily], more: list[Metric]) -> None:
         self._metrics = {m.name: Metric(m.name, m.documentation, m.type) for m in metrics.REGISTRY.collect()}
         for family in families:
             metric = self._metrics[family.name] = Metric(family.name, family.meaning, family.type)
@@ -66,16 +68,16 @@ class _Fixed(Collector):
         return [*self._metrics.values(), *self._more]
 
 
-class Totals:
-    def __init__(self, board: Board, overview: Overview, reporter: Reporter) -> None:
-        self._board = board
-        self._overview = overview
+class MetricsAggregator:
+    def __init__(self, kv_store: KeyValueStore, cluster: ClusterStatus, reporter: Reporter) -> None:
+        self._kv_store = kv_store
+        self._cluster = cluster
         self._reporter = reporter
 
     async def text(self) -> bytes:
         """Even this replica's own share is read from the board, so that the next scrape cannot show less."""
-        await asyncio.gather(self._reporter.report(), self._overview.refresh())
-        found = [await self._board.read(reports_of(application)) for application in self._overview.applications()]
+        await asyncio.gather(self._reporter.report(), self._cluster.refresh())
+        found = [await self._kv_store.read(reports_of(application)) for application in self._cluster.applications()]
         states = list(self._states())
 
         def write() -> bytes:
@@ -88,30 +90,30 @@ class Totals:
         while True:
             await asyncio.sleep(_RETIRE_EVERY_S)
             with suppress(Unavailable):
-                for application in self._overview.applications():
+                for application in self._cluster.applications():
                     await self.retire(reports_of(application))
 
     async def retire(self, prefix: str) -> None:
         """Fold the reports of replicas that are long gone into one. Of two that try at once, one succeeds."""
-        found = await self._board.read(prefix)
+        found = await self._kv_store.read(prefix)
         number, reports = _current(found)
         gone = {key: report for key, report in reports.items() if report.at < time.time() - GONE_S}
         if len(gone) > 1:
             replaced = [key for key in found if key in gone or key not in reports]
             total = msgspec.json.encode(Report(0, _added(gone, float("inf")), replaced))
-            if await self._board.put(f"{prefix}{_RETIRED}{number + 1}", total, overwrite=False):
+            if await self._kv_store.put(f"{prefix}{_RETIRED}{number + 1}", total, overwrite=False):
                 for key in replaced:
-                    await self._board.delete(key)
+                    await self._kv_store.delete(key)
 
     def _states(self) -> Iterator[Metric]:
         replicas = GaugeMetricFamily("baton_replicas", "Running and wanted replicas.", labels=["deployment", "state"])
-        for name, running, wanted in self._overview.replicas():
+        for name, running, wanted in self._cluster.replicas():
             replicas.add_metric([name, "running"], running)
             replicas.add_metric([name, "wanted"], wanted)
         states = GaugeMetricFamily(
             "baton_model_state", "1 for the state that a model is in.", labels=["model", "state"]
         )
-        for model, current in self._overview.states().items():
+        for model, current in self._cluster.states().items():
             for state in ("ready", "starting", "asleep", "failed"):
                 states.add_metric([model, state], state == current)
         yield from (replicas, states)

@@ -23,7 +23,7 @@ LIST_TIMEOUT_S = 20
 RELIST_S = 60
 """How long a built-in tool's listing is kept."""
 RETRY_S = 5
-_BUILT_IN_PATIENCE_S = 5
+_BUILT_IN_TIMEOUT_S = 5
 
 
 def is_under(url: str, prefix: str) -> bool:
@@ -102,7 +102,7 @@ class Directory:
         if label not in self._relisting and time.monotonic() >= self._due.get(label, 0):
             self._relisting[label] = asyncio.create_task(self._relist(label))
         if label in self._relisting and label not in self._listings:
-            await asyncio.wait([self._relisting[label]], timeout=_BUILT_IN_PATIENCE_S if is_first else 0.5)
+            await asyncio.wait([self._relisting[label]], timeout=_BUILT_IN_TIMEOUT_S if is_first else 0.5)
         return self._listings.get(label, [])
 
     async def close(self) -> None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.events import Batch, Ending, Event
-from deployments.contracts.request import Conversation, Message, Request, Shape
+from deployments.contracts.request import Constraints, Conversation, Message, Request
 from deployments.postprocess.parsed import gather
 from serve_app.tools.pages import Pages
 from serve_app.tools.records import Approved, Listing, LoopPlan, Result, Source
@@ -134,7 +134,7 @@ class ToolLoop:
             inputs=[replace(self._conversation, messages=messages, tools=tools)],
             max_tokens=self._tokens_left,
             decoding=replace(first.decoding, min_tokens=least),
-            shape=self._shape(),
+            constraints=self._constraints(),
         )
 
     def _find_targets(self) -> None:
@@ -153,25 +153,29 @@ class ToolLoop:
         ]
 
     def _callable(self) -> list[str]:
-        shape = self._plan.request.shape
-        if shape.tool_choice == "none":
+        constraints = self._plan.request.constraints
+        if constraints.tool_choice == "none":
             return []
-        if shape.allowed_tools is None or (self.rounds and shape.tool_choice == "named"):
+        if constraints.allowed_tools is None or (self.rounds and constraints.tool_choice == "named"):
             return [tool.name for tool in self._conversation.tools] + list(self._targets)
-        return shape.allowed_tools + self._picked()
+        return constraints.allowed_tools + self._picked()
 
-    def _shape(self) -> Shape:
+    def _constraints(self) -> Constraints:
         """A forced choice binds the first round only. Tools stay declared when used up, so the prompt stays cached."""
-        shape, names = self._plan.request.shape, self._callable()
+        constraints, names = self._plan.request.constraints, self._callable()
         if self.round.is_last:
             names = [name for name in names if name not in self._targets]
-        if not shape.must_call or self.rounds:
-            return replace(shape, tool_choice="none" if shape.tool_choice == "none" else "auto", allowed_tools=names)
+        if not constraints.must_call or self.rounds:
+            return replace(
+                constraints, tool_choice="none" if constraints.tool_choice == "none" else "auto", allowed_tools=names
+            )
         if not names and not self.unlisted and not self._plan.approved:
             raise InvalidRequest(
                 "`tool_choice` asks for a tool that its server did not list, or it is down.", "tool_choice"
             )
-        return replace(shape, tool_choice=shape.tool_choice if len(names) == 1 else "required", allowed_tools=names)
+        return replace(
+            constraints, tool_choice=constraints.tool_choice if len(names) == 1 else "required", allowed_tools=names
+        )
 
     def _take_call(self) -> bool:
         if self._calls_left == 0:

@@ -5,7 +5,7 @@ import pytest
 
 from deployments.contracts.errors import InvalidRequest, Unavailable
 from deployments.contracts.request import Decoding, Request, Sampling
-from serve_app.http import replies as responding
+from serve_app.http import replies as replies
 from tests.support.local import LocalGraph, until
 from tests.support.models import load
 
@@ -118,14 +118,14 @@ async def test_a_stop_string_frees_its_own_slot_while_another_choice_runs(script
 
 async def test_a_client_that_stops_reading_is_cancelled(graph, monkeypatch):
     monkeypatch.setattr("serve_app.pipeline.client.MAX_BACKLOG", 50)
-    async with graph.graph.reply(await graph.graph.prepare(Request(model="m", inputs=["other"]))) as reply:
+    async with graph.pipeline.reply(await graph.pipeline.prepare(Request(model="m", inputs=["other"]))) as reply:
         await until(lambda: not graph.engine.running())
         with pytest.raises(Unavailable, match="did not read"):
             await reply.take()
 
 
 async def test_a_silent_stream_gets_keep_alives(monkeypatch):
-    monkeypatch.setattr(responding, "KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr(replies, "KEEP_ALIVE_S", 0.01)
     _, second, *_ = await LocalGraph(load(engine_args={"step_ms": 200})).chat(stream=True, max_tokens=1)
     assert second["choices"] == [{"index": 0, "delta": {}, "logprobs": None, "finish_reason": None}]
 
@@ -142,7 +142,7 @@ async def test_a_failure_in_mid_stream_ends_with_an_error_event():
 
 async def test_the_engines_refusal_comes_before_the_stream(graph, monkeypatch):
     graph.engine.close()
-    graph.front.set_limits({"start_timeout_s": 0.1})
+    graph.services.set_limits({"start_timeout_s": 0.1})
     response = await graph.http.post("/v1/chat/completions", json={"prompt": "hello", "stream": True})
     assert (response.status_code, response.headers["retry-after"]) == (503, "10")
 

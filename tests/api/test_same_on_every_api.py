@@ -69,7 +69,7 @@ async def message(graph, request, stream):
 async def test_output_cases(models, case):
     model = models(case["family"])
     graph = LocalGraph(model)
-    prepare = graph.graph.prepare
+    prepare = graph.pipeline.prepare
 
     async def prepare_with_start(request):
         prompt = await prepare(request)
@@ -81,7 +81,7 @@ async def test_output_cases(models, case):
         for count, token in enumerate(token_ids, start=1):
             yield Step(0, [token], finish if count == len(token_ids) else None)
 
-    graph.graph.prepare, graph.engine._play = prepare_with_start, play
+    graph.pipeline.prepare, graph.engine._play = prepare_with_start, play
     texts = set()
     for ask in (chat, respond, message):
         for stream in (False, True):

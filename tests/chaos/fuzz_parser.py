@@ -6,7 +6,7 @@ import atheris
 
 with atheris.instrument_imports(include=["deployments"]):
     from deployments.contracts.prompt import Prompt
-    from deployments.contracts.request import Output, Shape, Tool
+    from deployments.contracts.request import Constraints, Output, Tool
     from deployments.families import FAMILIES
     from deployments.postprocess.parsed import gather
     from deployments.postprocess.parser import Parser
@@ -44,7 +44,7 @@ def one(data):
         sequences=[],
         tools=TOOLS if source.ConsumeIntInRange(0, 4) else [],
         start=source.PickValueInList(["either", "reasoning", "content"]),
-        shape=Shape(
+        constraints=Constraints(
             tool_choice=source.PickValueInList(["auto", "required", "none"]), parallel_calls=source.ConsumeBool()
         ),
         output=Output(stop=["STOP"] * source.ConsumeBool()),

@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from deployments.contracts.request import Message, Shape, Tool, ToolCall
+from deployments.contracts.request import Constraints, Message, Tool, ToolCall
 from deployments.preprocess.preprocessor import Preprocessor
 from serve_app.cli.round_trip import in_history, round_trip
 from tests.support.grammars import refusal
@@ -56,12 +56,12 @@ def test_a_turn_survives_render_parse_and_render(published):
 
 
 @pytest.mark.parametrize(
-    "shape",
-    [Shape(tool_choice="required"), Shape(tool_choice="named", allowed_tools=["plan-trip.v2"])],
+    "constraints",
+    [Constraints(tool_choice="required"), Constraints(tool_choice="named", allowed_tools=["plan-trip.v2"])],
     ids=["required", "named"],
 )
-def test_a_forced_call_may_be_written_as_the_template_writes_it(published, shape):
+def test_a_forced_call_may_be_written_as_the_template_writes_it(published, constraints):
     _, model = published
     trip = round_trip(model, replace(TURN, content="", tool_calls=CALLS[:1]), TOOLS)
-    assert refusal(model, replace(trip.prompt, shape=shape), trip.token_ids) is None
-    assert refusal(model, replace(trip.prompt, shape=Shape(tool_choice="none")), trip.token_ids) is not None
+    assert refusal(model, replace(trip.prompt, constraints=constraints), trip.token_ids) is None
+    assert refusal(model, replace(trip.prompt, constraints=Constraints(tool_choice="none")), trip.token_ids) is not None

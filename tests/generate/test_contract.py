@@ -9,7 +9,7 @@ import pytest_asyncio
 
 from deployments.contracts.errors import Unavailable
 from deployments.contracts.prompt import Prompt
-from deployments.contracts.request import Format, Shape
+from deployments.contracts.request import Constraints, Format
 from deployments.generate.grammar.builder import build_grammar
 from deployments.generate.grammar.matcher import Grammars
 from deployments.generate.guided import guided
@@ -77,7 +77,10 @@ async def test_a_reply_is_resumed_under_its_grammar_by_checking_each_token(sampl
         "required": ["sea", "wind"],
     }
     prompt = Prompt(
-        model="m", sequences=[], shape=Shape(format=Format("json_schema", schema, "format")), start="content"
+        model="m",
+        sequences=[],
+        constraints=Constraints(format=Format("json_schema", schema, "format")),
+        start="content",
     )
     grammar, grammars = build_grammar(load(), prompt), Grammars(load())
     whole = await tokens_of(sampler, job(max_tokens=80, stop=[END], grammar=grammar))
@@ -183,8 +186,8 @@ async def test_a_penalty_reduces_repetition(sampler, penalty):
     assert len(set(penalised)) > len(set(free))
 
 
-def grammar(start="content", **shape):
-    prompt = Prompt(model="m", sequences=[], shape=Shape(**shape), start=start)
+def grammar(start="content", **constraints):
+    prompt = Prompt(model="m", sequences=[], constraints=Constraints(**constraints), start=start)
     return build_grammar(load(family="qwen3"), prompt)
 
 

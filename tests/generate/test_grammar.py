@@ -208,7 +208,7 @@ def test_whatever_the_grammar_allows_parses_and_fits(family, tmp_path):
         jsonschema.validate(json.loads(random_reply(model, prepare(model, JSON | budget, start), seed).content), SCHEMA)
 
 
-@pytest.mark.parametrize(("most_bytes", "rounds_built"), [(cache.MOST_BYTES, 1), (100, 2)])
+@pytest.mark.parametrize(("most_bytes", "rounds_built"), [(cache.MAX_BYTES, 1), (100, 2)])
 async def test_a_grammar_is_built_once_for_all_turns_if_it_fits(qwen3, monkeypatch, most_bytes, rounds_built):
     built = []
     monkeypatch.setattr(cache, "build_grammar", lambda *given: built.append(given) or build_grammar(*given))

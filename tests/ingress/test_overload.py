@@ -10,13 +10,13 @@ from pydantic import ValidationError
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.prompt import Prompt
-from deployments.contracts.request import Shape, Tool
-from deployments.generate.grammar import probe as trial
+from deployments.contracts.request import Constraints, Tool
+from deployments.generate.grammar import probe as probe
 from deployments.generate.grammar.builder import build_grammar
 from deployments.preprocess.template import Template
 from deployments.preprocess.time_limit import TimeLimits
 from serve_app.api.chat.reader import ChatBody
-from serve_app.http import active_requests as gate
+from serve_app.http import active_requests as active_requests
 from serve_app.http import body
 from tests.support.local import LocalGraph, until
 from tests.support.models import load
@@ -81,7 +81,7 @@ async def test_bodies_are_bounded_in_time_and_together(monkeypatch):
 
 
 async def test_a_client_that_stops_reading_is_dropped(monkeypatch):
-    monkeypatch.setattr(gate, "BLOCKED_S", 0.05)
+    monkeypatch.setattr(active_requests, "BLOCKED_S", 0.05)
 
     async def receive():
         return {"type": "http.request", "body": b'{"prompt": "x", "stream": true}'}
@@ -129,13 +129,13 @@ print(limits.run(5, lambda: "done"))
 
 
 def test_a_schema_that_would_compile_for_ever_is_cut_off(monkeypatch):
-    monkeypatch.setattr(trial, "TIMEOUT_S", 1)
+    monkeypatch.setattr(probe, "TIMEOUT_S", 1)
 
     def grammar(count):
         properties = {f"p{number}": {"type": "string"} for number in range(count)}
         schema = {"type": "object", "properties": properties, "minProperties": count // 3, "maxProperties": count // 2}
         return build_grammar(
-            load(), Prompt(model="m", sequences=[], tools=[Tool("f", "", schema, True)], shape=Shape())
+            load(), Prompt(model="m", sequences=[], tools=[Tool("f", "", schema, True)], constraints=Constraints())
         )
 
     with pytest.raises(InvalidRequest, match="too long"):

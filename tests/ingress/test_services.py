@@ -12,14 +12,14 @@ from jsonschema import Draft202012Validator
 
 from deployments.contracts.errors import SettingsError, Unavailable
 from deployments.generate.scaling import engine_load
-from deployments.telemetry.reports import Family, Report, reports_of
+from deployments.telemetry.reports import MetricFamily, Report, reports_of
 from serve_app.access import keys
 from serve_app.build.resolve import resolve
 from serve_app.discovery.catalogue import Catalogue
-from serve_app.discovery.status import PUBLISHED, Overview
+from serve_app.discovery.status import PUBLISHED, ClusterStatus
 from serve_app.http.origins import refuse_exposure
 from serve_app.settings.application import ModelSettings, read_settings
-from tests.support.local import LocalGraph, MemoryBoard, until
+from tests.support.local import LocalGraph, MemoryKeyValueStore, until
 from tests.support.metrics import total
 from tests.support.models import smol_folder
 from tests.support.scripted import scripted_model
@@ -31,7 +31,12 @@ def keyed(graph, secret):
 
 
 async def test_a_keys_limit_holds_across_replicas_and_counts_background_runs(sqlite):
-    settings = {"keys": ["a=one", "b=two"], "board": MemoryBoard(), "key_limits": {"*": 2, "b": 9}, "store": sqlite}
+    settings = {
+        "keys": ["a=one", "b=two"],
+        "kv_store": MemoryKeyValueStore(),
+        "key_limits": {"*": 2, "b": 9},
+        "store": sqlite,
+    }
     async with (
         LocalGraph(scripted_model(step_ms=20), **settings) as one,
         LocalGraph(scripted_model(), **settings) as other,
@@ -53,7 +58,7 @@ async def test_without_the_board_each_replica_counts_for_itself():
         raise Unavailable("gone")
 
     graph = LocalGraph(
-        scripted_model(step_ms=20), key_limits={"*": 1}, board=SimpleNamespace(put=fail, read=fail, delete=fail)
+        scripted_model(step_ms=20), key_limits={"*": 1}, kv_store=SimpleNamespace(put=fail, read=fail, delete=fail)
     )
     statuses = await asyncio.gather(*(graph.http.post("/v1/completions", json={"prompt": "x"}) for _ in range(3)))
     assert sorted(response.status_code for response in statuses) == [200, 429, 429]
@@ -132,15 +137,15 @@ async def test_labels_hold_nothing_of_a_client_and_a_prompt_counts_once():
 
 
 async def test_old_reports_are_folded_and_no_counter_moves():
-    board = MemoryBoard()
-    graph, prefix = LocalGraph(scripted_model(), board=board), reports_of("baton")
+    kv_store = MemoryKeyValueStore()
+    graph, prefix = LocalGraph(scripted_model(), kv_store=kv_store), reports_of("baton")
 
     async def report(name, age_s):
         families = [
-            Family(f"vllm:{kind}", kind, "", [(f"vllm:{kind}{end}", {}, 1)])
+            MetricFamily(f"vllm:{kind}", kind, "", [(f"vllm:{kind}{end}", {}, 1)])
             for kind, end in (("counter", "_total"), ("gauge", ""))
         ]
-        await board.put(prefix + name, msgspec.json.encode(Report(time.time() - age_s, families)))
+        await kv_store.put(prefix + name, msgspec.json.encode(Report(time.time() - age_s, families)))
 
     async def seen():
         text = (await graph.http.get("/metrics")).text
@@ -150,10 +155,10 @@ async def test_old_reports_are_folded_and_no_counter_moves():
     for count in (4, 7):
         for name in "abc":
             await report(f"{name}{count}", 5000)
-        retiring = asyncio.gather(*(graph.front.totals.retire(prefix) for _ in range(2)))
+        retiring = asyncio.gather(*(graph.services.aggregator.retire(prefix) for _ in range(2)))
         assert [await seen() for _ in range(3)] == [(count, 1, 1)] * 3
         await retiring
-        assert (await seen(), len(board.notes)) == ((count, 1, 1), 3)
+        assert (await seen(), len(kv_store.notes)) == ((count, 1, 1), 3)
 
 
 @pytest.mark.parametrize(
@@ -187,10 +192,10 @@ async def test_a_model_stays_while_its_application_is_rebuilt_and_tells_when_it_
     async def ask():
         return {"applications": {"model-m": dict(zip(("status", "deployments"), answers.pop(0), strict=True))}}
 
-    overview = Overview("baton", Catalogue([]), ["model-*"], ask)
+    cluster = ClusterStatus("baton", Catalogue([]), ["model-*"], ask)
     for states in ({"m": "failed"}, {"m": "failed"}, {}):
-        await overview._update()
-        assert overview.states() == states
+        await cluster._update()
+        assert cluster.states() == states
 
 
 async def test_an_adapter_and_a_priority_reach_the_engine(tmp_path):

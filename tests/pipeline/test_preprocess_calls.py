@@ -9,9 +9,9 @@ import pytest
 from deployments.contracts.asks import SMALL_BYTES, Ask
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Conversation, Message
-from deployments.model.cache import Shelf
+from deployments.model.cache import ModelCache
 from deployments.preprocess.answering import Answerer
-from serve_app.pipeline.preprocess import MOST_SHARING, Asker
+from serve_app.pipeline.preprocess import MAX_SHARING, Asker
 from tests.support.local import TIME_LIMITS, until
 from tests.support.models import load
 
@@ -27,10 +27,10 @@ def shout(conversation):
 
 class Link:
     def __init__(self):
-        self.calls, self.cancelled, self.gate = [], 0, asyncio.Event()
-        self.gate.set()
+        self.calls, self.cancelled, self.active_requests = [], 0, asyncio.Event()
+        self.active_requests.set()
         self._name = (spec := load().spec).name
-        self._answerer = Answerer(Shelf([spec], lambda _: SimpleNamespace(tokenize=shout)), TIME_LIMITS)
+        self._answerer = Answerer(ModelCache([spec], lambda _: SimpleNamespace(tokenize=shout)), TIME_LIMITS)
         self._asker = Asker(self._call)
 
     def ask(self, text):
@@ -40,7 +40,7 @@ class Link:
     async def _call(self, key, asks):
         self.calls.append((key is not None, len(asks)))
         try:
-            await self.gate.wait()
+            await self.active_requests.wait()
         except asyncio.CancelledError:
             self.cancelled += 1
             raise
@@ -53,10 +53,10 @@ def link():
 
 
 async def test_small_asks_share_calls_and_each_gets_its_own_answer(link):
-    texts = [f"n{number}" for number in range(MOST_SHARING + 3)]
+    texts = [f"n{number}" for number in range(MAX_SHARING + 3)]
     refusal, *answers = await asyncio.gather(*map(link.ask, ["bad", *texts]))
     assert (type(refusal), answers) == (InvalidRequest, [text.upper() for text in texts])
-    assert link.calls == [(False, MOST_SHARING), (False, 4)]
+    assert link.calls == [(False, MAX_SHARING), (False, 4)]
 
 
 async def test_a_large_ask_goes_alone_and_by_its_key(link):
@@ -71,12 +71,12 @@ async def test_a_small_ask_that_proves_slow_is_made_again_alone(link):
 
 @pytest.mark.parametrize("leaving", [1, 2])
 async def test_a_shared_call_is_cancelled_only_with_its_last_ask(link, leaving):
-    link.gate.clear()
+    link.active_requests.clear()
     asks = [link.ask("a"), link.ask("b")]
     await until(lambda: link.calls)
     for ask in asks[:leaving]:
         ask.cancel()
     await asyncio.wait(asks[:leaving])
-    link.gate.set()
+    link.active_requests.set()
     assert await asyncio.gather(*asks[leaving:], link.ask("c")) == ["B", "C"][leaving - 1 :]
     assert link.cancelled == leaving - 1

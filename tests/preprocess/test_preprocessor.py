@@ -6,7 +6,7 @@ import pytest
 from deployments.contracts.asks import Ask
 from deployments.contracts.errors import ContextOverflow
 from deployments.contracts.request import Request, Sampling, Truncation
-from deployments.model.cache import Shelf
+from deployments.model.cache import ModelCache
 from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
 from deployments.preprocess.time_limit import TimeLimits
@@ -66,7 +66,7 @@ async def test_a_huge_prompt_is_prepared_off_the_loop(monkeypatch):
         return original(self, request)
 
     monkeypatch.setattr(Preprocessor, "prepare", held_back)
-    answerer = Answerer(Shelf([load().spec], lambda _: Preprocessor(load())), TimeLimits())
+    answerer = Answerer(ModelCache([load().spec], lambda _: Preprocessor(load())), TimeLimits())
     asker = Asker(lambda _, asks: answerer.answer(asks))
 
     def ask(text):

@@ -9,7 +9,7 @@ from deployments.contracts.errors import EngineDead
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, Step
 from deployments.postprocess.reply import Reply
-from deployments.routing.block_hashes import prefix_marks, text_mark
+from deployments.routing.block_hashes import hash_blocks, hash_text
 from serve_app.api.chat.reader import read_chat
 from serve_app.pipeline.preprocess import conversation_key
 from tests.support.local import LocalGraph, until
@@ -39,21 +39,21 @@ async def affinity(graph, path="/v1/chat/completions", headers=None, **fields):
 @pytest.mark.parametrize("header", ["X-Claude-Code-Session-Id", "x-session-id", "session-id", "session_id"])
 async def test_a_header_names_the_conversation(graph, path, header):
     assert (await affinity(graph, path)).hint is None
-    assert (await affinity(graph, path, {header: "one"})).hint == text_mark("one")
+    assert (await affinity(graph, path, {header: "one"})).hint == hash_text("one")
 
 
 @pytest.mark.parametrize("path", list(BODIES)[:3])
 async def test_the_key_in_the_body_goes_before_a_header(graph, path):
     for key, hint in [("två 🌊", "två 🌊"), (None, "one"), ("", "one")]:
-        assert (await affinity(graph, path, {"x-session-id": "one"}, prompt_cache_key=key)).hint == text_mark(hint)
+        assert (await affinity(graph, path, {"x-session-id": "one"}, prompt_cache_key=key)).hint == hash_text(hint)
 
 
 async def test_marks_follow_the_tokens_and_the_salt(graph):
-    marks = (await affinity(graph)).marks
+    block_hashes = (await affinity(graph)).block_hashes
     [sequence] = graph.prompts[-1].sequences
-    assert marks == prefix_marks(sequence.prompt_ids, text_mark(graph.model.spec.name, None)) != []
-    assert (await affinity(graph, "/v1/messages")).marks == marks
-    assert not set((await affinity(graph, cache_salt="mine")).marks) & set(marks)
+    assert block_hashes == hash_blocks(sequence.prompt_ids, hash_text(graph.model.spec.name, None)) != []
+    assert (await affinity(graph, "/v1/messages")).block_hashes == block_hashes
+    assert not set((await affinity(graph, cache_salt="mine")).block_hashes) & set(block_hashes)
 
 
 def test_the_turns_of_a_conversation_have_one_key_for_preprocess():

@@ -8,7 +8,7 @@ import pytest
 
 from deployments.contracts.prompt import Affinity
 from deployments.routing import choosers
-from deployments.routing.block_hashes import BLOCK, prefix_marks, sparse
+from deployments.routing.block_hashes import BLOCK, hash_blocks, sparse
 from deployments.routing.choosers import PrefixChooser, RecentPrefixes, by_key
 
 IDLE = dict.fromkeys("abcd", 0)
@@ -25,7 +25,7 @@ def history(user, turns, system=SYSTEM):
 
 
 def turn(user, turns, system=SYSTEM, **fields):
-    return Affinity(prefix_marks(history(user, turns, system), 0), **fields)
+    return Affinity(hash_blocks(history(user, turns, system), 0), **fields)
 
 
 def living(chooser, **recent):
@@ -35,12 +35,12 @@ def living(chooser, **recent):
 
 def test_marks_are_equal_exactly_as_far_as_the_tokens_are():
     tokens = list(range(10 * BLOCK + 5))
-    marks = prefix_marks(tokens, 0)
-    assert len(set(marks)) == 10
-    assert prefix_marks(tokens[: 4 * BLOCK], 0) == marks[:4]
+    block_hashes = hash_blocks(tokens, 0)
+    assert len(set(block_hashes)) == 10
+    assert hash_blocks(tokens[: 4 * BLOCK], 0) == block_hashes[:4]
     tokens[4 * BLOCK] = 7
-    assert [a == b for a, b in zip(prefix_marks(tokens, 0), marks, strict=True)] == [True] * 4 + [False] * 6
-    assert not set(prefix_marks(tokens, 1)) & set(marks)
+    assert [a == b for a, b in zip(hash_blocks(tokens, 0), block_hashes, strict=True)] == [True] * 4 + [False] * 6
+    assert not set(hash_blocks(tokens, 1)) & set(block_hashes)
 
 
 def test_few_marks_are_kept_and_most_near_the_end():
@@ -75,7 +75,7 @@ def test_a_history_whose_end_was_rewritten_stays():
     """As when a template drops the reasoning of the turns before."""
     chooser = living(PrefixChooser())
     home = chooser.choose(IDLE, turn(1, 20))
-    rewritten = Affinity(prefix_marks(history(1, 17) + [5] * 900, 0))
+    rewritten = Affinity(hash_blocks(history(1, 17) + [5] * 900, 0))
     assert chooser.choose(IDLE | {home: 5}, rewritten) == home
 
 
@@ -108,12 +108,12 @@ def test_a_retry_avoids_the_holder_unless_it_is_alone():
     assert chooser.choose({home: 0}, turn(1, 1, is_retry=True)) == home
 
 
-@pytest.mark.parametrize("marks", [[], [7]], ids=["no prefix", "a prefix that all hold"])
-def test_retries_do_not_keep_to_a_dead_engines_empty_queue(marks):
+@pytest.mark.parametrize("block_hashes", [[], [7]], ids=["no prefix", "a prefix that all hold"])
+def test_retries_do_not_keep_to_a_dead_engines_empty_queue(block_hashes):
     chooser = living(PrefixChooser())
     for replica in "ab":
-        chooser.choose({replica: 0}, Affinity(marks))
-    assert "b" in {chooser.choose({"a": 0, "b": 30}, Affinity(marks, is_retry=True)) for _ in range(10)}
+        chooser.choose({replica: 0}, Affinity(block_hashes))
+    assert "b" in {chooser.choose({"a": 0, "b": 30}, Affinity(block_hashes, is_retry=True)) for _ in range(10)}
 
 
 def test_a_holder_that_is_gone_is_not_chosen():
@@ -134,7 +134,7 @@ def test_a_caller_learns_what_other_callers_sent():
 
 
 def test_the_oldest_prefixes_are_forgotten(monkeypatch):
-    monkeypatch.setattr(choosers, "MOST_MARKS", 30)
+    monkeypatch.setattr(choosers, "MAX_HASHES", 30)
     chooser = living(PrefixChooser())
     for user in range(1, 41):
         chooser.choose({"a": 0}, turn(user, 1, []))

@@ -12,7 +12,7 @@ from openai import AsyncOpenAI
 from deployments.contracts.steps import GenerateItem
 from deployments.generate.engines import start_engine
 from deployments.generate.generator import Generator
-from deployments.model.cache import Shelf
+from deployments.model.cache import ModelCache
 from deployments.postprocess.reply import Reply
 from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
@@ -22,8 +22,8 @@ from serve_app.access.keys import Keys
 from serve_app.api.responses.state import State
 from serve_app.discovery.catalogue import Catalogue
 from serve_app.ingress.app import make_app
-from serve_app.ingress.services import Front
-from serve_app.pipeline.client import Graph
+from serve_app.ingress.services import Services
+from serve_app.pipeline.client import Pipeline
 from serve_app.settings.application import Settings
 from serve_app.store.database import Database
 
@@ -58,7 +58,7 @@ class Call:
         self._callee.cancel()
 
 
-class MemoryBoard:
+class MemoryKeyValueStore:
     def __init__(self):
         self.notes = {}
 
@@ -84,11 +84,11 @@ def crossed(value):
 class LocalGraph:
     """With a `store`, enter it. Several on one store are like Ingress replicas, each with an engine of its own."""
 
-    def __init__(self, model, *, store="off", keys=(), sealing_keys=(), board=None, engine=None, **settings):
+    def __init__(self, model, *, store="off", keys=(), sealing_keys=(), kv_store=None, engine=None, **settings):
         self.model = model
         self.engine = engine or start_engine(model)
         self.prompts = []
-        answerer = Answerer(Shelf([model.spec], lambda _: Preprocessor(model)), TIME_LIMITS)
+        answerer = Answerer(ModelCache([model.spec], lambda _: Preprocessor(model)), TIME_LIMITS)
         self.generator = Generator(model, self.engine)
         self.calls = {"Generate": [], "Postprocess": []}
         receiver, generate_sender, reply_sender = Receiver(GenerateItem), Sender(), Sender()
@@ -112,23 +112,25 @@ class LocalGraph:
             deployments = dict.fromkeys(("Preprocess", "Postprocess", model.spec.deployment), running)
             return {"applications": {"baton": {"status": "RUNNING", "deployments": deployments}}}
 
-        self.graph = Graph(Catalogue([model.spec]), preprocess, reply)
+        self.pipeline = Pipeline(Catalogue([model.spec]), preprocess, reply)
         settings = Settings(models=[{"source": "unused"}], **settings)
         self.database = None if store == "off" else Database(store)
-        self.state = State(self.graph, settings, self.database, list(sealing_keys))
+        self.state = State(self.pipeline, settings, self.database, list(sealing_keys))
         keys = keys if isinstance(keys, Keys) else Keys(keys)
-        self.front = Front("baton", settings, self.graph, self.state, keys, board or MemoryBoard(), details)
-        self.app = make_app(self.front)
+        self.services = Services(
+            "baton", settings, self.pipeline, self.state, keys, kv_store or MemoryKeyValueStore(), details
+        )
+        self.app = make_app(self.services)
         self.http = httpx2.AsyncClient(transport=httpx2.ASGITransport(self.app), base_url="http://baton")
 
     async def __aenter__(self):
         if self.database:
             await self.database.open()
-        self.front.start()
+        self.services.start()
         return self
 
     async def __aexit__(self, *_):
-        await self.front.close()
+        await self.services.close()
 
     def cut(self, stage):
         """End every call to a stage, as the death of its replica does."""

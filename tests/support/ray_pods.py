@@ -52,7 +52,7 @@ class Model:
 
 
 @serve.deployment(ray_actor_options={"num_cpus": 0, "resources": {"front": 1}})
-class Front:
+class Services:
     def __init__(self, model):
         self.model = model.options(stream=True)
 
@@ -85,7 +85,7 @@ def main(pods):
         add(cluster, pod, pods[pod])
     ray.init(cluster.address, namespace="serve")
     serve.start(proxy_location="EveryNode", http_options={"host": "127.0.0.1", "port": pods["head"]["serve"]})
-    serve.run(Front.bind(Model.bind()))
+    serve.run(Services.bind(Model.bind()))
     add(cluster, "spare", pods["spare"])
     gcs = cluster.head_node.all_processes["gcs_server"][0].process.pid
     print(f"The head is at {cluster.address}, in process {gcs}.", flush=True)

@@ -125,7 +125,7 @@ async def test_other_families_see_functions(replica, servers, site, tmp_path):
     first = check_stream(await graph.respond(QUESTION, tools=TOOLS, stream=True, tool_choice={"type": "web_search"}))
     check_research(first, site)
     names = ["browser__search", "browser__open", "browser__find"]
-    assert ([tool.name for tool in graph.prompts[0].tools], graph.prompts[0].shape.allowed_tools) == (
+    assert ([tool.name for tool in graph.prompts[0].tools], graph.prompts[0].constraints.allowed_tools) == (
         [*names, "python"],
         names,
     )

@@ -86,7 +86,7 @@ async def test_a_call_to_the_clients_function_ends_the_response(graph):
 )
 async def test_a_forced_choice_binds_the_first_round_only(graph, choice, first):
     await ask(graph, "Brest?", [HARBOUR, RING], tool_choice=choice)
-    shapes = [(prompt.shape.tool_choice, len(prompt.shape.allowed_tools)) for prompt in graph.prompts]
+    shapes = [(prompt.constraints.tool_choice, len(prompt.constraints.allowed_tools)) for prompt in graph.prompts]
     assert shapes == [first, ("auto", 6), ("auto", 6)]
 
 
@@ -102,7 +102,7 @@ async def test_at_a_cap_the_model_must_answer(replica, mcp, question, settings, 
     graph = await replica(**settings)
     response = await ask(graph, question, [HARBOUR, RING], **fields)
     assert (mcp.log, len(calls(response)), answer(response)) == (["Brest"], 1, "Noted.")
-    assert graph.prompts[-1].shape.allowed_tools == ["ring"]
+    assert graph.prompts[-1].constraints.allowed_tools == ["ring"]
 
 
 async def test_a_model_that_calls_on_after_the_cap_is_stopped(graph, mcp, monkeypatch):

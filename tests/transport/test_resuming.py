@@ -9,7 +9,7 @@ import pytest
 from deployments.contracts.errors import EngineDead
 from deployments.contracts.steps import Step
 from deployments.transport import relay
-from deployments.transport import resumable as continued
+from deployments.transport import resumable as resumable
 from tests.support.local import LocalGraph, until
 from tests.support.models import load
 from tests.support.scripted import PORT, scripted_model, scripted_settings
@@ -19,7 +19,7 @@ TOOLS = [{"function": {"name": name, "parameters": PORT}} for name in ("get_tide
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(continued, "FIRST_WAIT_S", 0.001)
+    monkeypatch.setattr(resumable, "FIRST_WAIT_S", 0.001)
 
 
 def model(**settings):
@@ -99,12 +99,12 @@ async def test_a_silent_replica_is_left_and_a_slow_one_is_not(monkeypatch):
 
 async def test_a_call_to_preprocess_is_retried():
     graph = LocalGraph(scripted_model())
-    preprocess, failures = graph.graph._asker._call, [ConnectionError, ConnectionError]
+    preprocess, failures = graph.pipeline._asker._call, [ConnectionError, ConnectionError]
 
     async def shaky(*arguments):
         if failures:
             raise failures.pop()
         return await preprocess(*arguments)
 
-    graph.graph._asker._call = shaky
+    graph.pipeline._asker._call = shaky
     await graph.chat()

@@ -11,7 +11,7 @@ import xgrammar
 
 from deployments.contracts.errors import EngineDead, InvalidRequest
 from deployments.contracts.prompt import Prompt
-from deployments.contracts.request import Format, Shape
+from deployments.contracts.request import Constraints, Format
 from deployments.generate.engines.base import Load
 from deployments.generate.generator import Generator
 from deployments.generate.grammar.builder import build_grammar
@@ -69,8 +69,8 @@ async def test_a_grammar_is_parsed_once_and_off_the_loop(engine, model, monkeypa
     monkeypatch.setattr(
         xgrammar.Grammar, "from_structural_tag", lambda tag: threads.append(threading.current_thread()) or parse(tag)
     )
-    shape = Shape(format=Format("choice", ["neap"], "format"))
-    grammar = build_grammar(model, Prompt(model="m", sequences=[], shape=shape, start="content"))
+    constraints = Constraints(format=Format("choice", ["neap"], "format"))
+    grammar = build_grammar(model, Prompt(model="m", sequences=[], constraints=constraints, start="content"))
     for _ in range(2):
         assert (
             model.tokenizer.decode(await tokens_of(engine, job("Tide", stop=[2], grammar=grammar))) == "neap<|im_end|>"

@@ -11,7 +11,7 @@ from deployments.contracts.request import Decoding, Sampling
 from deployments.contracts.steps import FinishReason, Step
 
 DEAD = "The model's engine has died. Its replica is being replaced."
-MOST_LISTED_IDS = 1024
+MAX_LISTED_IDS = 1024
 """In `allowed_token_ids` and in `logit_bias`. It is vLLM's limit."""
 
 
@@ -35,10 +35,10 @@ class Job:
         bias, sampling = dict(self.decoding.logit_bias), self.sampling
         if sampling.frequency_penalty or sampling.presence_penalty:
             for token, count in Counter(self.sequence.generated_ids).most_common():
-                if token in bias or len(bias) < MOST_LISTED_IDS:
+                if token in bias or len(bias) < MAX_LISTED_IDS:
                     bias[token] = bias.get(token, 0) - sampling.frequency_penalty * count - sampling.presence_penalty
         # The bans of a guided reply come last, and must stay.
-        return dict(list(bias.items())[-MOST_LISTED_IDS:])
+        return dict(list(bias.items())[-MAX_LISTED_IDS:])
 
     def finish_reason(self, token_id: int, count: int) -> FinishReason | None:
         """Whether the reply ends with this token, its `count`th."""

@@ -4,11 +4,11 @@ from collections import OrderedDict
 from itertools import takewhile
 
 from deployments.generate.engines.base import Job
-from deployments.routing.block_hashes import BLOCK, prefix_marks, text_mark
+from deployments.routing.block_hashes import BLOCK, hash_blocks, hash_text
 
 
-def _marks(job: Job, token_ids: list[int]) -> list[int]:
-    return prefix_marks(token_ids, text_mark(job.adapter, job.decoding.cache_salt))
+def _block_hashes(job: Job, token_ids: list[int]) -> list[int]:
+    return hash_blocks(token_ids, hash_text(job.adapter, job.decoding.cache_salt))
 
 
 class ReplayCache:
@@ -22,16 +22,16 @@ class ReplayCache:
         """The prompt's last token is always computed."""
         if not self._most:
             return 0
-        marks = _marks(job, (job.sequence.prompt_ids + job.sequence.generated_ids)[:-1])
-        count = BLOCK * len(list(takewhile(self._blocks.__contains__, marks)))
+        block_hashes = _block_hashes(job, (job.sequence.prompt_ids + job.sequence.generated_ids)[:-1])
+        count = BLOCK * len(list(takewhile(self._blocks.__contains__, block_hashes)))
         self.add(job, [])
         return count
 
     def add(self, job: Job, new_ids: list[int]) -> None:
         if not self._most:
             return
-        for mark in reversed(_marks(job, job.sequence.prompt_ids + job.sequence.generated_ids + new_ids)):
-            self._blocks[mark] = None
-            self._blocks.move_to_end(mark)
+        for block_hash in reversed(_block_hashes(job, job.sequence.prompt_ids + job.sequence.generated_ids + new_ids)):
+            self._blocks[block_hash] = None
+            self._blocks.move_to_end(block_hash)
         while len(self._blocks) > self._most:
             self._blocks.popitem(last=False)

@@ -11,7 +11,7 @@ from deployments.families.calls import BareArguments, TaggedArguments
 from deployments.generate.grammar.channels import channels_grammar
 from deployments.generate.grammar.formats import Format, either, json_value, regex, text
 from deployments.generate.grammar.inline import InlineGrammar
-from deployments.generate.grammar.probe import trial
+from deployments.generate.grammar.probe import probe
 from deployments.generate.grammar.schemas import Adapter
 from deployments.model.loading import Model
 
@@ -29,7 +29,7 @@ def _fault(model: Model, form: Format, param: str, deadline: float) -> str | Non
     try:
         if time.monotonic() > deadline:
             raise TimeoutError
-        return trial.fault(_tag(form), model.vocabulary)
+        return probe.fault(_tag(form), model.vocabulary)
     except TimeoutError:  # Also for a tool that is not strict: a request may have many.
         raise InvalidRequest(f"`{param}` cannot be compiled: it takes too long or too much memory.", param) from None
     except BlockingIOError:
@@ -71,21 +71,21 @@ def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str, de
 
 def build_grammar(model: Model, prompt: Prompt) -> str:
     """A structural tag. This can take long, so call it in a thread."""
-    shape, deadline = prompt.shape, time.monotonic() + _ALL_TRIALS_S
+    constraints, deadline = prompt.constraints, time.monotonic() + _ALL_TRIALS_S
     answer = None
-    if shape.format is not None:
-        answer = _answer(shape.format)
-        if fault := _fault(model, answer, shape.format.param, deadline):
-            what = shape.format.kind.replace("_", " ")
+    if constraints.format is not None:
+        answer = _answer(constraints.format)
+        if fault := _fault(model, answer, constraints.format.param, deadline):
+            what = constraints.format.kind.replace("_", " ")
             raise InvalidRequest(
-                f"The {what} in `{shape.format.param}` cannot be compiled: {fault}", shape.format.param
+                f"The {what} in `{constraints.format.param}` cannot be compiled: {fault}", constraints.format.param
             )
-    callable_names = {tool.name for tool in shape.callable(prompt.tools)}
+    callable_names = {tool.name for tool in constraints.callable(prompt.tools)}
     arguments = {
         tool.name: _arguments(
             model,
             tool if model.spec.constrain_tools else request.Tool(tool.name, "", {}),
-            shape.must_call,
+            constraints.must_call,
             tool.param or f"tools[{index}]",
             deadline,
         )

@@ -12,7 +12,7 @@ from deployments.contracts.prompt import Prompt
 from deployments.generate.grammar.builder import build_grammar
 from deployments.model.loading import Model
 
-MOST_BYTES = 64 * 2**20
+MAX_BYTES = 64 * 2**20
 _ENTRY_BYTES = 300
 
 Key = TypeVar("Key")
@@ -30,13 +30,13 @@ class BySize(LRUCache[Key, Value]):
 
 
 class GrammarCache:
-    def __init__(self, model: Model, most_bytes: int = MOST_BYTES) -> None:
+    def __init__(self, model: Model, most_bytes: int = MAX_BYTES) -> None:
         self._model = model
         self._built: BySize[bytes, str] = BySize(most_bytes, len)
 
     async def grammar(self, prompt: Prompt) -> str:
         # The builder sees nothing that is not in the key.
-        basis = Prompt(model="", sequences=[], shape=prompt.shape, tools=prompt.tools, start=prompt.start)
+        basis = Prompt(model="", sequences=[], constraints=prompt.constraints, tools=prompt.tools, start=prompt.start)
         key = hashlib.sha256(msgspec.json.encode(basis)).digest()
         if (grammar := self._built.get(key)) is None:
             grammar = await asyncio.to_thread(build_grammar, self._model, basis)

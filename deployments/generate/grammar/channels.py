@@ -9,9 +9,9 @@ _STRUCTURE = (START, END, CHANNEL, MESSAGE)
 
 
 def channels_grammar(model: Model, prompt: Prompt, arguments: dict[str, Format], answer: Format | None) -> Format:
-    words, shape = Vocabulary(model.control_tokens), prompt.shape
+    words, constraints = Vocabulary(model.control_tokens), prompt.constraints
     body = answer or words.free(_STRUCTURE)
-    if prompt.start == "content" and not shape.must_call:  # The prompt ends inside the answer.
+    if prompt.start == "content" and not constraints.must_call:  # The prompt ends inside the answer.
         return body
 
     def message(channel: str, most_tokens: int | None = None) -> Format:
@@ -21,7 +21,7 @@ def channels_grammar(model: Model, prompt: Prompt, arguments: dict[str, Format],
     content_type = optional(either(words.pieces(" ", CONSTRAIN, "json"), text(" json")))
     before_body = sequence(content_type, words.pieces(MESSAGE))
     channel = sequence(words.pieces(CHANNEL), either(text("commentary"), text("analysis")))
-    endings = [] if shape.must_call else [sequence(words.pieces(CHANNEL, "final"), before_body, body)]
+    endings = [] if constraints.must_call else [sequence(words.pieces(CHANNEL, "final"), before_body, body)]
 
     def call(name: str, *rest: Format) -> Format:
         recipient = text(f" to={name}")
@@ -34,10 +34,10 @@ def channels_grammar(model: Model, prompt: Prompt, arguments: dict[str, Format],
             endings.append(call(PYTHON, as_code, words.free(_STRUCTURE)))
         elif tool.native and tool.name in arguments:
             endings.append(call(tool.native, either(before_body, as_code), arguments[tool.name]))
-    analysis = message("analysis", shape.reasoning_budget)
+    analysis = message("analysis", constraints.reasoning_budget)
     return sequence(
         words.pieces(END, START, "assistant") if prompt.start == "content" else None,
-        repeated(analysis) if shape.reasoning_budget is None else optional(analysis),
-        optional(message("commentary")) if answer is None and not shape.must_call else None,
+        repeated(analysis) if constraints.reasoning_budget is None else optional(analysis),
+        optional(message("commentary")) if answer is None and not constraints.must_call else None,
         either(*endings),
     )

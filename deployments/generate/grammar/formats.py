@@ -5,7 +5,7 @@ from typing import Any
 
 Format = dict[str, Any]
 
-_MOST_WHITESPACE = 20
+_MAX_WHITESPACE = 20
 """In a row inside JSON: enough for deep indents, and an end to a model that writes nothing else."""
 
 
@@ -34,7 +34,7 @@ def regex(pattern: str) -> Format:
 
 
 def json_value(schema: Any, style: str = "json") -> Format:
-    return {"type": "json_schema", "json_schema": schema, "style": style, "max_whitespace_cnt": _MOST_WHITESPACE}
+    return {"type": "json_schema", "json_schema": schema, "style": style, "max_whitespace_cnt": _MAX_WHITESPACE}
 
 
 class Vocabulary:

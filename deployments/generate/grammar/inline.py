@@ -22,16 +22,16 @@ class InlineGrammar:
         self._syntax = model.calls
         self._reasoning = model.family.reasoning if prompt.start in ("either", "reasoning") else None
         self._prompt = prompt
-        self._shape = prompt.shape
-        self._several = prompt.shape.parallel_calls and prompt.shape.tool_choice != "named"
+        self._constraints = prompt.constraints
+        self._several = prompt.constraints.parallel_calls and prompt.constraints.tool_choice != "named"
 
     def build(self, arguments: dict[str, Format] | None, answer: Format | None) -> Format:
         """`arguments` has each tool that may be called, or is None to leave calls free. `answer` is None if free."""
-        if arguments and self._shape.must_call:
+        if arguments and self._constraints.must_call:
             return self._after_reasoning(self._forced(arguments), None)
         if answer is not None:
             return self._after_reasoning(self._forced(arguments) if arguments else None, answer)
-        if self._reasoning is None or self._shape.reasoning_budget is None:
+        if self._reasoning is None or self._constraints.reasoning_budget is None:
             return self._free(arguments, [])  # Reasoning is as free as any other text.
         free = self._free(arguments, [self._reasoning.opener])
         return self._after_reasoning(self._forced(arguments) if arguments else None, free)
@@ -42,7 +42,7 @@ class InlineGrammar:
             return body
         words, trigger = self._vocabulary, self._syntax.trigger
         enders = [form.closer, *([trigger] if calls and trigger else [])]
-        thought = words.free(enders, self._shape.reasoning_budget)
+        thought = words.free(enders, self._constraints.reasoning_budget)
         closed = sequence(words.pieces(form.closer), regex(r"\n{0,2}"), body)
         rest = sequence(thought, either(closed, calls) if calls else closed)  # A call ends reasoning too.
         if self._prompt.start == "either":

@@ -15,14 +15,14 @@ TIMEOUT_S = 20
 _START_S = 120
 _TURN_S = 60
 _MEMORY_BYTES = 4 * 2**30
-_MOST_REMEMBERED = 20_000
+_MAX_REMEMBERED = 20_000
 _COSTLY = re.compile(r'"(?:pattern\w*|regex|grammar|(?:min|max)(?:Length|Items|Properties))"')
 _COSTLY_SIZE = 20_000
 
 Vocabulary = Callable[[], list[bytes]]
 
 
-class Trial:
+class GrammarProbe:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._is_ready = False
@@ -58,7 +58,7 @@ class Trial:
         try:
             if key not in self._faults:
                 self._faults[key] = self._try(tag, vocabulary)
-                if len(self._faults) > _MOST_REMEMBERED:
+                if len(self._faults) > _MAX_REMEMBERED:
                     del self._faults[next(iter(self._faults))]
             return self._faults[key]
         finally:
@@ -117,7 +117,7 @@ def _serve() -> None:
         print(json.dumps(fault), flush=True)
 
 
-trial = Trial()
+probe = GrammarProbe()
 
 if __name__ == "__main__":
     _serve()

@@ -14,7 +14,7 @@ _LINE_START = 32
 
 
 def wants_json(prompt: Prompt) -> bool:
-    return prompt.shape.format is not None and prompt.shape.format.kind == "json_schema"
+    return prompt.constraints.format is not None and prompt.constraints.format.kind == "json_schema"
 
 
 class Answer:
@@ -38,9 +38,9 @@ class Answer:
         if (yield from self._whole_reply(enders)):
             yield from self.plain_text(ignore, enders)
             return
-        reader, shape = self._reader, self._prompt.shape
+        reader, constraints = self._reader, self._prompt.constraints
         # A call in a code fence is an example, unless the model had to call.
-        fences = (FENCE,) if self._calls and not shape.must_call else ()
+        fences = (FENCE,) if self._calls and not constraints.must_call else ()
         markers = reader.markers_by_id(*self._triggers, *fences)
         while (found := (yield from reader.until(markers, self._text))) is not None and found not in enders:
             if found in self._triggers and self._in_fence and reader.position > self._fence_end:
@@ -110,8 +110,8 @@ class Answer:
 
     def _whole_reply(self, enders: tuple[str, ...]) -> Reading[bool]:
         """Read the JSON that the answer begins with, where that is a call or the answer. True if the rest is to go."""
-        reader, shape, calls = self._reader, self._prompt.shape, self._calls
-        may_be_call = calls is not None and (shape.must_call or not calls.triggers)
+        reader, constraints, calls = self._reader, self._prompt.constraints, self._calls
+        may_be_call = calls is not None and (constraints.must_call or not calls.triggers)
         if not may_be_call and not wants_json(self._prompt):
             return False
         start = reader.position
@@ -120,13 +120,13 @@ class Answer:
         while (found := (yield from reader.at(markers))) and found not in (*self._triggers, *enders):
             reader.skip()
             yield from reader.space()
-        is_fenced = (shape.must_call or wants_json(self._prompt)) and (yield from open_fence(reader))
+        is_fenced = (constraints.must_call or wants_json(self._prompt)) and (yield from open_fence(reader))
         opener = None if found else (yield from at_json(reader, "{", "[", '"'))
         if calls and may_be_call and opener in ("{", "["):
             if (yield from calls.read_bare()):
                 return is_fenced
-            if shape.tool_choice == "named" and shape.allowed_tools and opener == "{":
-                yield from calls.read_arguments(shape.allowed_tools[0])
+            if constraints.tool_choice == "named" and constraints.allowed_tools and opener == "{":
+                yield from calls.read_arguments(constraints.allowed_tools[0])
                 return True
         if wants_json(self._prompt) and opener:
             yield from scan_json(reader, self._parts.text, enders)

@@ -20,7 +20,7 @@ def read_reasoning(
         if form.label:
             yield from reader.take(form.label)
     else:
-        may_be_json = wants_json(prompt) or prompt.shape.must_call
+        may_be_json = wants_json(prompt) or prompt.constraints.must_call
         is_open = prompt.start == "reasoning" and not (
             may_be_json and (yield from _is_bare_json(reader, answer, enders))
         )

@@ -15,7 +15,7 @@ _AFTER_NAME = re.compile(r"[:_]?\d*|json")
 
 class Names:
     def __init__(self, syntax: Calls, prompt: Prompt, salt: Callable[[], bytes]) -> None:
-        self.tools = {tool.name: tool.parameters for tool in prompt.shape.callable(prompt.tools)}
+        self.tools = {tool.name: tool.parameters for tool in prompt.constraints.callable(prompt.tools)}
         self.native = {tool.native: tool.name for tool in prompt.tools if tool.native}
         self._ids = syntax.ids
         self._index = prompt.past_calls

@@ -56,7 +56,7 @@ class Parts:
         """The stop string that ended the answer. Nothing is written after it."""
         self.in_reasoning = False
         self._stops = StopStrings(prompt.output.stop, prompt.output.include_stop) if prompt.output.stop else None
-        self._most_calls = None if prompt.shape.parallel_calls else 1
+        self._most_calls = None if prompt.constraints.parallel_calls else 1
         self._open: PartKind | None = None
         self._reasoning = _Framed("\n")
         self._text = _Framed(" \t\r\n" if expects_calls else "")

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Conversation, Request, Shape
+from deployments.contracts.request import Constraints, Conversation, Request
 from serve_app.api.chat.messages import ChatMessage, ChatTool
 from serve_app.api.chat.tool_choice import ToolChoice
 from serve_app.api.common.calls import check_choice
@@ -70,16 +70,16 @@ class ChatBody(ConversationFields, GenerationFields):
     include_reasoning: bool = True
     thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)
 
-    def shape(self) -> Shape:
+    def constraints(self) -> Constraints:
         choice = self.tool_choice
-        shape = Shape(
+        constraints = Constraints(
             tool_choice=choice.mode,
             allowed_tools=choice.names,
             parallel_calls=self.parallel_tool_calls,
             format=self.format(),
             reasoning_budget=None if self.thinking_token_budget < 0 else self.thinking_token_budget,
         )
-        return check_choice(shape, [tool.function.name for tool in self.tools or ()])
+        return check_choice(constraints, [tool.function.name for tool in self.tools or ()])
 
     def request(self, model: str) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -89,7 +89,7 @@ class ChatBody(ConversationFields, GenerationFields):
             [self.conversation()],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
-            shape=self.shape(),
+            constraints=self.constraints(),
         )
         return self.with_choices(request, self.add_special_tokens)
 

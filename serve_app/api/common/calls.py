@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.json_text import check_depth, read_json
-from deployments.contracts.request import Shape
+from deployments.contracts.request import Constraints
 
 
 def _arguments_text(arguments: Any) -> Any:
@@ -37,9 +37,9 @@ def schema_or_empty(parameters: dict[str, Any] | None) -> dict[str, Any]:
     return parameters or {"type": "object", "properties": {}}
 
 
-def check_choice(shape: Shape, offered: list[str]) -> Shape:
-    if unknown := [name for name in shape.allowed_tools or () if name not in offered]:
+def check_choice(constraints: Constraints, offered: list[str]) -> Constraints:
+    if unknown := [name for name in constraints.allowed_tools or () if name not in offered]:
         raise InvalidRequest(f"`tool_choice` names {unknown[0][:100]!r}, which is not in `tools`.", "tool_choice")
-    if shape.must_call and not (offered if shape.allowed_tools is None else shape.allowed_tools):
+    if constraints.must_call and not (offered if constraints.allowed_tools is None else constraints.allowed_tools):
         raise InvalidRequest("`tool_choice` requires a call, but there are no `tools` to call.", "tool_choice")
-    return shape
+    return constraints

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Decoding, Format, Input, Output, Request, Sampling, Shape, Truncation
+from deployments.contracts.request import Constraints, Decoding, Format, Input, Output, Request, Sampling, Truncation
 from serve_app.api.common.formats import ResponseFormat, StructuredOutputs
 from serve_app.http.body import JsonObject
 from serve_app.settings.validation import Lenient
@@ -67,7 +67,7 @@ class SamplingFields(Lenient):
     """Only a hint, so one that is not a string is no reason to refuse."""
 
     def neutral(
-        self, model: str, inputs: list[Input], *, max_tokens: int | None, logprobs: int | None, shape: Shape
+        self, model: str, inputs: list[Input], *, max_tokens: int | None, logprobs: int | None, constraints: Constraints
     ) -> Request:
         if max_tokens is not None and self.min_tokens > max_tokens:
             raise InvalidRequest(f"`min_tokens` is {self.min_tokens}, above the limit of {max_tokens}.", "min_tokens")
@@ -92,7 +92,7 @@ class SamplingFields(Lenient):
                 include_stop=self.include_stop_str_in_output,
                 skip_special_tokens=self.skip_special_tokens,
             ),
-            shape=shape,
+            constraints=constraints,
             cache_key=self.prompt_cache_key if isinstance(self.prompt_cache_key, str) else None,
         )
 

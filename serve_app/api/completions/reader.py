@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Request, Shape
+from deployments.contracts.request import Constraints, Request
 from serve_app.api.common.fields import MAX_LOGPROBS, GenerationFields
 from serve_app.api.common.unsupported import COMMON, Unsupported, refuse_unsupported
 from serve_app.http.body import validated
@@ -41,7 +41,7 @@ class CompletionsBody(GenerationFields):
             list(self.prompt),
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.logprobs,
-            shape=Shape(format=self.format()),
+            constraints=Constraints(format=self.format()),
         )
         request.output.echo = self.echo
         return self.with_choices(request, self.add_special_tokens)

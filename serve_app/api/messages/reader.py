@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Conversation, Decoding, Format, Output, Request, Shape, Tool
+from deployments.contracts.request import Constraints, Conversation, Decoding, Format, Output, Request, Tool
 from serve_app.access.sealing import Sealer
 from serve_app.api.common.calls import check_choice, schema_or_empty
 from serve_app.api.common.fields import Effort, StopString, TemplateVariables
@@ -129,7 +129,7 @@ class MessagesBody(CountBody):
         choice, budget = self.tool_choice, self.thinking.budget_tokens if self.thinking else None
         if choice.type == "tool" and not choice.name:
             raise InvalidRequest("`tool_choice.name` is required.", "tool_choice.name")
-        shape = Shape(
+        constraints = Constraints(
             tool_choice=_MODES[choice.type],
             allowed_tools=[choice.name] if choice.type == "tool" and choice.name else None,
             parallel_calls=not choice.disable_parallel_tool_use,
@@ -145,7 +145,7 @@ class MessagesBody(CountBody):
             sampling=sampling,
             decoding=Decoding(priority=self.priority),
             output=Output(stop=self.stop_sequences),
-            shape=check_choice(shape, [tool.name for tool in conversation.tools]),
+            constraints=check_choice(constraints, [tool.name for tool in conversation.tools]),
         )
 
 

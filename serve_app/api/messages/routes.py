@@ -12,13 +12,13 @@ from serve_app.api.messages.reader import read_count, read_messages
 from serve_app.api.messages.writer import MessagesWriter
 from serve_app.http.body import read_body
 from serve_app.http.replies import Json, respond
-from serve_app.pipeline.client import Graph
+from serve_app.pipeline.client import Pipeline
 from serve_app.settings.application import Settings
 
 
 class MessageRoutes:
-    def __init__(self, graph: Graph, settings: Settings, sealer: Sealer) -> None:
-        self._graph = graph
+    def __init__(self, pipeline: Pipeline, settings: Settings, sealer: Sealer) -> None:
+        self._pipeline = pipeline
         self._sealer = sealer
         self._read_messages = partial(read_messages, sealer=sealer, replace_media=settings.replace_media)
         self._read_count = partial(read_count, sealer=sealer, replace_media=settings.replace_media)
@@ -31,11 +31,11 @@ class MessageRoutes:
 
     async def create(self, http: Request) -> Response:
         body, conversation = await read_body(http, self._read_messages)
-        request = body.request(self._graph.model(body.model).name, conversation)
-        prompt = await self._graph.prepare(with_session(request, http.headers))
-        return await respond(self._graph, prompt, MessagesWriter(body, prompt, self._sealer), body.stream)
+        request = body.request(self._pipeline.model(body.model).name, conversation)
+        prompt = await self._pipeline.prepare(with_session(request, http.headers))
+        return await respond(self._pipeline, prompt, MessagesWriter(body, prompt, self._sealer), body.stream)
 
     async def count_tokens(self, http: Request) -> Response:
         body, conversation = await read_body(http, self._read_count)
-        result = await self._graph.tokenize(self._graph.model(body.model).name, conversation, False, False)
+        result = await self._pipeline.tokenize(self._pipeline.model(body.model).name, conversation, False, False)
         return Json({"input_tokens": len(result.token_ids)})

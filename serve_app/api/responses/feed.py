@@ -51,14 +51,14 @@ class Feed:
         """This replica has stored events, so its own followers need not wait for the next poll."""
         self._poked.set()
 
-    async def next(self, response_id: str, after: int, patience_s: float) -> News:
+    async def next(self, response_id: str, after: int, timeout_s: float) -> News:
         """The stored events above `after`. There may be none, if the time is up."""
         follower = _Follower(response_id, after)
         self._followers.add(follower)
         if self._is_idle:
             self.poke()
         try:
-            await asyncio.wait([follower.news], timeout=patience_s)
+            await asyncio.wait([follower.news], timeout=timeout_s)
         finally:
             self._followers.remove(follower)
         return follower.news.result() if follower.news.done() else News(b"", after)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pydantic import BeforeValidator, Field
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Conversation, Format, Message, Request, Sampling, Shape, Truncation
+from deployments.contracts.request import Constraints, Conversation, Format, Message, Request, Sampling, Truncation
 from serve_app.api.common.fields import MAX_LOGPROBS, Effort, SamplingFields, TemplateVariables
 from serve_app.api.common.formats import ANY_OBJECT
 from serve_app.api.common.unsupported import COMMON, Unsupported, refuse_unsupported
@@ -101,7 +101,7 @@ class Asked:
     body: ResponsesBody
     input: list[Item]
     toolset: Toolset
-    shape: Shape
+    constraints: Constraints
     tool_choice: Any
 
     def request(self, model: str, items: list[Item]) -> Request:
@@ -122,7 +122,7 @@ class Asked:
             [conversation],
             max_tokens=body.max_output_tokens,
             logprobs=body.top_logprobs if is_scored else None,
-            shape=self.shape,
+            constraints=self.constraints,
         )
         return replace(request, truncation=Truncation(None, "turns") if body.truncation == "auto" else None)
 
@@ -178,11 +178,11 @@ def read_responses(data: dict[str, Any], items: ItemReader, directory: Directory
     if body.previous_response_id and body.conversation:
         raise InvalidRequest("`previous_response_id` and `conversation` cannot both be set.", "conversation")
     toolset = Toolset(body.tools, directory)
-    shape, tool_choice = toolset.choose(body.tool_choice)
-    shape = replace(
-        shape,
+    constraints, tool_choice = toolset.choose(body.tool_choice)
+    constraints = replace(
+        constraints,
         parallel_calls=body.parallel_tool_calls,
         format=body.answer_format(body.text.format.neutral()),
         reasoning_budget=None if body.thinking_token_budget < 0 else body.thinking_token_budget,
     )
-    return Asked(body, items.read(body.input, "input"), toolset, shape, tool_choice)
+    return Asked(body, items.read(body.input, "input"), toolset, constraints, tool_choice)

@@ -29,7 +29,7 @@ from serve_app.http.auth import owner
 from serve_app.http.body import read_body, validated
 from serve_app.http.errors import error_response
 from serve_app.http.replies import Json
-from serve_app.pipeline.client import Graph
+from serve_app.pipeline.client import Pipeline
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient
 from serve_app.store import conversations, responses
@@ -53,9 +53,9 @@ def _shown(stored: Stored) -> Response:
 
 
 class ResponseRoutes:
-    def __init__(self, graph: Graph, settings: Settings, state: State, quotas: Quotas) -> None:
+    def __init__(self, pipeline: Pipeline, settings: Settings, state: State, quotas: Quotas) -> None:
         self._quotas = quotas
-        self._graph = graph
+        self._pipeline = pipeline
         self._state = state
         self._items = ItemReader(settings, state.sealer)
 
@@ -79,7 +79,7 @@ class ResponseRoutes:
         if is_stored or body.background:
             state.database.check()  # Before the engine works for nothing.
         loop = await self._loop_plan(asked, new, request)
-        prompt = await prepare(self._graph, ToolLoop(loop).request() if loop else request)
+        prompt = await prepare(self._pipeline, ToolLoop(loop).request() if loop else request)
         envelope = asked.envelope(new.id, request.model, prompt.sampling, is_stored)
         plan = Plan(envelope, prompt, asked.toolset.callees, new.input if body.conversation else [], loop)
         run = Run(plan, state.sealer, has_events=body.stream or body.background)
@@ -92,11 +92,11 @@ class ResponseRoutes:
             return StoredStream(state.runner.feed, new.id, encoded, -1) if body.stream else Json(envelope)
         if body.stream:
             stored_as = (state.runner, new) if is_stored else None
-            return LiveStream(run, self._graph, stored_as, partial(self._conclude, run, None))
+            return LiveStream(run, self._pipeline, stored_as, partial(self._conclude, run, None))
         # Nobody knows the id before the end, so one write is enough.
         error = None
         try:
-            await run.generate(self._graph)
+            await run.generate(self._pipeline)
         except BatonError as failure:
             if not run.has_called_tools:
                 raise
@@ -119,9 +119,9 @@ class ResponseRoutes:
                 session.close(has_ended=True)
             request = loop.request()
         if request.truncation:
-            count = len((await prepare(self._graph, request)).sequences[0].prompt_ids)
+            count = len((await prepare(self._pipeline, request)).sequences[0].prompt_ids)
         else:
-            count = len((await self._graph.tokenize(request.model, request.inputs[0], False, False)).token_ids)
+            count = len((await self._pipeline.tokenize(request.model, request.inputs[0], False, False)).token_ids)
         return Json({"object": "response.input_tokens", "input_tokens": count})
 
     async def refuse_upgrade(self, http: HTTPConnection) -> Response:
@@ -185,7 +185,7 @@ class ResponseRoutes:
     async def _read(self, http: Request) -> tuple[Asked, NewResponse, neutral.Request]:
         asked = await read_body(http, partial(read_responses, items=self._items, directory=self._state.directory))
         body, response_id = asked.body, new_id("resp")
-        model = self._graph.model(body.model).name
+        model = self._pipeline.model(body.model).name
         history = await self._state.history(owner(http), body.previous_response_id, body.conversation)
         items = await self._state.resolved(owner(http), asked.input, "input", history.items)
         check_outputs(history.items, items)
@@ -198,7 +198,9 @@ class ResponseRoutes:
         approved = list(sources.approved(earlier, new.input))
         if not sources.by_label:
             return None
-        limits = self._state.directory.limits(asked.body.max_tool_calls, self._graph.model(request.model).max_model_len)
+        limits = self._state.directory.limits(
+            asked.body.max_tool_calls, self._pipeline.model(request.model).max_model_len
+        )
         known = await sources.with_known_tools(earlier + new.input)
         return LoopPlan(request, known, asked.toolset.picks, approved, limits)
 

@@ -21,7 +21,7 @@ from serve_app.api.responses.tools import Callee
 from serve_app.api.responses.writer import ResponseWriter
 from serve_app.http.replies import KEEP_ALIVE_S
 from serve_app.http.sending import on_its_own
-from serve_app.pipeline.client import Graph, Reply
+from serve_app.pipeline.client import Pipeline, ReplyStream
 from serve_app.store.records import Checkpoint, Claim, Ending, Item
 from serve_app.telemetry import request_log
 from serve_app.tools.loop import ToolLoop
@@ -98,7 +98,7 @@ class Run:
         run.writer.has_events, run.writer.last_sequence = run.is_background, claim.last_sequence
         return run
 
-    async def generate(self, graph: Graph, flush: Flush = _no_flush) -> None:
+    async def generate(self, pipeline: Pipeline, flush: Flush = _no_flush) -> None:
         """Go on to the reply's end.
 
         `flush` is first called when the engine has accepted or a tool is about to run, and then after all new events.
@@ -106,7 +106,7 @@ class Run:
         try:
             async with asyncio.timeout(None) as self._scope:
                 while self._stop is None and self.writer.ending is None:
-                    await self._next_stage(graph, flush)
+                    await self._next_stage(pipeline, flush)
         except BatonError:
             raise
         except Exception:
@@ -168,11 +168,11 @@ class Run:
             self.plan.conversation_input + output,
         )
 
-    async def _next_stage(self, graph: Graph, flush: Flush) -> None:
+    async def _next_stage(self, pipeline: Pipeline, flush: Flush) -> None:
         loop, session = self.loop, self.session
         if loop is None or session is None:
             assert self.plan.prompt is not None
-            await self._generate(graph, self.plan.prompt, flush)
+            await self._generate(pipeline, self.plan.prompt, flush)
         elif loop.unlisted:
             for listing in await asyncio.gather(*map(session.list, loop.unlisted)):
                 self._apply(listing)
@@ -181,31 +181,31 @@ class Run:
                 self._apply(interrupted(place))
         elif loop.round.is_generated:
             await self._call_tools(loop, session, flush)
-        elif prompt := await self._next_prompt(graph, loop):
-            await self._generate(graph, prompt, flush)
+        elif prompt := await self._next_prompt(pipeline, loop):
+            await self._generate(pipeline, prompt, flush)
         else:
             self._apply(WindowFull())
 
-    async def _next_prompt(self, graph: Graph, loop: ToolLoop) -> Prompt | None:
+    async def _next_prompt(self, pipeline: Pipeline, loop: ToolLoop) -> Prompt | None:
         """A window that is too small first costs this response's results their middles."""
         assert self.plan.loop is not None
         if not loop.rounds:
             is_as_planned = all(source.tools is not None for source in self.plan.loop.sources)
-            return self.plan.prompt if is_as_planned else await prepare(graph, loop.request())
+            return self.plan.prompt if is_as_planned else await prepare(pipeline, loop.request())
         for most_characters in (None, 8000, 2000, 500):
             with suppress(ContextOverflow):
-                return await prepare(graph, loop.request(most_characters))
+                return await prepare(pipeline, loop.request(most_characters))
         return None
 
-    async def _generate(self, graph: Graph, prompt: Prompt, flush: Flush) -> None:
+    async def _generate(self, pipeline: Pipeline, prompt: Prompt, flush: Flush) -> None:
         if self._round_ids:
             prompt = replace(prompt, sequences=[replace(prompt.sequences[0], generated_ids=list(self._round_ids))])
-        async with graph.reply(prompt, is_patient=self.is_background) as reply:
+        async with pipeline.reply(prompt, waits_for_start=self.is_background) as reply:
             self._apply(Accepted())
             await flush()
             await on_its_own(self._follow(reply, flush))
 
-    async def _follow(self, reply: Reply, flush: Flush) -> None:
+    async def _follow(self, reply: ReplyStream, flush: Flush) -> None:
         while (batches := await reply.take()) is not None:
             for batch in batches:
                 self._apply(batch)
@@ -265,9 +265,9 @@ class Run:
                 loop.ending = "length"
 
 
-async def prepare(graph: Graph, request: Request) -> Prompt:
+async def prepare(pipeline: Pipeline, request: Request) -> Prompt:
     try:
-        return await graph.prepare(request)
+        return await pipeline.prepare(request)
     except InvalidRequest as error:
         error.param = "input" if error.param == "messages" else error.param
         raise

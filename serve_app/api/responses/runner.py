@@ -18,7 +18,7 @@ from serve_app.access.sealing import Sealer
 from serve_app.api.responses.feed import Feed
 from serve_app.api.responses.leases import GONE, Held, Leases
 from serve_app.api.responses.run import HandedOver, Run, Stopped
-from serve_app.pipeline.client import Graph
+from serve_app.pipeline.client import Pipeline
 from serve_app.store import responses, runs
 from serve_app.store.database import Database, StoreDown
 from serve_app.store.records import Claim, Lease, NewResponse
@@ -40,7 +40,7 @@ MAX_TAKEOVERS = 5
 """So that a response which kills its replica cannot take one after another down."""
 RETRY_WAITS_S = (0.5, 1, 2, 4, 8, 16, 30)
 """Before a background run asks the stages again. A new token starts the series afresh."""
-FOREGROUND_PATIENCE_S = 5
+FOREGROUND_TIMEOUT_S = 5
 """How long a finished stream waits for the store."""
 
 
@@ -50,11 +50,13 @@ def model_key(spec: ModelSpec) -> str:
 
 
 class Runner:
-    def __init__(self, database: Database, graph: Graph, sealer: Sealer, directory: Directory, keep_s: float) -> None:
+    def __init__(
+        self, database: Database, pipeline: Pipeline, sealer: Sealer, directory: Directory, keep_s: float
+    ) -> None:
         self.feed = Feed(database)
         self.keep_s = keep_s
         self._database = database
-        self._graph = graph
+        self._pipeline = pipeline
         self._sealer = sealer
         self._directory = directory
         self._leases = Leases(database, LEASE_S, self.feed.poke)
@@ -63,7 +65,7 @@ class Runner:
 
     @property
     def _models(self) -> dict[str, str]:
-        return {name: model_key(spec) for name, spec in self._graph.catalogue.models.items()}
+        return {name: model_key(spec) for name, spec in self._pipeline.catalogue.models.items()}
 
     def start(self) -> None:
         self._loops = [_detached(_for_ever(loop)) for loop in (self._sweep, self._leases.keep, self.feed.poll)]
@@ -80,7 +82,7 @@ class Runner:
             with suppress(StoreDown):
                 await self._database.write(runs.release, [held.progress() for held in handed])
         if self._tasks:
-            await asyncio.wait(self._tasks, timeout=FOREGROUND_PATIENCE_S)
+            await asyncio.wait(self._tasks, timeout=FOREGROUND_TIMEOUT_S)
         for task in self._tasks:
             task.cancel()
 
@@ -90,7 +92,7 @@ class Runner:
 
         async def begin() -> Held:
             held = Held(run, Lease(run.id))
-            model = model_key(self._graph.model(run.plan.envelope["model"])) if run.is_background else None
+            model = model_key(self._pipeline.model(run.plan.envelope["model"])) if run.is_background else None
             body = msgspec.json.encode(run.plan.envelope)
             await self._database.write(runs.begin, new, body, held.progress(), model, LEASE_S)
             held.unsaved.clear()
@@ -117,7 +119,7 @@ class Runner:
             if claim := await self._database.write(runs.claim, response_id, LEASE_S, lapsed=False):
                 self.abandon(response_id)
                 ending = self.end(Held(await self._restore(claim), claim.lease), None)
-                await asyncio.wait([ending], timeout=FOREGROUND_PATIENCE_S)
+                await asyncio.wait([ending], timeout=FOREGROUND_TIMEOUT_S)
 
         await asyncio.shield(self._spawn(cancel()))
 
@@ -149,7 +151,7 @@ class Runner:
         while True:
             count = run.token_count
             try:
-                await run.generate(self._graph)
+                await run.generate(self._pipeline)
                 error = None
             except BatonError as failure:
                 error = failure
@@ -165,7 +167,7 @@ class Runner:
         if run.is_background:
             run.writer.close(response, error)
         progress, ending = held.progress(), run.ending(response, self.keep_s)
-        deadline = time.monotonic() + FOREGROUND_PATIENCE_S
+        deadline = time.monotonic() + FOREGROUND_TIMEOUT_S
         while True:
             try:
                 if await self._database.write(runs.end, progress, ending):

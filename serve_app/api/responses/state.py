@@ -7,22 +7,24 @@ from serve_app.access.sealing import Sealer
 from serve_app.api.responses.ids import checked_id, not_found, response_of
 from serve_app.api.responses.runner import Runner
 from serve_app.errors import PreviousResponseNotFound
-from serve_app.pipeline.client import Graph
+from serve_app.pipeline.client import Pipeline
 from serve_app.settings.application import Settings
 from serve_app.store import conversations, responses
 from serve_app.store.database import Database
 from serve_app.store.records import History, Item
 from serve_app.tools.directory import Directory
 
-_MOST_REFERENCED = 10_000
+_MAX_REFERENCED = 10_000
 
 
 class State:
-    def __init__(self, graph: Graph, settings: Settings, database: Database | None, sealing_keys: list[str]) -> None:
+    def __init__(
+        self, pipeline: Pipeline, settings: Settings, database: Database | None, sealing_keys: list[str]
+    ) -> None:
         self.sealer = Sealer(sealing_keys, (lambda: database.facts.get("sealing_key")) if database else None)
         self.directory = Directory(settings)
         keep_s = settings.response_ttl_days * 86400
-        self._store = (database, Runner(database, graph, self.sealer, self.directory, keep_s)) if database else None
+        self._store = (database, Runner(database, pipeline, self.sealer, self.directory, keep_s)) if database else None
 
     @property
     def is_on(self) -> bool:
@@ -69,8 +71,8 @@ class State:
         wanted = {index: item["id"] for index, item in enumerate(items) if item["type"] == "item_reference"}
         if not wanted:
             return items
-        if len(ids := set(filter(None, map(response_of, wanted.values())))) > _MOST_REFERENCED:
-            raise InvalidRequest(f"`{field}` refers to more than {_MOST_REFERENCED} responses.", field)
+        if len(ids := set(filter(None, map(response_of, wanted.values())))) > _MAX_REFERENCED:
+            raise InvalidRequest(f"`{field}` refers to more than {_MAX_REFERENCED} responses.", field)
         stored = await self.database.read(responses.items_of, owner, ids) if ids and self.is_on else []
         found = {item["id"]: item for item in [*stored, *earlier]}
         for index, item_id in wanted.items():

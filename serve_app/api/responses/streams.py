@@ -16,7 +16,7 @@ from serve_app.api.responses.runner import Ended, Runner
 from serve_app.api.responses.writer import DONE, ResponseWriter
 from serve_app.http.replies import KEEP_ALIVE_S, stream_start
 from serve_app.http.sending import body_sender
-from serve_app.pipeline.client import Graph
+from serve_app.pipeline.client import Pipeline
 from serve_app.store.records import NewResponse
 from serve_app.telemetry import request_log
 
@@ -27,13 +27,13 @@ class LiveStream(Response):
     def __init__(
         self,
         run: Run,
-        graph: Graph,
+        pipeline: Pipeline,
         stored_as: tuple[Runner, NewResponse] | None,
         conclude: Callable[[BatonError | None], Awaitable[Ended]],
     ) -> None:
         """`conclude` ends a response that is not stored."""
         self._run = run
-        self._graph = graph
+        self._pipeline = pipeline
         self._stored_as = stored_as
         self._conclude = conclude
         self._held: Held | None = None
@@ -45,7 +45,7 @@ class LiveStream(Response):
         writer.open()
         error = None
         try:
-            await self._run.generate(self._graph, self._flush)
+            await self._run.generate(self._pipeline, self._flush)
         except BatonError as failure:
             if self._pulse is None:
                 raise

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Shape, Tool
+from deployments.contracts.request import Constraints, Tool
 from serve_app.api.common.calls import check_choice, schema_or_empty
 from serve_app.api.responses import raw_input
 from serve_app.api.responses.sources import Sources, built_in
@@ -143,27 +143,33 @@ class Toolset:
         self.tools.append(tool)
         return echo
 
-    def choose(self, given: Any) -> tuple[Shape, Any]:
+    def choose(self, given: Any) -> tuple[Constraints, Any]:
         """The shape that a `tool_choice` asks for, and its echo."""
         if given in ("auto", "none", "required"):
-            shape, echo = Shape(tool_choice=given), given
+            constraints, echo = Constraints(tool_choice=given), given
         elif not isinstance(given, dict):
             raise InvalidRequest("`tool_choice` must be 'auto', 'none', 'required' or an object.", "tool_choice")
         elif given.get("type") == "allowed_tools":
             allowed = validated(_Allowed, given, under=("tool_choice",))
             own = [tool for tool in allowed.tools if not self._pick(tool) and not tool.type.startswith(_HOSTED)]
             names = [name for tool in own for name in self._names(tool)]
-            shape, echo = Shape(tool_choice=allowed.mode, allowed_tools=names), allowed.model_dump(exclude_none=True)
+            constraints, echo = (
+                Constraints(tool_choice=allowed.mode, allowed_tools=names),
+                allowed.model_dump(exclude_none=True),
+            )
         else:
             chosen = validated(_Chosen, given, under=("tool_choice",))
             names = [] if self._pick(chosen) else self._names(chosen, whole_namespace=False)
-            shape, echo = Shape(tool_choice="named", allowed_tools=names), chosen.model_dump(exclude_none=True)
+            constraints, echo = (
+                Constraints(tool_choice="named", allowed_tools=names),
+                chosen.model_dump(exclude_none=True),
+            )
             echo["type"] = (
                 "web_search_preview" if built_in(chosen.type) == "web_search" else chosen.type
             )  # As the SDK has it.
-        may_use_server = bool(self.picks if shape.allowed_tools is not None else self.sources.by_label)
-        check_choice(replace(shape, tool_choice="auto") if may_use_server else shape, list(self.callees))
-        return shape, echo
+        may_use_server = bool(self.picks if constraints.allowed_tools is not None else self.sources.by_label)
+        check_choice(replace(constraints, tool_choice="auto") if may_use_server else constraints, list(self.callees))
+        return constraints, echo
 
     def _pick(self, chosen: _Chosen) -> bool:
         is_server = chosen.type == "mcp" or built_in(chosen.type)

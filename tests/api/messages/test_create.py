@@ -4,7 +4,7 @@ import anthropic
 import pytest
 
 from deployments.contracts.steps import Step
-from serve_app.http import replies as responding
+from serve_app.http import replies as replies
 from tests.support.local import LocalGraph
 from tests.support.messages import check_stream, said
 from tests.support.scripted import PORT, scripted_model
@@ -116,7 +116,7 @@ async def test_a_full_window_has_a_stop_reason_of_its_own():
 
 
 async def test_a_wait_is_filled_with_pings(monkeypatch):
-    monkeypatch.setattr(responding, "KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr(replies, "KEEP_ALIVE_S", 0.01)
     events = await LocalGraph(scripted_model(step_ms=60)).message(max_tokens=2, stream=True)
     assert {"type": "ping"} in events
     check_stream(events)
@@ -137,13 +137,13 @@ async def test_a_wait_is_filled_with_pings(monkeypatch):
 )
 async def test_the_wanted_shape_reaches_the_engine(graph, fields, wanted):
     await graph.message(tools=[TIDE], **fields)
-    assert {key: getattr(graph.prompts[-1].shape, key) for key in wanted} == wanted
+    assert {key: getattr(graph.prompts[-1].constraints, key) for key in wanted} == wanted
 
 
 async def test_sampling_and_the_output_format_reach_the_engine(graph):
     await graph.message(temperature=0.5, top_k=3, output_config={"format": {"type": "json_schema", "schema": PORT}})
     prompt = graph.prompts[-1]
-    assert (prompt.sampling.temperature, prompt.sampling.top_k, prompt.shape.format.value) == (0.5, 3, PORT)
+    assert (prompt.sampling.temperature, prompt.sampling.top_k, prompt.constraints.format.value) == (0.5, 3, PORT)
 
 
 async def test_a_final_assistant_turn_is_continued(graph):
@@ -214,7 +214,7 @@ async def test_an_unreachable_stage_is_a_529(graph):
     async def fail(*_):
         raise ConnectionError
 
-    graph.graph._asker._call = fail
+    graph.pipeline._asker._call = fail
     response = await graph.http.post("/v1/messages", json={"messages": [user("a")], "max_tokens": 9})
     assert (response.status_code, response.headers["retry-after"]) == (529, "1")
     assert response.json()["error"]["type"] == "overloaded_error"

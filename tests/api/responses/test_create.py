@@ -125,8 +125,8 @@ def test_raw_input_in_another_form_is_not_lost(arguments, text):
 )
 async def test_every_tool_choice_reaches_the_prompt(graph, choice, mode, names):
     check_stream(await graph.respond(tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, stream=True))
-    shape = graph.prompts[-1].shape
-    assert (shape.tool_choice, shape.allowed_tools, shape.parallel_calls) == (mode, names, False)
+    constraints = graph.prompts[-1].constraints
+    assert (constraints.tool_choice, constraints.allowed_tools, constraints.parallel_calls) == (mode, names, False)
 
 
 async def test_a_token_limit_gives_incomplete_wherever_it_falls(graph):

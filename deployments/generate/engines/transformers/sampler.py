@@ -73,10 +73,10 @@ class Sampler:
             weights, token_ids = weights.topk(sampling.top_k)
         elif sampling.top_p < 1:
             weights, token_ids = weights.sort(descending=True)
-        totals = weights.cumsum(0)
+        aggregator = weights.cumsum(0)
         if sampling.top_p < 1:
-            totals = totals[: int(torch.searchsorted(totals, sampling.top_p * totals[-1])) + 1]
+            aggregator = aggregator[: int(torch.searchsorted(aggregator, sampling.top_p * aggregator[-1])) + 1]
         # Chance depends only on the seed and the position, so neither batching nor resuming changes a draw.
         chance = random.Random(f"{self._seed}:{self._counts.total()}").random()
-        index = int(torch.searchsorted(totals, chance * totals[-1], right=True))
+        index = int(torch.searchsorted(aggregator, chance * aggregator[-1], right=True))
         return index if token_ids is None else int(token_ids[index])

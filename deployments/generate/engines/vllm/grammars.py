@@ -11,7 +11,7 @@ from vllm.config import ModelConfig, SpeculativeConfig, StructuredOutputsConfig
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.tokenizers import TokenizerLike
 
-from deployments.generate.grammar.cache import MOST_BYTES, BySize
+from deployments.generate.grammar.cache import MAX_BYTES, BySize
 
 _XGRAMMAR = StructuredOutputsConfig(backend="xgrammar")
 """Whatever the engine's default is. No other backend reads Baton's structural tags."""
@@ -34,7 +34,7 @@ class CheckedGrammars:
     def __init__(self, config: ModelConfig, tokenizer: TokenizerLike | None) -> None:
         self._config = config
         self._tokenizer = tokenizer
-        self._known: BySize[str, StructuredOutputsParams] = BySize(MOST_BYTES, lambda g: len(g.structural_tag or ""))
+        self._known: BySize[str, StructuredOutputsParams] = BySize(MAX_BYTES, lambda g: len(g.structural_tag or ""))
 
     async def check(self, grammar: str) -> StructuredOutputsParams:
         if (checked := self._known.get(grammar)) is None:

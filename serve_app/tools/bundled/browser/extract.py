@@ -13,8 +13,8 @@ from serve_app.tools.bundled.browser.page import Page, defused, host_of, plain, 
 from serve_app.tools.bundled.browser.web import Download
 
 _LINK = re.compile(r"\[((?:[^\[\]\n\\]|\\.){1,300})\]\(<?(https?://(?:[^\s()<>]|\([^\s()]*\))+)>?\)")
-_MOST_CHARACTERS = 500_000
-_MOST_OTHER_LINKS = 300
+_MAX_CHARACTERS = 500_000
+_MAX_OTHER_LINKS = 300
 _AS_BROWSERS_DO = {
     "iso8859-1": "cp1252",
     "ascii": "cp1252",
@@ -60,13 +60,13 @@ def extract(download: Download, as_source: bool) -> Page:
         links = _links(tree, download.url)
         main = trafilatura.extract(tree, download.url, output_format="markdown", include_links=True, favor_recall=True)
         text = main or trafilatura.html2txt(text)
-    is_cut = download.is_cut or len(text) > _MOST_CHARACTERS
-    text = defused(text[:_MOST_CHARACTERS])
+    is_cut = download.is_cut or len(text) > _MAX_CHARACTERS
+    text = defused(text[:_MAX_CHARACTERS])
     if tree is not None:
         text = _LINK.sub(lambda link: numbered(link[1], link[2]), text)
         # The extractor takes any list of links for a menu, but on an index it is the content.
         shown = set(page.links)
-        if others := [(label, url) for url, label in links.items() if url not in shown][:_MOST_OTHER_LINKS]:
+        if others := [(label, url) for url, label in links.items() if url not in shown][:_MAX_OTHER_LINKS]:
             text += "\n\n# Other links\n" + "\n".join(numbered(*link) for link in others)
     page.lines = (wrapped(text) or ["The page has no text."]) + ["[The page is too long, and was cut here.]"] * is_cut
     return page

@@ -10,8 +10,8 @@ from urllib.parse import quote, urlsplit
 
 WIDTH = 100
 _VIEW_CHARACTERS = 5000
-_MOST_LINES = 200
-_MOST_MATCHES = 30
+_MAX_LINES = 200
+_MAX_MATCHES = 30
 _MARKUP = re.compile(r"【\d+†|(?:†[^†】\s]*)?】|[\s*_`\\]")
 _NOT_OURS = str.maketrans("【】†", "〖〗‡")
 
@@ -58,7 +58,7 @@ class Page:
         """With a negative `count`, as many lines as fill a screen."""
         shown, size = [], 0
         for number, line in enumerate(
-            self.lines[first : first + min(count if count > 0 else _MOST_LINES, _MOST_LINES)], first
+            self.lines[first : first + min(count if count > 0 else _MAX_LINES, _MAX_LINES)], first
         ):
             shown.append(f"L{number}: {line}")
             if (size := size + len(line)) > _VIEW_CHARACTERS and count <= 0:
@@ -72,7 +72,7 @@ class Page:
         found = Page(f"Matches of `{plain(pattern)}` in {self.title}", self.url, [], source=self)
         bare = list(map(_bare, self.lines))
         text, ends, wanted, start = "".join(bare), list(accumulate(map(len, bare))), _bare(pattern), 0
-        while wanted and len(found.links) < _MOST_MATCHES and (start := text.find(wanted, start)) >= 0:
+        while wanted and len(found.links) < _MAX_MATCHES and (start := text.find(wanted, start)) >= 0:
             number = bisect_right(ends, start)
             around = self.lines[max(number - 1, 0) : number + 3]
             # The links there have the other page's numbers.

@@ -18,8 +18,8 @@ from serve_app.tools.bundled.browser.web import Web
 from serve_app.tools.bundled.hosting import IDLE_S, StatefulServer, answer, response_of, told
 from serve_app.tools.bundled.states import States
 
-_MOST_RESPONSES = 500
-_MOST_VIEWS = 50
+_MAX_RESPONSES = 500
+_MAX_VIEWS = 50
 _TEXT = re.compile(r"^text/|[/+-](json|xml|javascript|yaml)$")
 _HOW_TO_CITE = "Each result begins with its `[cursor]`. Cite it as 【cursor†Lfirst-Llast】, such as 【6†L9-L11】."
 
@@ -49,7 +49,7 @@ class History:
             raise ToolError(f"The page ends at line {len(page.lines) - 1}.")
         cursor = max(max(self._pages, default=-1) + 1, lowest_cursor)
         self._pages[cursor] = page
-        if len(self._pages) > _MOST_VIEWS:
+        if len(self._pages) > _MAX_VIEWS:
             del self._pages[min(self._pages)]
         return page.view(cursor, max(first, 0), count)
 
@@ -74,7 +74,7 @@ def _destination(history: History, link: int | str, cursor: int) -> str | tuple[
 
 
 def browser_server(web: Web) -> StatefulServer:
-    states = States(History, _MOST_RESPONSES, IDLE_S)
+    states = States(History, _MAX_RESPONSES, IDLE_S)
     server = StatefulServer("baton-browser", states)
     reads = ToolAnnotations(read_only_hint=True)
 

@@ -13,7 +13,7 @@ from deployments.contracts.json_text import read_json
 from serve_app.tools.bundled.browser.guard import Network, is_in_domains, may_connect
 
 _HEADERS = {"user-agent": "Mozilla/5.0 (compatible; Baton)", "accept": "text/html,text/plain;q=0.9,*/*;q=0.5"}
-_MOST_REDIRECTS = 10
+_MAX_REDIRECTS = 10
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Web:
             async with aiohttp.ClientSession(connector=connector, headers=_HEADERS, middlewares=[check]) as session:
                 return await self._download(session, url, "The page")
         except aiohttp.TooManyRedirects:
-            raise ToolError(f"The page redirects more than {_MOST_REDIRECTS} times.") from None
+            raise ToolError(f"The page redirects more than {_MAX_REDIRECTS} times.") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
             if refused:
                 raise ToolError("The page is at a private or local address, which may not be opened.") from None
@@ -75,7 +75,7 @@ class Web:
 
     async def _download(self, session: aiohttp.ClientSession, url: str, what: str, **query: str) -> Download:
         async with session.get(
-            url, params=query, max_redirects=_MOST_REDIRECTS, max_field_size=2**16, max_line_size=2**16
+            url, params=query, max_redirects=_MAX_REDIRECTS, max_field_size=2**16, max_line_size=2**16
         ) as response:
             if not response.ok:
                 raise ToolError(f"{what} answered with HTTP {response.status}.")
