@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from deployments.contracts.request import Constraints, Decoding, Output, Sampling, Tool
+from deployments.contracts.token_ids import ID_BYTES, unpack_ids
 
 Start = Literal["raw", "content", "either", "reasoning"]
 """Where the reply begins: in text that is not parsed, in the answer, where the model may open reasoning, or in it."""
@@ -14,11 +15,21 @@ class Sequence(Struct, kw_only=True):
     """One choice. To resume it, send it again with `generated_ids` filled in."""
 
     choice: int
-    prompt_ids: list[int]
+    packed_prompt: bytes
+    """The prompt's token ids, from `pack_ids`. The choices of one input share this object."""
     max_tokens: int
     """The limit for the whole reply, `generated_ids` included."""
     seed: int | None = None
     generated_ids: list[int] = field(default_factory=list)
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.packed_prompt) // ID_BYTES
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        """Unpacks the whole prompt on every use. A stage that only counts the tokens uses `prompt_length`."""
+        return unpack_ids(self.packed_prompt)
 
 
 class Affinity(Struct, array_like=True):

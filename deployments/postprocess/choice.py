@@ -29,7 +29,7 @@ class Choice:
         self._hash = hashlib.sha256()
         self._prompt_is_hashed = False
         self._parser = Parser(model.family, prompt, model.control_tokens, self._salt)
-        self._usage = Usage(prompt_tokens=len(sequence.prompt_ids))
+        self._usage = Usage(prompt_tokens=sequence.prompt_length)
         self._echo_due = prompt.output.echo and not sequence.generated_ids
         self.ending: Finish | None = None
         self._token_ids: list[int] = []

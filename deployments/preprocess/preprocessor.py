@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from deployments.contracts.errors import ContextOverflow, InvalidRequest
 from deployments.contracts.prompt import Affinity, Prompt, Sequence, Start, Tokenized
 from deployments.contracts.request import Conversation, Input, Message, Request
+from deployments.contracts.token_ids import pack_ids
 from deployments.model.loading import Model
 from deployments.preprocess.chat import ChatRenderer
 from deployments.preprocess.history import next_call_index
@@ -61,10 +62,11 @@ class Preprocessor:
             max_tokens = self._max_tokens(
                 token_ids, request, "messages" if isinstance(item, Conversation) else "prompt"
             )
+            packed = pack_ids(token_ids)
             for copy in range(request.n):
                 seed = None if request.seed is None else (request.seed + copy) % 2**63
                 sequences.append(
-                    Sequence(choice=len(sequences), prompt_ids=token_ids, max_tokens=max_tokens, seed=seed)
+                    Sequence(choice=len(sequences), packed_prompt=packed, max_tokens=max_tokens, seed=seed)
                 )
         sampling = replace(self._sampling, **request.sampling)
         if sampling.top_p == 0:  # The APIs allow it, and it keeps only the likeliest token. vLLM refuses it.

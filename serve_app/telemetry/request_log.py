@@ -90,9 +90,9 @@ class Entry:
             self._first_choice = len(self.line.prompt_ids)
             self.line.prompt_ids += [sequence.prompt_ids for sequence in prompt.sequences]
             self.line.output_ids += [[] for _ in prompt.sequences]
-        distinct = {id(sequence.prompt_ids): sequence for sequence in reversed(prompt.sequences)}.values()
+        distinct = {id(sequence.packed_prompt): sequence for sequence in reversed(prompt.sequences)}.values()
         self._prompt_choices, self._token_at = {sequence.choice for sequence in distinct}, {}
-        count = sum(len(sequence.prompt_ids) for sequence in distinct)
+        count = sum(sequence.prompt_length for sequence in distinct)
         self.line.prompt_tokens += count
         metrics.TOKENS.labels(prompt.model, "prompt").inc(count)
         self._gaps = metrics.BETWEEN_TOKENS.labels(prompt.model)

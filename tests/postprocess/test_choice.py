@@ -6,6 +6,7 @@ from deployments.contracts.events import Finish, PartDelta, PartEnd, PartStart, 
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.request import Decoding, Output
 from deployments.contracts.steps import Score, Step
+from deployments.contracts.token_ids import pack_ids
 from deployments.postprocess.choice import Choice
 from deployments.postprocess.stop_strings import StopStrings
 from tests.support.models import load
@@ -18,7 +19,7 @@ def ids(text):
 
 
 def new_choice(generated=(), decoding=None, **output):
-    sequence = Sequence(choice=0, prompt_ids=[5, 6, 7], max_tokens=999, generated_ids=list(generated))
+    sequence = Sequence(choice=0, packed_prompt=pack_ids([5, 6, 7]), max_tokens=999, generated_ids=list(generated))
     prompt = Prompt(model="m", sequences=[sequence], output=Output(**output), decoding=decoding or Decoding())
     return Choice(load(), prompt, sequence)
 

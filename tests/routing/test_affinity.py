@@ -8,6 +8,7 @@ from deployments.contracts.asks import Ask
 from deployments.contracts.errors import EngineDead
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, Step
+from deployments.contracts.token_ids import pack_ids
 from deployments.postprocess.reply import Reply
 from deployments.routing.block_hashes import hash_blocks, hash_text
 from serve_app.api.chat.reader import read_chat
@@ -78,7 +79,10 @@ async def test_a_choice_that_outlives_the_first_is_resumed_as_a_retry():
         def cancel(self, key):
             pass
 
-    calls, sequences = Calls(), [Sequence(choice=choice, prompt_ids=[5], max_tokens=9) for choice in (0, 1)]
+    calls, sequences = (
+        Calls(),
+        [Sequence(choice=choice, packed_prompt=pack_ids([5]), max_tokens=9) for choice in (0, 1)],
+    )
     reply = Reply(load(), Prompt(model="m", sequences=sequences), calls, lambda _: None)
     running = asyncio.create_task(reply.run(None))
     await until(lambda: calls)

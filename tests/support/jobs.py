@@ -15,7 +15,11 @@ def job(
     sampling = {name: settings.pop(name) for name in Sampling.__struct_fields__ if name in settings}
     prompt_ids = load().tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
     sequence = Sequence(
-        choice=choice, prompt_ids=prompt_ids, max_tokens=max_tokens, seed=seed, generated_ids=list(generated)
+        choice=choice,
+        packed_prompt=pack_ids(prompt_ids),
+        max_tokens=max_tokens,
+        seed=seed,
+        generated_ids=list(generated),
     )
     return Job(
         sequence,

@@ -77,7 +77,7 @@ class ReplayEngine:
         new_ids: list[int] = []
         count, cached = len(sequence.generated_ids), self._cache.look_up(job)
         prompt_scores = [_certain(token, job) for token in sequence.prompt_ids[1:]] if job.score_prompt else None
-        words, start, decoding = self._words, len(sequence.prompt_ids), job.decoding
+        words, start, decoding = self._words, sequence.prompt_length, job.decoding
         while True:
             await self._next_tick()
             if self._closed:

@@ -37,7 +37,7 @@ class ChoicesWriter(ABC):
         options = body.stream_options or StreamOptions()
         self._include_usage = options.include_usage or settings.force_include_usage or body.return_timings
         self._running_usage = self._include_usage and options.continuous_usage_stats
-        self._usages = [Usage(len(sequence.prompt_ids)) for sequence in prompt.sequences]
+        self._usages = [Usage(sequence.prompt_length) for sequence in prompt.sequences]
         self._head: Fields = {
             "id": f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}",
             "object": self.chunk_object,

@@ -54,7 +54,7 @@ class MessagesWriter:
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": _usage(Usage(len(sequence.prompt_ids))),
+            "usage": _usage(Usage(sequence.prompt_length)),
         }
         self._index = -1
         self._open: PartKind | None = None

@@ -51,7 +51,7 @@ class Slot:
             return None
         token_id = self._sampler.draw(logits[-1])
         self.token_ids.append(token_id)
-        finish = job.finish_reason(token_id, len(self.token_ids) - len(job.sequence.prompt_ids))
+        finish = job.finish_reason(token_id, len(self.token_ids) - job.sequence.prompt_length)
         scores = None if alternatives is None else score_tokens(logits[-1:], [token_id], alternatives)
         prompt_scores, self._prompt_scores = self._prompt_scores, None
         return Step(job.sequence.choice, [token_id], finish, self.cached, scores, prompt_scores)
@@ -116,9 +116,9 @@ class Scheduler:
 
     def _has_twin(self, slot: Slot) -> bool:
         """Whether another choice is reading the same long prompt, which this one can then take from the cache."""
-        prompt_ids = slot.job.sequence.prompt_ids
-        return len(prompt_ids) > self._max_prompt_tokens and any(
-            other.pending > 1 and other.job.sequence.prompt_ids is prompt_ids for other in self._active
+        sequence = slot.job.sequence
+        return sequence.prompt_length > self._max_prompt_tokens and any(
+            other.pending > 1 and other.job.sequence.packed_prompt is sequence.packed_prompt for other in self._active
         )
 
     def _plan(self) -> list[tuple[Slot, int]]:
