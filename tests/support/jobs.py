@@ -2,6 +2,7 @@
 
 from deployments.contracts.prompt import Sequence
 from deployments.contracts.request import Decoding, Sampling
+from deployments.contracts.token_ids import pack_ids
 from deployments.generate.engines.base import Job
 from tests.support.models import load
 
