@@ -9,6 +9,14 @@ from deployments.contracts.request import Request
 BuiltIn = Literal["web_search", "code_interpreter"]
 
 
+class ClientTool(Struct):
+    """A tool that the client runs, under the name that the client gave it."""
+
+    kind: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
+
+
 class Listed(Struct):
     """A tool as its server lists it."""
 

@@ -15,7 +15,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import text
 
 from deployments.contracts.errors import SettingsError
-from serve_app.api.responses.runner import model_key
+from serve_app.runs.journal import model_key
 from serve_app.settings.store import sqlite_file
 from serve_app.store import database, migrate
 from serve_app.store.tables import metadata

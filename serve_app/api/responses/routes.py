@@ -20,7 +20,7 @@ from serve_app.api.responses.ids import checked_id, not_found, with_ids
 from serve_app.api.responses.items import ItemReader
 from serve_app.api.responses.paging import item_list, read_page, rest_of
 from serve_app.api.responses.reader import Asked, read_responses
-from serve_app.api.responses.run import Plan, Run, prepare
+from serve_app.api.responses.run import Run, prepare
 from serve_app.api.responses.runner import Ended
 from serve_app.api.responses.state import State
 from serve_app.api.responses.streams import LiveStream, StoredStream
@@ -30,6 +30,7 @@ from serve_app.http.body import read_body, validated
 from serve_app.http.errors import error_response
 from serve_app.http.replies import Json
 from serve_app.pipeline.client import Pipeline
+from serve_app.runs.plan import Plan
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient
 from serve_app.store import conversations, responses
@@ -81,7 +82,7 @@ class ResponseRoutes:
         loop = await self._loop_plan(asked, new, request)
         prompt = await prepare(self._pipeline, ToolLoop(loop).request() if loop else request)
         envelope = asked.envelope(new.id, request.model, prompt.sampling, is_stored)
-        plan = Plan(envelope, prompt, asked.toolset.callees, new.input if body.conversation else [], loop)
+        plan = Plan(envelope, prompt, asked.toolset.client_tools, new.input if body.conversation else [], loop)
         run = Run(plan, state.sealer, has_events=body.stream or body.background)
         run.session = self._session(asked, new, loop) if loop else None
         if body.background:

@@ -17,35 +17,24 @@ from deployments.contracts.request import Request
 from deployments.contracts.steps import Accepted
 from serve_app.access.sealing import Sealer
 from serve_app.api.responses.items import as_history
-from serve_app.api.responses.tools import Callee
 from serve_app.api.responses.writer import ResponseWriter
 from serve_app.http.replies import KEEP_ALIVE_S
 from serve_app.http.sending import on_its_own
 from serve_app.pipeline.client import Pipeline, ReplyStream
-from serve_app.store.records import Checkpoint, Claim, Ending, Item
+from serve_app.runs import journal
+from serve_app.runs.plan import Plan, RunStep
+from serve_app.store.records import Checkpoint, Claim, Ending
 from serve_app.telemetry import request_log
 from serve_app.tools.loop import ToolLoop
-from serve_app.tools.records import Listing, LoopPlan, LoopStep, Result, Started, WindowFull
+from serve_app.tools.records import Listing, Result, Started, WindowFull
 from serve_app.tools.session import Session, interrupted
 
 logger = logging.getLogger("ray.serve")
 
-Step = Accepted | Batch | LoopStep
 Flush = Callable[[], Awaitable[None]]
 
 UNSTORED_KEEP_S = 600
 """How long a background response with `store: false` can be fetched."""
-
-
-class Plan(msgspec.Struct):
-    """Stored while a background response runs, so the next release must be able to read it."""
-
-    envelope: dict[str, Any]
-    prompt: Prompt | None = None
-    """The first round's, as far as it was known when the request came."""
-    callees: dict[str, Callee] = msgspec.field(default_factory=dict)
-    conversation_input: list[Item] = msgspec.field(default_factory=list)
-    loop: LoopPlan | None = None
 
 
 class Stopped(BatonError):
@@ -68,12 +57,12 @@ class Run:
         self.loop = ToolLoop(plan.loop) if plan.loop else None
         self.session: Session | None = None
         """Set by whoever drives a run that has a loop."""
-        self.writer = ResponseWriter(plan.envelope, plan.callees, sealer, self.loop, has_events=has_events)
+        self.writer = ResponseWriter(plan.envelope, plan.client_tools, sealer, self.loop, has_events=has_events)
         self.token_count = 0
         self.has_called_tools = False
         self._round_ids: list[int] = []
         self.moved_at = self._spoke_at = time.monotonic()
-        self._steps: list[Step] = []
+        self._steps: list[RunStep] = []
         self._position = 0
         self._saved_count = 0
         self._was_saved = asyncio.Event()
@@ -86,9 +75,9 @@ class Run:
         run = cls(Plan(msgspec.json.decode(claim.stored.body)), sealer, has_events=False)
         if claim.steps:
             try:
-                replayed = cls(msgspec.json.decode(claim.steps[0], type=Plan), sealer, has_events=False)
+                replayed = cls(journal.decode_plan(claim.steps[0]), sealer, has_events=False)
                 for steps in claim.steps[1:]:
-                    for step in msgspec.json.decode(steps, type=list[Step]):
+                    for step in journal.decode_steps(steps):
                         replayed._apply(step)
                 run = replayed
             except Exception:
@@ -151,7 +140,7 @@ class Run:
         frames = self.frames()
         if self._position and not frames and not self._steps:
             return []
-        steps = msgspec.json.encode(self._steps if self._position else self.plan)
+        steps = journal.encode_steps(self._steps) if self._position else journal.encode_plan(self.plan)
         self._steps.clear()
         self._position += 1
         return [Checkpoint(self._position - 1, steps, self.writer.last_sequence, frames)]
@@ -230,7 +219,7 @@ class Run:
             for place in loop.waiting:
                 group.create_task(call(place))
 
-    def _apply(self, step: Step) -> None:
+    def _apply(self, step: RunStep) -> None:
         writer, loop, ending = self.writer, self.loop, None
         if isinstance(step, Batch):
             writer.write(step)
@@ -248,7 +237,7 @@ class Run:
         if self.is_background:
             self._steps.append(step)
 
-    def _apply_to_loop(self, loop: ToolLoop, step: Step) -> None:
+    def _apply_to_loop(self, loop: ToolLoop, step: RunStep) -> None:
         match step:
             case Batch():
                 loop.add_batch(step)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
@@ -12,13 +11,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from deployments.contracts.errors import BatonError, Unavailable
-from deployments.contracts.model import ModelSpec
 from serve_app.access.quotas import Quotas
 from serve_app.access.sealing import Sealer
 from serve_app.api.responses.feed import Feed
 from serve_app.api.responses.leases import GONE, Held, Leases
 from serve_app.api.responses.run import HandedOver, Run, Stopped
 from serve_app.pipeline.client import Pipeline
+from serve_app.runs.journal import model_key
 from serve_app.store import responses, runs
 from serve_app.store.database import Database, StoreDown
 from serve_app.store.records import Claim, Lease, NewResponse
@@ -42,11 +41,6 @@ RETRY_WAITS_S = (0.5, 1, 2, 4, 8, 16, 30)
 """Before a background run asks the stages again. A new token starts the series afresh."""
 FOREGROUND_TIMEOUT_S = 5
 """How long a finished stream waits for the store."""
-
-
-def model_key(spec: ModelSpec) -> str:
-    """Equal wherever a run's token ids mean the same."""
-    return hashlib.sha256(msgspec.json.encode([spec.name, spec.source, spec.tokenizer, spec.family])).hexdigest()[:32]
 
 
 class Runner:

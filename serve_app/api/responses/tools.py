@@ -2,7 +2,6 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec.structs import replace
 from pydantic import Field
 
@@ -14,7 +13,7 @@ from serve_app.api.responses.sources import Sources, built_in
 from serve_app.http.body import MAX_TOOLS, Schema, validated
 from serve_app.settings.validation import Lenient, field_path
 from serve_app.tools.directory import Directory
-from serve_app.tools.records import Pick
+from serve_app.tools.records import ClientTool, Pick
 
 Name = Annotated[str, Field(min_length=1)]
 Place = tuple[str | int, ...]
@@ -34,14 +33,6 @@ _HOSTED = (
     "web_search",
 )
 """Coding agents declare these with every request, so one that is not served is left out and not refused."""
-
-
-class Callee(msgspec.Struct):
-    """A tool as the client knows it."""
-
-    kind: Literal["function", "custom"]
-    name: str
-    namespace: str | None = None
 
 
 class _Function(Lenient):
@@ -96,7 +87,7 @@ class Toolset:
         self.picks: list[Pick] = []
         """What `tool_choice` names of the server's tools."""
         self.tools: list[Tool] = []
-        self.callees: dict[str, Callee] = {}
+        self.client_tools: dict[str, ClientTool] = {}
         """By the name that the model sees."""
         self.echo = [echo for index, entry in enumerate(given) if (echo := self._read(entry, ("tools", index)))]
         """The tools in effect, for the response object."""
@@ -135,8 +126,8 @@ class Toolset:
         else:
             raise InvalidRequest(f"`{path}` has the type {str(kind)[:50]!r}, which is not supported.", f"{path}.type")
         tool.name = flat_name(namespace, declared.name)
-        callee = Callee(declared.type, declared.name, namespace)
-        if self.callees.setdefault(tool.name, callee) != callee:
+        client_tool = ClientTool(declared.type, declared.name, namespace)
+        if self.client_tools.setdefault(tool.name, client_tool) != client_tool:
             raise InvalidRequest(f"`{path}` and another tool would both be named {tool.name[:100]!r}.", path)
         if len(self.tools) == MAX_TOOLS:
             raise InvalidRequest(f"`tools` has more than the limit of {MAX_TOOLS} tools.", "tools")
@@ -168,7 +159,9 @@ class Toolset:
                 "web_search_preview" if built_in(chosen.type) == "web_search" else chosen.type
             )  # As the SDK has it.
         may_use_server = bool(self.picks if constraints.allowed_tools is not None else self.sources.by_label)
-        check_choice(replace(constraints, tool_choice="auto") if may_use_server else constraints, list(self.callees))
+        check_choice(
+            replace(constraints, tool_choice="auto") if may_use_server else constraints, list(self.client_tools)
+        )
         return constraints, echo
 
     def _pick(self, chosen: _Chosen) -> bool:
@@ -186,8 +179,10 @@ class Toolset:
         if chosen.name is None:
             raise InvalidRequest("`tool_choice` needs the tool's `name`.", "tool_choice")
         if is_group:
-            return [name for name, callee in self.callees.items() if callee.namespace == chosen.name] or [chosen.name]
+            return [
+                name for name, client_tool in self.client_tools.items() if client_tool.namespace == chosen.name
+            ] or [chosen.name]
         name = flat_name(chosen.namespace, chosen.name)
         # The SDK's types have no place for a namespace here, so a bare name counts where only one tool has it.
-        alike = [flat for flat, callee in self.callees.items() if callee.name == name]
-        return alike if name not in self.callees and len(alike) == 1 else [name]
+        alike = [flat for flat, client_tool in self.client_tools.items() if client_tool.name == name]
+        return alike if name not in self.client_tools and len(alike) == 1 else [name]

@@ -12,12 +12,11 @@ from serve_app.api.responses import output, server_output
 from serve_app.api.responses.citations import Citations
 from serve_app.api.responses.ids import output_id
 from serve_app.api.responses.logprobs import Unclaimed
-from serve_app.api.responses.tools import Callee
 from serve_app.http.openai_errors import error_body
 from serve_app.http.replies import HOLE, around_hole, filled, named_frame
 from serve_app.store.records import Item
 from serve_app.tools.loop import Call, ToolLoop
-from serve_app.tools.records import Listing, Result
+from serve_app.tools.records import ClientTool, Listing, Result
 
 Fields = dict[str, Any]
 
@@ -39,7 +38,7 @@ class ResponseWriter:
     def __init__(
         self,
         envelope: Fields,
-        callees: dict[str, Callee],
+        client_tools: dict[str, ClientTool],
         sealer: Sealer,
         loop: ToolLoop | None = None,
         *,
@@ -50,7 +49,7 @@ class ResponseWriter:
         self.status: str = envelope["status"]
         self.ending: Ending | None = None
         self._envelope = envelope
-        self._callees = callees
+        self._client_tools = client_tools
         self._sealer = sealer
         self._frames: list[bytes] = []
         self._output: list[Item] = []
@@ -185,10 +184,10 @@ class ResponseWriter:
         if loop and (call := loop.begin_call(start.call_id, start.name)).fate != "client":
             self._call, self._arguments = call, []
             return server_output.streamed_item(call, self._envelope["id"])
-        callee = self._callees.get(start.name) or Callee("function", start.name)
-        names = {"call_id": start.call_id, "name": callee.name}
-        names |= {"namespace": callee.namespace} if callee.namespace else {}
-        return output.CustomCall(names) if callee.kind == "custom" else output.FunctionCall(names)
+        client_tool = self._client_tools.get(start.name) or ClientTool("function", start.name)
+        names = {"call_id": start.call_id, "name": client_tool.name}
+        names |= {"namespace": client_tool.namespace} if client_tool.namespace else {}
+        return output.CustomCall(names) if client_tool.kind == "custom" else output.FunctionCall(names)
 
     def _end_call(self, call: Call, was_cut: bool) -> None:
         assert self._loop is not None
