@@ -68,6 +68,12 @@ def _doc(schema: Any, indent: str) -> str:
     return doc
 
 
+def _required(schema: dict[str, Any]) -> Any:
+    """The required names, as a set if they are a list, so that writing a large schema takes linear time."""
+    required = schema.get("required", ())
+    return {name for name in required if isinstance(name, str)} if isinstance(required, list) else required
+
+
 def _enum(schema: dict[str, Any]) -> str:
     if "type" in schema:
         kind = schema["type"]
@@ -153,19 +159,19 @@ class _Function:
         if (more := schema.get("additionalProperties")) is not None:
             others.append(f"{inner}[k: string]: {'never' if more is False else self._type(more, inner)}")
         fields = self._fields(schema, inner)
-        required = schema.get("required", ())
+        required = _required(schema)
         return _braces(
             [fields[name] for name in sorted(fields, key=lambda name: name not in required)] + others, indent
         )
 
     def _fields(self, schema: dict[str, Any], indent: str) -> dict[str, str]:
-        fields = {}
+        fields, required = {}, _required(schema)
         for name, member in schema.get("properties", {}).items():
             text = _doc(member, indent)
             if isinstance(member, dict) and (default := member.get("default")) is not None:
                 shown = default if isinstance(default, int | float) else json.dumps(default, ensure_ascii=False)
                 text += f"{indent}// Default: {shown}\n"
-            mark = "" if name in schema.get("required", ()) else "?"
+            mark = "" if name in required else "?"
             fields[name] = f"{text}{indent}{name}{mark}: {self._type(member, indent)}"
         return fields
 

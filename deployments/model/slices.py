@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from deployments.runtime.deadline import check_deadline
+
 # Kimi's own tokenizer cuts at these lengths, so its ids depend on them.
 _MAX_SLICE = 400_000
 _MAX_RUN = 25_000
@@ -26,6 +28,8 @@ def slices(text: str) -> Iterator[str]:
         start = 0
         for run in _long_runs(part):
             for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN):
+                check_deadline()
                 yield part[start:cut]
                 start = cut
+        check_deadline()
         yield part[start:]

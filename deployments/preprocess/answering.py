@@ -12,7 +12,7 @@ from deployments.contracts.asks import SMALL_BYTES, Ask, AskAlone
 from deployments.contracts.errors import BatonError, InvalidRequest
 from deployments.model.cache import ModelCache
 from deployments.preprocess.preprocessor import Preprocessor
-from deployments.preprocess.time_limit import TimeLimits
+from deployments.runtime.deadline import deadline
 from deployments.telemetry import tracing
 
 logger = logging.getLogger("ray.serve")
@@ -20,10 +20,14 @@ logger = logging.getLogger("ray.serve")
 _INLINE_LIMIT_S = 0.25
 
 
+def _within(seconds: float, work: Callable[[], Any]) -> Any:
+    with deadline(seconds):
+        return work()
+
+
 class Answerer:
-    def __init__(self, models: ModelCache[Preprocessor], limits: TimeLimits) -> None:
+    def __init__(self, models: ModelCache[Preprocessor]) -> None:
         self._models = models
-        self._limits = limits
 
     async def answer(self, asks: list[bytes]) -> list[Any]:
         """Errors are returned, because Serve would log even a refusal with its traceback."""
@@ -44,10 +48,10 @@ class Answerer:
     async def _run(self, work: Callable[[], Any], size: int, is_alone: bool) -> Any:
         if size <= SMALL_BYTES:
             with suppress(TimeoutError):
-                return self._limits.run(_INLINE_LIMIT_S, work)
+                return _within(_INLINE_LIMIT_S, work)
         if not is_alone:
             return AskAlone()
         try:
-            return await asyncio.to_thread(self._limits.run, seconds := 20 + size // 100_000, work)
+            return await asyncio.to_thread(_within, seconds := 20 + size // 100_000, work)
         except TimeoutError:
             raise InvalidRequest(f"Preparing the prompt was cut off after {seconds} s.") from None

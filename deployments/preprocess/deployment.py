@@ -7,14 +7,13 @@ from deployments.model.cache import ModelCache
 from deployments.model.loading import load_model
 from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
-from deployments.preprocess.time_limit import TimeLimits
 from deployments.runtime.process import tune_process
 from deployments.telemetry import tracing
 
 
 class Preprocess:
     async def __init__(self, specs: list[ModelSpec]) -> None:  # type: ignore[misc]
-        self._answerer = Answerer(ModelCache(specs, lambda spec: Preprocessor(load_model(spec))), TimeLimits())
+        self._answerer = Answerer(ModelCache(specs, lambda spec: Preprocessor(load_model(spec))))
         tracing.provider()
         tune_process()
 

@@ -11,6 +11,7 @@ from typing import Any
 from deployments.model.tokenizer import Tokenizer
 from deployments.preprocess.token_cache import CachedEncoder
 from deployments.preprocess.words import any_of
+from deployments.runtime.deadline import check_deadline
 
 GUARD = "\udbff"
 """Half a surrogate pair, which no text holds once `read_json` has read it."""
@@ -64,6 +65,7 @@ class GuardedEncoder:
         # Whatever spells nothing is encoded in one piece, as the publisher's tokenizer would see it.
         ordinary: list[str] = []
         for piece in self._added.split(text):
+            check_deadline()
             bare = piece.replace(GUARD, "")
             if len(bare) < len(piece) and self._added.search(bare):
                 token_ids += self._encoder.encode("".join(ordinary))

@@ -20,6 +20,7 @@ from deployments.preprocess.chat import template_variables
 from deployments.preprocess.history import answered_calls
 from deployments.preprocess.token_cache import CachedEncoder
 from deployments.preprocess.tool_text import arguments_of
+from deployments.runtime.deadline import check_deadline
 
 _EFFORTS = {
     **dict.fromkeys(("none", "minimal", "low"), harmony.ReasoningEffort.LOW),  # Its reasoning cannot be turned off.
@@ -159,6 +160,7 @@ class HarmonyRenderer:
         head = [system, *_developer([message.content for message in messages[:count]], conversation)]
         token_ids = self._head(harmony.Conversation.from_messages(head)).tolist()
         for header, body in _turns(messages[count:], conversation.ending == "open_turn", native):
+            check_deadline()
             # The library holds the interpreter lock for a whole call, so bodies are encoded apart, in slices.
             *opening, end = self._header(header)
             token_ids += [*opening, *self._bodies.encode_literal(body), end]

@@ -11,6 +11,7 @@ from deployments.preprocess import tool_text
 from deployments.preprocess.abilities import Abilities
 from deployments.preprocess.guard import Guard
 from deployments.preprocess.history import fit_history, one_call_a_turn, with_every_result
+from deployments.runtime.deadline import check_deadline
 
 
 class Fitter:
@@ -35,6 +36,7 @@ class Fitter:
             messages = _with_system_text(messages, tool_text.declarations(self._guard.value(tools), self._syntax))
         fitted: list[Message] = []
         for message, is_result in self._with_known_roles(messages):
+            check_deadline()
             if fitted and (fitted[-1].role, message.role) == ("tool", "user") and not abilities.user_after_result:
                 fitted[-1] = replace(fitted[-1], content=f"{fitted[-1].content}\n\n{message.content}")
             elif fitted and self._must_join(last := fitted[-1], message, is_result):
@@ -59,6 +61,7 @@ class Fitter:
         return messages
 
     def _guarded(self, message: Message) -> Message:
+        check_deadline()
         guard = (self._stranger_guard if message.role in ("user", "tool") else self._guard).value
         return replace(message, content=guard(message.content), name=guard(message.name))
 
@@ -105,6 +108,7 @@ class Fitter:
         return {"role": message.role, "content": content} | {key: item for key, item in optional.items() if item}
 
     def _call_entry(self, call: ToolCall) -> dict[str, Any]:
+        check_deadline()
         arguments = call.arguments if self._abilities.arguments == "string" else tool_text.arguments_of(call)
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 

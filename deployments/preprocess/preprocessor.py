@@ -16,6 +16,7 @@ from deployments.preprocess.history import next_call_index
 from deployments.preprocess.schemas import check_schemas
 from deployments.preprocess.turns import newest_that_fit
 from deployments.routing.block_hashes import hash_blocks, hash_text
+from deployments.runtime.deadline import check_deadline
 
 
 class _Renderer(Protocol):
@@ -57,6 +58,7 @@ class Preprocessor:
         check_schemas(request.constraints, conversation.tools)
         start: Start = "raw"
         for item in request.inputs:
+            check_deadline()
             token_ids, start = self._encode(item, request.add_special_tokens)
             token_ids = self._truncate(item, token_ids, request)
             max_tokens = self._max_tokens(
@@ -101,6 +103,7 @@ class Preprocessor:
         self._check_ids(token_ids, "tokens")
         controls, pieces = self._model.control_spellings, []
         for is_control, run in groupby(token_ids, controls.__contains__):
+            check_deadline()
             ids = list(run)
             texts = [controls[token] for token in ids] if is_control else [self._model.tokenizer.decode(ids)]
             pieces += [(text, is_control) for text in texts]

@@ -8,12 +8,14 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 import jinja2.ext
-import jinja2.nodes
 import jinja2.parser
+import jinja2.runtime
 import jinja2.sandbox
+from jinja2 import nodes
 
 from deployments.contracts.errors import InvalidRequest, SettingsError
 from deployments.preprocess.guard import GUARD, unguarded
+from deployments.runtime.deadline import check_deadline
 
 _NOT_ASCII = re.compile(f"[^\x00-\x7e{GUARD}]")
 
@@ -50,15 +52,48 @@ class _GenerationTag(jinja2.ext.Extension):
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: jinja2.parser.Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-_environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Checks the deadline for each item of `map`, `select` and the like, which loop outside the template's code."""
+
+    def call_filter(self, *arguments: Any, **options: Any) -> Any:
+        check_deadline()
+        return super().call_filter(*arguments, **options)
+
+    def call_test(self, *arguments: Any, **options: Any) -> Any:
+        check_deadline()
+        return super().call_test(*arguments, **options)
+
+
+@jinja2.pass_context  # This keeps Jinja from evaluating the filter once, at compile time.
+def _checkpoint(_context: jinja2.runtime.Context, value: Any) -> Any:
+    check_deadline()
+    return value
+
+
+def _with_checkpoints(tree: nodes.Template) -> nodes.Template:
+    """Add a check of the deadline to every part of a template that can run more than once."""
+
+    def checked(value: nodes.Expr) -> nodes.Filter:
+        return nodes.Filter(value, "_checkpoint", [], [], None, None)
+
+    for node in list(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block))):
+        assert isinstance(node, nodes.For | nodes.Macro | nodes.CallBlock | nodes.Block)
+        node.body.insert(0, nodes.ExprStmt(checked(nodes.Const(None))).set_lineno(node.lineno))
+        if isinstance(node, nodes.For) and isinstance(node.test, nodes.Expr):
+            node.test = checked(node.test).set_lineno(node.lineno)
+    tree.set_environment(_environment)
+    return tree
+
+
+_environment = _Sandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag], finalize=_finalize
 )
-_environment.filters.update(tojson=_tojson, string=_string)
+_environment.filters.update(tojson=_tojson, string=_string, _checkpoint=_checkpoint)
 _environment.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
 
 
@@ -66,7 +101,7 @@ class Template:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         """`variables` are given to every rendering that does not set them itself."""
         try:
-            self._template = _environment.from_string(source)
+            self._template = _environment.from_string(_with_checkpoints(_environment.parse(source)))
         except jinja2.TemplateSyntaxError as error:
             raise SettingsError(f"The chat template has an error in line {error.lineno}: {error.message}") from None
         self._variables = {"bos_token": "", "eos_token": "", "tools": None, "documents": None, **variables}
@@ -74,6 +109,8 @@ class Template:
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
             return self._template.render({**self._variables, **variables})
+        except TimeoutError:
+            raise
         except Exception as error:  # A template is a program, and can fail in any way.
             reason = unguarded(str(error))
             raise InvalidRequest(f"The chat template refused the conversation: {reason}", "messages") from None

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from deployments.model.tokenizer import Tokenizer
 from deployments.preprocess.words import any_of
+from deployments.runtime.deadline import check_deadline
 
 MAX_BYTES = 128 * 2**20
 _ENTRY_BYTES = 200
@@ -55,6 +56,7 @@ class CachedEncoder:
             if (token_ids := self._pieces.get(key)) is not None:
                 self._pieces.move_to_end(key)
                 return token_ids
+        check_deadline()
         token_ids = array("i", self._tokenizer.encode_literal(text) if is_literal else self._tokenizer.encode(text))
         with self._lock:
             if key not in self._pieces and (size := _size(text, token_ids)) <= self._largest:

@@ -1,9 +1,6 @@
 """Too many requests, too large ones, slow clients, and input that would run for ever."""
 
 import asyncio
-import subprocess
-import sys
-import weakref
 
 import pytest
 from pydantic import ValidationError
@@ -13,8 +10,6 @@ from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Constraints, Tool
 from deployments.generate.grammar import probe as probe
 from deployments.generate.grammar.builder import build_grammar
-from deployments.preprocess.template import Template
-from deployments.preprocess.time_limit import TimeLimits
 from serve_app.api.chat.reader import ChatBody
 from serve_app.http import active_requests as active_requests
 from serve_app.http import body
@@ -91,41 +86,6 @@ async def test_a_client_that_stops_reading_is_dropped(monkeypatch):
         blocked = asyncio.create_task(graph.app(scope, receive, lambda _: asyncio.Event().wait()))
         assert (await graph.chat("x", max_tokens=60, stream=True))[-1]["choices"][0]["finish_reason"] == "length"
         await until(lambda: blocked.cancelled() and not graph.engine.running(), 5)
-
-
-def test_a_template_that_would_run_for_ever_is_cut_off():
-    limits, template = TimeLimits(), Template("{% for a in x %}" * 3 + "{% endfor %}" * 3 + "done", {})
-    with pytest.raises(TimeoutError):
-        limits.run(0.1, lambda: template.render({"x": range(10**5)}))
-    assert limits.run(10, lambda: template.render({"x": [1]})) == "done"
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_time_limit_that_ends_inside_a_finalizer_still_holds():
-    def spin():
-        while True:
-            pass
-
-    def work():
-        weakref.finalize(set(), spin)
-        spin()
-
-    with pytest.raises(TimeoutError):
-        TimeLimits().run(0.1, work)
-
-
-def test_time_limits_leave_a_debugger_working():
-    script = """
-import contextlib, sys, time
-from deployments.preprocess.time_limit import TimeLimits
-sys.settrace(lambda *_: None)
-limits = TimeLimits()
-limits.run(5, int)
-with contextlib.suppress(TimeoutError):
-    limits.run(0.1, lambda: time.sleep(0.6))
-print(limits.run(5, lambda: "done"))
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"done\n"
 
 
 def test_a_schema_that_would_compile_for_ever_is_cut_off(monkeypatch):

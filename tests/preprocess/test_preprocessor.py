@@ -9,7 +9,6 @@ from deployments.contracts.request import Request, Sampling, Truncation
 from deployments.model.cache import ModelCache
 from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
-from deployments.preprocess.time_limit import TimeLimits
 from serve_app.pipeline.preprocess import Asker
 from tests.support.models import load, variant
 
@@ -66,7 +65,7 @@ async def test_a_huge_prompt_is_prepared_off_the_loop(monkeypatch):
         return original(self, request)
 
     monkeypatch.setattr(Preprocessor, "prepare", held_back)
-    answerer = Answerer(ModelCache([load().spec], lambda _: Preprocessor(load())), TimeLimits())
+    answerer = Answerer(ModelCache([load().spec], lambda _: Preprocessor(load())))
     asker = Asker(lambda _, asks: answerer.answer(asks))
 
     def ask(text):

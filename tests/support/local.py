@@ -16,7 +16,6 @@ from deployments.model.cache import ModelCache
 from deployments.postprocess.reply import Reply
 from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
-from deployments.preprocess.time_limit import TimeLimits
 from deployments.transport.relay import Receiver, Sender
 from serve_app.access.keys import Keys
 from serve_app.api.responses.state import State
@@ -26,8 +25,6 @@ from serve_app.ingress.services import Services
 from serve_app.pipeline.client import Pipeline
 from serve_app.settings.application import Settings
 from serve_app.store.database import Database
-
-TIME_LIMITS = TimeLimits()
 
 
 class Call:
@@ -88,7 +85,7 @@ class LocalGraph:
         self.model = model
         self.engine = engine or start_engine(model)
         self.prompts = []
-        answerer = Answerer(ModelCache([model.spec], lambda _: Preprocessor(model)), TIME_LIMITS)
+        answerer = Answerer(ModelCache([model.spec], lambda _: Preprocessor(model)))
         self.generator = Generator(model, self.engine)
         self.calls = {"Generate": [], "Postprocess": []}
         receiver, generate_sender, reply_sender = Receiver(GenerateItem), Sender(), Sender()
