@@ -17,7 +17,7 @@ from deployments.telemetry import tracing
 from deployments.transport.handles import remote_method
 from serve_app.access.keys import keys_from_environment, listed
 from serve_app.access.sealing import SEALING_KEYS
-from serve_app.api.responses.state import State
+from serve_app.api.responses.backend import State
 from serve_app.discovery.catalogue import Catalogue
 from serve_app.discovery.status import serve_details
 from serve_app.http.origins import refuse_exposure

@@ -9,7 +9,7 @@ from deployments.runtime.kv_store import KeyValueStore
 from deployments.telemetry.reports import Reporter
 from serve_app.access.keys import Keys
 from serve_app.access.quotas import Quotas
-from serve_app.api.responses.state import State
+from serve_app.api.responses.backend import State
 from serve_app.discovery.status import ClusterStatus, Details
 from serve_app.http.active_requests import ActiveRequests
 from serve_app.pipeline.client import Pipeline

@@ -11,9 +11,9 @@ from deployments.contracts.json_text import check_depth, read_json
 from deployments.telemetry import metrics
 from serve_app.tools import meta
 from serve_app.tools.address import Address, ToolFailed
-from serve_app.tools.directory import Directory, list_tools
 from serve_app.tools.loop import Call
 from serve_app.tools.records import Failure, Listing, Result, Source
+from serve_app.tools.registry import Directory, list_tools
 from serve_app.tools.targets import Target
 from serve_app.tools.text import excerpt
 

@@ -4,14 +4,14 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from serve_app.api.responses import runner
+from serve_app.runs import manager
 from tests.support.local import LocalGraph
 from tests.support.scripted import scripted_model
 
 
 @pytest.fixture(autouse=True)
 def quick_sweep(monkeypatch):
-    monkeypatch.setattr(runner, "SWEEP_S", 0.05)
+    monkeypatch.setattr(manager, "SWEEP_S", 0.05)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import asyncio
 import openai
 import pytest
 
-from serve_app.api.responses import runner
+from serve_app.runs import manager
 from serve_app.store import responses
 from tests.support.local import until
 from tests.support.stores import row_counts, statements, stored_bytes
@@ -79,7 +79,7 @@ async def test_a_link_that_is_deleted_while_the_next_is_generated_is_not_lost(re
 
 
 async def test_responses_expire_and_later_links_live_on(replica, monkeypatch):
-    monkeypatch.setattr(runner, "PURGE_S", 0)
+    monkeypatch.setattr(manager, "PURGE_S", 0)
     brief, lasting = await replica(response_ttl_days=1 / 86400), await replica()
     [first], [alone] = await chain(brief, "one"), await chain(brief, "alone")
     [second] = await chain(lasting, "two", previous=first)

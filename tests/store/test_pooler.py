@@ -9,7 +9,7 @@ from sqlalchemy import func, select, text
 from sqlalchemy.util import await_
 
 from deployments.contracts.errors import SettingsError
-from serve_app.api.responses import runner
+from serve_app.runs import manager
 from serve_app.store import database, dialects
 from serve_app.store.database import Database, StoreDown
 from serve_app.store.postgresql.connection import connect
@@ -77,7 +77,7 @@ async def test_chains_and_conversations_grow_side_by_side_on_several_replicas(re
 
 
 async def test_background_runs_are_taken_over(replica, monkeypatch):
-    monkeypatch.setattr(runner, "LEASE_S", 1.0)
+    monkeypatch.setattr(manager, "LEASE_S", 1.0)
     one, other = await replica(step_ms=2), await replica()
     undisturbed = said(await other.respond("Sing."))
     with statements(one) as seen:

@@ -18,7 +18,7 @@ from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
 from deployments.transport.relay import Receiver, Sender
 from serve_app.access.keys import Keys
-from serve_app.api.responses.state import State
+from serve_app.api.responses.backend import State
 from serve_app.discovery.catalogue import Catalogue
 from serve_app.ingress.app import make_app
 from serve_app.ingress.services import Services

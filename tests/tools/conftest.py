@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from serve_app.api.responses import runner
+from serve_app.runs import manager
 from tests.support.harbour import harbour, serving
 from tests.support.local import LocalGraph
 from tests.support.models import load, write_script
@@ -63,7 +63,7 @@ def script(tmp_path_factory):
 @pytest.fixture
 async def replica(sqlite, script, mcp, monkeypatch):
     """Starts one more Ingress on the store."""
-    monkeypatch.setattr(runner, "SWEEP_S", 0.05)
+    monkeypatch.setattr(manager, "SWEEP_S", 0.05)
     async with AsyncExitStack() as stack:
 
         async def start(model=None, server=None, window=32768, **settings):

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from serve_app.api.responses import runner
 from serve_app.cli.cluster import free_ports
+from serve_app.runs import manager
 from serve_app.store.database import StoreDown
 from tests.support.local import until
 from tests.support.responses import check_stream
@@ -186,7 +186,7 @@ async def test_cancelling_a_response_cancels_its_call(replica, mcp, background):
 
 @pytest.mark.parametrize("is_orderly", [False, True])
 async def test_a_take_over_repeats_no_call(replica, mcp, monkeypatch, is_orderly):
-    monkeypatch.setattr(runner, "LEASE_S", 1.0)
+    monkeypatch.setattr(manager, "LEASE_S", 1.0)
     one = await replica()
     queued = await one.respond("Tide, then drift.", tools=[HARBOUR], background=True)
     await until(lambda: len(mcp.log) == 2)

@@ -9,7 +9,7 @@ import pytest
 from deployments.contracts.errors import SettingsError
 from serve_app.settings.application import read_settings
 from serve_app.tools.address import Address
-from serve_app.tools.directory import Directory, is_under
+from serve_app.tools.registry import Directory, is_under
 from tests.support.stores import settled
 from tests.tools.test_loop import HARBOUR, answer, ask, calls, kinds
 

@@ -9,8 +9,8 @@ from deployments.contracts.request import Constraints, Conversation, Request
 from serve_app.api.chat.messages import ChatMessage, ChatTool
 from serve_app.api.chat.tool_choice import ToolChoice
 from serve_app.api.common.calls import check_choice
-from serve_app.api.common.fields import MAX_LOGPROBS, Effort, GenerationFields, TemplateVariables
-from serve_app.api.common.formats import ResponseFormat
+from serve_app.api.common.openai.fields import MAX_LOGPROBS, Effort, GenerationFields, TemplateVariables
+from serve_app.api.common.openai.formats import ResponseFormat
 from serve_app.api.common.unsupported import COMMON, Unsupported, refuse_unsupported
 from serve_app.http.body import MAX_TOOLS, validated
 from serve_app.settings.application import Settings

@@ -3,7 +3,7 @@
 from deployments.contracts.events import Batch, Candidate, PartDelta, PartKind, PartStart, TokenLogprob
 from deployments.contracts.prompt import Prompt
 from serve_app.api.chat.reader import ChatBody
-from serve_app.api.common.choices_writer import ChoicesWriter, Fields
+from serve_app.api.common.openai.choices_writer import ChoicesWriter, Fields
 from serve_app.http.replies import HOLE, filled
 from serve_app.settings.application import Settings
 

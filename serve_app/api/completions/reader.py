@@ -6,7 +6,7 @@ from pydantic import Field, PlainValidator
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Request
-from serve_app.api.common.fields import MAX_LOGPROBS, GenerationFields
+from serve_app.api.common.openai.fields import MAX_LOGPROBS, GenerationFields
 from serve_app.api.common.unsupported import COMMON, Unsupported, refuse_unsupported
 from serve_app.http.body import validated
 

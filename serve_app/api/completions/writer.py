@@ -2,7 +2,7 @@
 
 from deployments.contracts.events import Batch, Candidate, Echo, PartDelta, TokenLogprob
 from deployments.contracts.prompt import Prompt
-from serve_app.api.common.choices_writer import ChoicesWriter, Fields
+from serve_app.api.common.openai.choices_writer import ChoicesWriter, Fields
 from serve_app.api.completions.reader import CompletionsBody
 from serve_app.settings.application import Settings
 

@@ -10,11 +10,11 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from deployments.contracts.errors import InvalidRequest
+from serve_app.api.responses.backend import State
 from serve_app.api.responses.ids import checked_id, not_found, storable, with_ids
 from serve_app.api.responses.items import ItemReader
 from serve_app.api.responses.paging import item_list, read_page
 from serve_app.api.responses.reader import Metadata
-from serve_app.api.responses.state import State
 from serve_app.http.auth import owner
 from serve_app.http.body import read_body, validated
 from serve_app.http.replies import Json

@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Conversation, Format, Message, Request, Sampling, Truncation
-from serve_app.api.common.fields import MAX_LOGPROBS, Effort, SamplingFields, TemplateVariables
-from serve_app.api.common.formats import ANY_OBJECT
+from serve_app.api.common.openai.fields import MAX_LOGPROBS, Effort, SamplingFields, TemplateVariables
+from serve_app.api.common.openai.formats import ANY_OBJECT
 from serve_app.api.common.unsupported import COMMON, Unsupported, refuse_unsupported
 from serve_app.api.responses.history import messages_of
 from serve_app.api.responses.items import ItemReader
@@ -18,7 +18,7 @@ from serve_app.api.responses.tools import Toolset
 from serve_app.http.body import MAX_TOOLS, Schema, validated
 from serve_app.settings.validation import Lenient
 from serve_app.store.records import Item
-from serve_app.tools.directory import Directory
+from serve_app.tools.registry import Directory
 
 UNSUPPORTED: Unsupported = {
     **COMMON,

@@ -15,14 +15,12 @@ from deployments.contracts import request as neutral
 from deployments.contracts.errors import BatonError, InvalidRequest
 from serve_app.access.quotas import Quotas
 from serve_app.api.common.cache_keys import with_session
+from serve_app.api.responses.backend import State
 from serve_app.api.responses.history import check_outputs
 from serve_app.api.responses.ids import checked_id, not_found, with_ids
 from serve_app.api.responses.items import ItemReader
 from serve_app.api.responses.paging import item_list, read_page, rest_of
 from serve_app.api.responses.reader import Asked, read_responses
-from serve_app.api.responses.run import Run, prepare
-from serve_app.api.responses.runner import Ended
-from serve_app.api.responses.state import State
 from serve_app.api.responses.streams import LiveStream, StoredStream
 from serve_app.http.admission import give_up_place
 from serve_app.http.auth import owner
@@ -30,7 +28,9 @@ from serve_app.http.body import read_body, validated
 from serve_app.http.errors import error_response
 from serve_app.http.replies import Json
 from serve_app.pipeline.client import Pipeline
+from serve_app.runs.manager import Ended
 from serve_app.runs.plan import Plan
+from serve_app.runs.run import Run, prepare
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient
 from serve_app.store import conversations, responses

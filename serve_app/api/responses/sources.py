@@ -13,8 +13,8 @@ from serve_app.settings.validation import Lenient, field_path
 from serve_app.store.records import Item
 from serve_app.tools import meta
 from serve_app.tools.address import Address
-from serve_app.tools.directory import Directory
 from serve_app.tools.records import Approved, BuiltIn, Filter, Listed, Pick, Source
+from serve_app.tools.registry import Directory
 
 Place = tuple[str | int, ...]
 

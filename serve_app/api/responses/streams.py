@@ -9,14 +9,14 @@ from starlette.types import Receive, Scope, Send
 
 from deployments.contracts.errors import BatonError
 from serve_app.access.sealing import Sealer
-from serve_app.api.responses.feed import Feed
-from serve_app.api.responses.leases import Held
-from serve_app.api.responses.run import Run
-from serve_app.api.responses.runner import Ended, Runner
 from serve_app.api.responses.writer import DONE, ResponseWriter
 from serve_app.http.replies import KEEP_ALIVE_S, stream_start
 from serve_app.http.sending import body_sender
 from serve_app.pipeline.client import Pipeline
+from serve_app.runs.following import Feed
+from serve_app.runs.leases import Held
+from serve_app.runs.manager import Ended, Runner
+from serve_app.runs.run import Run
 from serve_app.store.records import NewResponse
 from serve_app.telemetry import request_log
 

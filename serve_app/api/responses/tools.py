@@ -12,8 +12,8 @@ from serve_app.api.responses import raw_input
 from serve_app.api.responses.sources import Sources, built_in
 from serve_app.http.body import MAX_TOOLS, Schema, validated
 from serve_app.settings.validation import Lenient, field_path
-from serve_app.tools.directory import Directory
 from serve_app.tools.records import ClientTool, Pick
+from serve_app.tools.registry import Directory
 
 Name = Annotated[str, Field(min_length=1)]
 Place = tuple[str | int, ...]

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from deployments.contracts.errors import BatonError
 from deployments.contracts.steps import Score, Step
-from serve_app.api.responses import run, streams
+from serve_app.api.responses import streams
 from serve_app.api.responses.raw_input import RawInput
+from serve_app.runs import run
 from tests.support.local import LocalGraph
 from tests.support.responses import check_schema, check_stream, said
 from tests.support.scripted import PATCH, PORT, scripted_model

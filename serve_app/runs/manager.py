@@ -13,16 +13,16 @@ import msgspec
 from deployments.contracts.errors import BatonError, Unavailable
 from serve_app.access.quotas import Quotas
 from serve_app.access.sealing import Sealer
-from serve_app.api.responses.feed import Feed
-from serve_app.api.responses.leases import GONE, Held, Leases
-from serve_app.api.responses.run import HandedOver, Run, Stopped
 from serve_app.pipeline.client import Pipeline
+from serve_app.runs.following import Feed
 from serve_app.runs.journal import model_key
+from serve_app.runs.leases import GONE, Held, Leases
+from serve_app.runs.run import HandedOver, Run, Stopped
 from serve_app.store import responses, runs
 from serve_app.store.database import Database, StoreDown
 from serve_app.store.records import Claim, Lease, NewResponse
 from serve_app.telemetry import request_log
-from serve_app.tools.directory import Directory
+from serve_app.tools.registry import Directory
 from serve_app.tools.session import Session
 
 logger = logging.getLogger("ray.serve")

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from sqlalchemy import update
 
-from serve_app.api.responses import runner
+from serve_app.runs import manager
 from serve_app.store import runs, tables
 from tests.support.local import until
 from tests.support.responses import check_stream, said
@@ -18,7 +18,7 @@ SONG = {"input": "Sing.", "tools": TOOLS, "top_logprobs": 1}
 
 @pytest.fixture
 def short_leases(monkeypatch):
-    monkeypatch.setattr(runner, "LEASE_S", 1.0)
+    monkeypatch.setattr(manager, "LEASE_S", 1.0)
 
 
 def held(graph):
@@ -107,8 +107,8 @@ async def test_a_run_is_taken_over_and_its_old_holder_changes_nothing(replica, s
 
 
 async def test_a_replica_that_stops_hands_its_runs_over_at_once(replica, monkeypatch):
-    monkeypatch.setattr(runner, "LEASE_S", 3600)
-    monkeypatch.setattr(runner, "MAX_TAKEOVERS", 0)
+    monkeypatch.setattr(manager, "LEASE_S", 3600)
+    monkeypatch.setattr(manager, "MAX_TAKEOVERS", 0)
     one, other = await replica(step_ms=2), await replica()
     response_id = (await one.respond(**SONG, background=True))["id"]
     await saved(one, 20)
@@ -144,7 +144,7 @@ async def test_a_run_waits_for_a_server_with_its_model_but_not_for_ever(replica,
     await one.state.runner.close()
     await asyncio.sleep(0.3)
     assert (await stranger.get(f"/v1/responses/{response_id}"))["status"] == "in_progress"
-    monkeypatch.setattr(runner, "ABANDONED_S", 0)
+    monkeypatch.setattr(manager, "ABANDONED_S", 0)
     response = check_stream(await stranger.get(f"/v1/responses/{response_id}", stream=True))
     assert "no longer served" in response["error"]["message"]
 

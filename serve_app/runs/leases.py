@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from deployments.contracts.errors import BatonError
-from serve_app.api.responses.run import Run, Stopped
+from serve_app.runs.run import Run, Stopped
 from serve_app.store import runs
 from serve_app.store.database import Database, StoreDown
 from serve_app.store.records import Checkpoint, Lease, Progress

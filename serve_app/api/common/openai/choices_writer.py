@@ -10,7 +10,7 @@ import msgspec
 from deployments.contracts.errors import BatonError
 from deployments.contracts.events import Batch, Finish, Usage
 from deployments.contracts.prompt import Prompt
-from serve_app.api.common.fields import GenerationFields, StreamOptions
+from serve_app.api.common.openai.fields import GenerationFields, StreamOptions
 from serve_app.http.openai_errors import error_body
 from serve_app.http.replies import around_hole
 from serve_app.settings.application import Settings

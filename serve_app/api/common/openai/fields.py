@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Decoding, Format, Input, Output, Request, Sampling, Truncation
-from serve_app.api.common.formats import ResponseFormat, StructuredOutputs
+from serve_app.api.common.openai.formats import ResponseFormat, StructuredOutputs
 from serve_app.http.body import JsonObject
 from serve_app.settings.validation import Lenient
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from deployments.contracts.errors import InvalidRequest
 from serve_app.access.sealing import Sealer
 from serve_app.api.responses.ids import checked_id, not_found, response_of
-from serve_app.api.responses.runner import Runner
 from serve_app.errors import PreviousResponseNotFound
 from serve_app.pipeline.client import Pipeline
+from serve_app.runs.manager import Runner
 from serve_app.settings.application import Settings
 from serve_app.store import conversations, responses
 from serve_app.store.database import Database
 from serve_app.store.records import History, Item
-from serve_app.tools.directory import Directory
+from serve_app.tools.registry import Directory
 
 _MAX_REFERENCED = 10_000
 

@@ -1,0 +1,1 @@
+"""What Chat Completions, Completions and Responses share, and Messages does not."""

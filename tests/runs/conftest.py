@@ -1,0 +1,1 @@
+from tests.store.conftest import quick_sweep, replica  # noqa: F401
