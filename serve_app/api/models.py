@@ -72,7 +72,9 @@ class ModelRoutes:
         page = {"object": "list", "data": cards, "has_more": False}
         page |= {"first_id": next(iter(names), None), "last_id": next(reversed(names), None)}
         if "client_version" in http.query_params:
-            page["models"] = [_catalogue_entry(*named, place) for place, named in enumerate(names.items(), start=1)]
+            page["models"] = [
+                _catalogue_entry(*named, priority) for priority, named in enumerate(names.items(), start=1)
+            ]
         return Json(page)
 
     async def retrieve(self, http: Request) -> Response:

@@ -11,13 +11,13 @@ from serve_app.http.auth import owner_in
 from serve_app.http.errors import error_response, route_path
 from serve_app.telemetry.request_log import GENERATING_APIS
 
-_PLACE = "baton.place"
+_SLOT = "baton.slot"
 
 
-def give_up_place(scope: Scope) -> None:
+def release_slot(scope: Scope) -> None:
     """At the request's end, or once its background run holds one."""
-    while place := scope.get(_PLACE):
-        place.pop()()
+    while slot := scope.get(_SLOT):
+        slot.pop()()
 
 
 def admit(app: ASGIApp, quotas: Quotas) -> ASGIApp:
@@ -30,10 +30,10 @@ def admit(app: ASGIApp, quotas: Quotas) -> ASGIApp:
         except (RateLimited, Unavailable) as refusal:
             await error_response(scope, refusal)(scope, receive, send)
             return
-        scope[_PLACE] = [partial(quotas.release, name)]
+        scope[_SLOT] = [partial(quotas.release, name)]
         try:
             await app(scope, receive, send)
         finally:
-            give_up_place(scope)
+            release_slot(scope)
 
     return guarded

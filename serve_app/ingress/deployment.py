@@ -17,7 +17,7 @@ from deployments.telemetry import tracing
 from deployments.transport.handles import remote_method
 from serve_app.access.keys import keys_from_environment, listed
 from serve_app.access.sealing import SEALING_KEYS
-from serve_app.api.responses.backend import State
+from serve_app.api.responses.backend import ResponsesBackend
 from serve_app.discovery.catalogue import Catalogue
 from serve_app.discovery.status import serve_details
 from serve_app.http.origins import refuse_exposure
@@ -64,7 +64,7 @@ class Ingress:
         pipeline = Pipeline(
             Catalogue(specs), remote_method(preprocess, "call"), remote_method(postprocess, "reply", stream=True)
         )
-        state = State(pipeline, settings, await _open_store(settings.store), listed(SEALING_KEYS))
+        state = ResponsesBackend(pipeline, settings, await _open_store(settings.store), listed(SEALING_KEYS))
         application = serve.get_replica_context().app_name
         self._services = Services(application, settings, pipeline, state, keys, RayKeyValueStore(), serve_details)
         await self._services.cluster.refresh(timeout_s=30)

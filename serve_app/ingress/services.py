@@ -9,7 +9,7 @@ from deployments.runtime.kv_store import KeyValueStore
 from deployments.telemetry.reports import Reporter
 from serve_app.access.keys import Keys
 from serve_app.access.quotas import Quotas
-from serve_app.api.responses.backend import State
+from serve_app.api.responses.backend import ResponsesBackend
 from serve_app.discovery.status import ClusterStatus, Details
 from serve_app.http.active_requests import ActiveRequests
 from serve_app.pipeline.client import Pipeline
@@ -23,7 +23,7 @@ class Services:
         application: str,
         settings: Settings,
         pipeline: Pipeline,
-        state: State,
+        state: ResponsesBackend,
         keys: Keys,
         kv_store: KeyValueStore,
         ask: Callable[[], Awaitable[Details]],

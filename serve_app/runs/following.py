@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 from serve_app.store import responses
 from serve_app.store.database import Database, StoreDown
-from serve_app.store.records import Events
+from serve_app.store.records import EventBatches
 
 POLL_S = 0.1
-_IDS_AT_ONCE = 200
+_IDS_PER_QUERY = 200
 
 
 @dataclass(frozen=True)
-class News:
+class NewEvents:
     frames: bytes
     last_sequence: int
     has_ended: bool = False
@@ -24,11 +24,11 @@ class News:
 class _Follower:
     response_id: str
     after: int
-    news: asyncio.Future[News] = field(default_factory=asyncio.Future)
+    new_events: asyncio.Future[NewEvents] = field(default_factory=asyncio.Future)
 
-    def offer(self, events: Events | None) -> None:
+    def offer(self, events: EventBatches | None) -> None:
         if events is None:
-            self.news.set_result(News(b"", self.after, has_ended=True, was_deleted=True))
+            self.new_events.set_result(NewEvents(b"", self.after, has_ended=True, was_deleted=True))
             return
         batches = [(last, frames) for last, frames in events.batches if last > self.after]
         if batches:
@@ -37,44 +37,44 @@ class _Follower:
             batches[0] = last, b"\n\n".join(frames.split(b"\n\n")[-(last - self.after) - 1 :])
         if batches or events.has_ended:
             last = batches[-1][0] if batches else self.after
-            self.news.set_result(News(b"".join(frames for _, frames in batches), last, events.has_ended))
+            self.new_events.set_result(NewEvents(b"".join(frames for _, frames in batches), last, events.has_ended))
 
 
-class Feed:
+class EventLogPoller:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._followers: set[_Follower] = set()
-        self._poked = asyncio.Event()
+        self._woken = asyncio.Event()
         self._is_idle = True
 
-    def poke(self) -> None:
+    def wake(self) -> None:
         """This replica has stored events, so its own followers need not wait for the next poll."""
-        self._poked.set()
+        self._woken.set()
 
-    async def next(self, response_id: str, after: int, timeout_s: float) -> News:
+    async def next(self, response_id: str, after: int, timeout_s: float) -> NewEvents:
         """The stored events above `after`. There may be none, if the time is up."""
         follower = _Follower(response_id, after)
         self._followers.add(follower)
         if self._is_idle:
-            self.poke()
+            self.wake()
         try:
-            await asyncio.wait([follower.news], timeout=timeout_s)
+            await asyncio.wait([follower.new_events], timeout=timeout_s)
         finally:
             self._followers.remove(follower)
-        return follower.news.result() if follower.news.done() else News(b"", after)
+        return follower.new_events.result() if follower.new_events.done() else NewEvents(b"", after)
 
     async def poll(self) -> None:
         while True:
             self._is_idle = not self._followers
             with suppress(TimeoutError):
                 async with asyncio.timeout(None if self._is_idle else POLL_S):
-                    await self._poked.wait()
-            self._poked.clear()
+                    await self._woken.wait()
+            self._woken.clear()
             self._is_idle = False
-            followers = [follower for follower in self._followers if not follower.news.done()]
+            followers = [follower for follower in self._followers if not follower.new_events.done()]
             with suppress(StoreDown):
-                for start in range(0, len(followers), _IDS_AT_ONCE):
-                    await self._serve(followers[start : start + _IDS_AT_ONCE])
+                for start in range(0, len(followers), _IDS_PER_QUERY):
+                    await self._serve(followers[start : start + _IDS_PER_QUERY])
 
     async def _serve(self, followers: list[_Follower]) -> None:
         after = {each.response_id: each.after for each in sorted(followers, key=lambda each: -each.after)}

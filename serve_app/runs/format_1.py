@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from serve_app.tools.records import Approved, ClientTool, Limits, LoopStep, Pick, Source
+from serve_app.tools.records import ApprovedCall, ClientTool, LoopLimits, LoopStep, ToolSelector, ToolSource
 
 
 class StoredToolCall(Struct):
@@ -136,10 +136,10 @@ class StoredPrompt(Struct):
 
 class StoredLoopPlan(Struct):
     request: StoredRequest
-    sources: list[Source]
-    picks: list[Pick]
-    approved: list[Approved]
-    limits: Limits
+    sources: list[ToolSource]
+    picks: list[ToolSelector]
+    approved: list[ApprovedCall]
+    limits: LoopLimits
 
 
 class StoredPlan(Struct):

@@ -23,7 +23,7 @@ GONE = "The response was deleted or cancelled, or its replica was taken for dead
 
 
 @dataclass
-class Held:
+class LeasedRun:
     run: Run
     lease: Lease
     unsaved: list[Checkpoint] = field(default_factory=list)
@@ -34,50 +34,50 @@ class Held:
         return Progress(self.lease, list(self.unsaved), has_begun=self.run.writer.status != "queued")
 
 
-class Leases:
+class LeaseKeeper:
     def __init__(self, database: Database, lease_s: float, on_saved: Callable[[], None]) -> None:
-        self.held: dict[str, Held] = {}
+        self.leased: dict[str, LeasedRun] = {}
         """By response id."""
         self._database = database
         self._lease_s = lease_s
         self._on_saved = on_saved
         self._has_runs = asyncio.Event()
 
-    def add(self, held: Held) -> None:
-        if earlier := self.held.get(held.run.id):
+    def add(self, leased: LeasedRun) -> None:
+        if earlier := self.leased.get(leased.run.id):
             earlier.run.stop(Stopped(GONE))
-        self.held[held.run.id] = held
+        self.leased[leased.run.id] = leased
         self._has_runs.set()
 
-    def drop(self, held: Held) -> None:
-        if self.held.get(held.run.id) is held:
-            del self.held[held.run.id]
+    def drop(self, leased: LeasedRun) -> None:
+        if self.leased.get(leased.run.id) is leased:
+            del self.leased[leased.run.id]
 
     async def keep(self) -> None:
         renewed_at = 0.0
         while True:
-            if not self.held:
+            if not self.leased:
                 self._has_runs.clear()
                 await self._has_runs.wait()
                 renewed_at = time.monotonic()
             await asyncio.sleep(TICK_S)
-            batch = [(held, held.progress()) for held in self.held.values()]
-            has_news = any(progress.checkpoints for _, progress in batch)
-            if batch and (has_news or time.monotonic() - renewed_at >= QUIET_S):
+            batch = [(leased, leased.progress()) for leased in self.leased.values()]
+            has_checkpoints = any(progress.checkpoints for _, progress in batch)
+            if batch and (has_checkpoints or time.monotonic() - renewed_at >= QUIET_S):
                 renewed_at = time.monotonic()
                 with suppress(StoreDown):  # Generation goes on, and its events wait.
                     await self._advance(batch)
-                    if has_news:
+                    if has_checkpoints:
                         self._on_saved()
 
-    async def _advance(self, batch: list[tuple[Held, Progress]]) -> None:
+    async def _advance(self, batch: list[tuple[LeasedRun, Progress]]) -> None:
         tokens = await self._database.write(runs.advance, [progress for _, progress in batch], self._lease_s)
-        for held, progress in batch:
-            del held.unsaved[: len(progress.checkpoints)]
-            if held.lease.token not in tokens:
-                self.drop(held)
-                held.run.stop(Stopped(GONE))
-            elif held.run.is_background and time.monotonic() - held.run.moved_at > STALL_S:
-                held.run.stop(BatonError(f"The model gave no token for {STALL_S // 60} minutes."))
+        for leased, progress in batch:
+            del leased.unsaved[: len(progress.checkpoints)]
+            if leased.lease.token not in tokens:
+                self.drop(leased)
+                leased.run.stop(Stopped(GONE))
+            elif leased.run.is_background and time.monotonic() - leased.run.progressed_at > STALL_S:
+                leased.run.stop(BatonError(f"The model gave no token for {STALL_S // 60} minutes."))
             elif progress.checkpoints:
-                held.run.mark_saved(progress.checkpoints[-1])
+                leased.run.mark_saved(progress.checkpoints[-1])

@@ -14,21 +14,21 @@ from deployments.contracts.errors import BatonError, Unavailable
 from serve_app.access.quotas import Quotas
 from serve_app.access.sealing import Sealer
 from serve_app.pipeline.client import Pipeline
-from serve_app.runs.following import Feed
+from serve_app.runs.following import EventLogPoller
 from serve_app.runs.journal import model_key
-from serve_app.runs.leases import GONE, Held, Leases
+from serve_app.runs.leases import GONE, LeasedRun, LeaseKeeper
 from serve_app.runs.run import HandedOver, Run, Stopped
 from serve_app.store import responses, runs
 from serve_app.store.database import Database, StoreDown
 from serve_app.store.records import Claim, Lease, NewResponse
 from serve_app.telemetry import request_log
-from serve_app.tools.registry import Directory
-from serve_app.tools.session import Session
+from serve_app.tools.registry import ServerRegistry
+from serve_app.tools.session import ToolSession
 
 logger = logging.getLogger("ray.serve")
 
-Result = TypeVar("Result")
-Ended = tuple[dict[str, Any], BatonError | None]
+T = TypeVar("T")
+Outcome = tuple[dict[str, Any], BatonError | None]
 
 LEASE_S = 10.0
 SWEEP_S = 1.0
@@ -43,17 +43,17 @@ FOREGROUND_TIMEOUT_S = 5
 """How long a finished stream waits for the store."""
 
 
-class Runner:
+class RunManager:
     def __init__(
-        self, database: Database, pipeline: Pipeline, sealer: Sealer, directory: Directory, keep_s: float
+        self, database: Database, pipeline: Pipeline, sealer: Sealer, registry: ServerRegistry, keep_s: float
     ) -> None:
-        self.feed = Feed(database)
+        self.poller = EventLogPoller(database)
         self.keep_s = keep_s
         self._database = database
         self._pipeline = pipeline
         self._sealer = sealer
-        self._directory = directory
-        self._leases = Leases(database, LEASE_S, self.feed.poke)
+        self._registry = registry
+        self._leases = LeaseKeeper(database, LEASE_S, self.poller.wake)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._loops: list[asyncio.Task[None]] = []
 
@@ -62,49 +62,49 @@ class Runner:
         return {name: model_key(spec) for name, spec in self._pipeline.catalogue.models.items()}
 
     def start(self) -> None:
-        self._loops = [_detached(_for_ever(loop)) for loop in (self._sweep, self._leases.keep, self.feed.poll)]
+        self._loops = [_detached(_restarting(loop)) for loop in (self._sweep, self._leases.keep, self.poller.poll)]
 
     async def close(self) -> None:
         """Hand the background runs over, so that the next replica need not wait for their leases."""
         for loop in self._loops:
             loop.cancel()
-        handed = [held for held in self._leases.held.values() if held.run.is_background]
-        for held in handed:
-            self._leases.drop(held)
-            held.run.stop(HandedOver(GONE))
+        handed = [leased for leased in self._leases.leased.values() if leased.run.is_background]
+        for leased in handed:
+            self._leases.drop(leased)
+            leased.run.stop(HandedOver(GONE))
         if handed:
             with suppress(StoreDown):
-                await self._database.write(runs.release, [held.progress() for held in handed])
+                await self._database.write(runs.release, [leased.progress() for leased in handed])
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=FOREGROUND_TIMEOUT_S)
         for task in self._tasks:
             task.cancel()
 
-    async def begin(self, run: Run, new: NewResponse, quotas: Quotas | None = None) -> Held:
+    async def begin(self, run: Run, new: NewResponse, quotas: Quotas | None = None) -> LeasedRun:
         """Store the response as running. A background one then runs by itself, and keeps a place of its owner's."""
         trace = request_log.trace()
 
-        async def begin() -> Held:
-            held = Held(run, Lease(run.id))
+        async def begin() -> LeasedRun:
+            leased = LeasedRun(run, Lease(run.id))
             model = model_key(self._pipeline.model(run.plan.envelope["model"])) if run.is_background else None
             body = msgspec.json.encode(run.plan.envelope)
-            await self._database.write(runs.begin, new, body, held.progress(), model, LEASE_S)
-            held.unsaved.clear()
-            self._leases.add(held)
+            await self._database.write(runs.begin, new, body, leased.progress(), model, LEASE_S)
+            leased.unsaved.clear()
+            self._leases.add(leased)
             if run.is_background:
-                driving = self._spawn(self._drive(held, trace))
+                driving = self._spawn(self._drive(leased, trace))
                 if quotas:
                     quotas.hold(new.owner)
                     driving.add_done_callback(lambda _: quotas.release(new.owner))
-            return held
+            return leased
 
         # If a foreground client leaves here, the lease is never renewed, and the sweep ends the response.
         return await (asyncio.shield(self._spawn(begin())) if run.is_background else begin())
 
-    def end(self, held: Held, error: BatonError | None) -> "asyncio.Task[Ended]":
+    def end(self, leased: LeasedRun, error: BatonError | None) -> asyncio.Task[Outcome]:
         """Store the ending, whatever becomes of the caller. Gives the response and the error to tell the client."""
-        self._leases.drop(held)
-        return self._spawn(self._end(held, error))
+        self._leases.drop(leased)
+        return self._spawn(self._end(leased, error))
 
     async def cancel(self, response_id: str) -> None:
         """Take the run from whoever holds it, and end it where its stored events end."""
@@ -112,33 +112,33 @@ class Runner:
         async def cancel() -> None:
             if claim := await self._database.write(runs.claim, response_id, LEASE_S, lapsed=False):
                 self.abandon(response_id)
-                ending = self.end(Held(await self._restore(claim), claim.lease), None)
+                ending = self.end(LeasedRun(await self._restore(claim), claim.lease), None)
                 await asyncio.wait([ending], timeout=FOREGROUND_TIMEOUT_S)
 
         await asyncio.shield(self._spawn(cancel()))
 
     def abandon(self, response_id: str) -> None:
         """For a run that is known to be lost. If another replica holds it, its next tick finds out."""
-        if held := self._leases.held.pop(response_id, None):
-            held.run.stop(Stopped(GONE))
-        self.feed.poke()
+        if leased := self._leases.leased.pop(response_id, None):
+            leased.run.stop(Stopped(GONE))
+        self.poller.wake()
 
-    def _spawn(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = _detached(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.remove)
         return task
 
-    async def _drive(self, held: Held, trace: dict[str, str]) -> None:
-        line = request_log.Line(id=held.run.id, method=request_log.BACKGROUND, path="/v1/responses", status=200)
+    async def _drive(self, leased: LeasedRun, trace: dict[str, str]) -> None:
+        line = request_log.Line(id=leased.run.id, method=request_log.BACKGROUND, path="/v1/responses", status=200)
         with request_log.logging_as(line, "responses", trace):
             try:
-                error = await self._generate(held.run)
+                error = await self._generate(leased.run)
             finally:
-                held.run.leave_tools()
+                leased.run.close_tools()
             request_log.note_error(error)
         if not isinstance(error, Stopped):
-            await self.end(held, error)
+            await self.end(leased, error)
 
     async def _generate(self, run: Run) -> BatonError | None:
         failures = 0
@@ -155,17 +155,17 @@ class Runner:
             await asyncio.sleep(RETRY_WAITS_S[failures])
             failures += 1
 
-    async def _end(self, held: Held, error: BatonError | None) -> Ended:
-        run = held.run
+    async def _end(self, leased: LeasedRun, error: BatonError | None) -> Outcome:
+        run = leased.run
         response = run.writer.final(error)
         if run.is_background:
             run.writer.close(response, error)
-        progress, ending = held.progress(), run.ending(response, self.keep_s)
+        progress, ending = leased.progress(), run.ending(response, self.keep_s)
         deadline = time.monotonic() + FOREGROUND_TIMEOUT_S
         while True:
             try:
                 if await self._database.write(runs.end, progress, ending):
-                    self.feed.poke()
+                    self.poller.wake()
                     return response, error
                 error = Stopped(GONE)
                 break
@@ -182,18 +182,18 @@ class Runner:
         while True:
             try:
                 free = await self._database.read(runs.free, list(self._models.values()), ABANDONED_S)
-                if lapsed := [response_id for response_id in free if response_id not in self._leases.held]:
-                    await self._outlast_outage(has_failed=False)
+                if lapsed := [response_id for response_id in free if response_id not in self._leases.leased]:
+                    await self._wait_out_outage(has_failed=False)
                 for response_id in lapsed:
                     if claim := await self._database.write(runs.claim, response_id, LEASE_S, lapsed=True):
                         await self._take_over(claim)
                 if time.monotonic() - purged_at >= PURGE_S and not await self._database.write(responses.purge):
                     purged_at = time.monotonic()
             except StoreDown:
-                await self._outlast_outage(has_failed=True)
+                await self._wait_out_outage(has_failed=True)
             await asyncio.sleep(SWEEP_S)
 
-    async def _outlast_outage(self, has_failed: bool) -> None:
+    async def _wait_out_outage(self, has_failed: bool) -> None:
         """Any lease may have lapsed while nobody could write, so the living holders get time to renew theirs."""
         while True:
             started = time.monotonic()
@@ -207,30 +207,30 @@ class Runner:
             await asyncio.sleep(2 * SWEEP_S)
 
     async def _take_over(self, claim: Claim) -> None:
-        held = Held(await self._restore(claim), claim.lease)
-        if held.run.plan.prompt is None:
-            self.end(held, BatonError("The replica that ran this response is gone."))
+        leased = LeasedRun(await self._restore(claim), claim.lease)
+        if leased.run.plan.prompt is None:
+            self.end(leased, BatonError("The replica that ran this response is gone."))
         elif claim.model not in self._models.values():
-            self.end(held, BatonError("The model that began this response is no longer served."))
+            self.end(leased, BatonError("The model that began this response is no longer served."))
         elif claim.takeovers > MAX_TAKEOVERS:
-            self.end(held, BatonError(f"{claim.takeovers} replicas were lost while running this response."))
+            self.end(leased, BatonError(f"{claim.takeovers} replicas were lost while running this response."))
         else:
-            logger.info("Taking over %s after %d tokens.", held.run.id, held.run.token_count)
-            if loop := held.run.plan.loop:
-                held.run.session = Session(self._directory, held.run.id, {}, loop.limits.characters)
-            self._leases.add(held)
-            self._spawn(self._drive(held, {}))
+            logger.info("Taking over %s after %d tokens.", leased.run.id, leased.run.token_count)
+            if loop := leased.run.plan.loop:
+                leased.run.session = ToolSession(self._registry, leased.run.id, {}, loop.limits.characters)
+            self._leases.add(leased)
+            self._spawn(self._drive(leased, {}))
 
     async def _restore(self, claim: Claim) -> Run:
         return await asyncio.to_thread(Run.restored, claim, self._sealer)
 
 
-def _detached(work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+def _detached(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     """Outside the request's context, in which Serve would cancel the task's calls along with the request."""
     return asyncio.create_task(work, context=contextvars.Context())
 
 
-async def _for_ever(loop: Callable[[], Awaitable[None]]) -> None:
+async def _restarting(loop: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
             await loop()

@@ -23,11 +23,11 @@ from serve_app.http.sending import on_its_own
 from serve_app.pipeline.client import Pipeline, ReplyStream
 from serve_app.runs import journal
 from serve_app.runs.plan import Plan, RunStep
-from serve_app.store.records import Checkpoint, Claim, Ending
+from serve_app.store.records import Checkpoint, Claim, FinalRecord
 from serve_app.telemetry import request_log
 from serve_app.tools.loop import ToolLoop
-from serve_app.tools.records import Listing, Result, Started, WindowFull
-from serve_app.tools.session import Session, interrupted
+from serve_app.tools.records import CallsStarted, Listing, ToolResult, WindowFull
+from serve_app.tools.session import ToolSession, interrupted
 
 logger = logging.getLogger("ray.serve")
 
@@ -55,13 +55,13 @@ class Run:
         self.id: str = plan.envelope["id"]
         self.is_background: bool = plan.envelope["background"]
         self.loop = ToolLoop(plan.loop) if plan.loop else None
-        self.session: Session | None = None
+        self.session: ToolSession | None = None
         """Set by whoever drives a run that has a loop."""
         self.writer = ResponseWriter(plan.envelope, plan.client_tools, sealer, self.loop, has_events=has_events)
         self.token_count = 0
         self.has_called_tools = False
         self._round_ids: list[int] = []
-        self.moved_at = self._spoke_at = time.monotonic()
+        self.progressed_at = self._last_event_at = time.monotonic()
         self._steps: list[RunStep] = []
         self._position = 0
         self._saved_count = 0
@@ -105,11 +105,11 @@ class Run:
         finally:
             self._scope = None
             if not self.is_background:
-                self.leave_tools()
+                self.close_tools()
         if self._stop is not None:
             raise self._stop
 
-    def leave_tools(self) -> None:
+    def close_tools(self) -> None:
         if self.session:
             self.session.close(has_ended=not isinstance(self._stop, HandedOver))
 
@@ -128,11 +128,11 @@ class Run:
     def frames(self) -> bytes:
         """The new events. If there have been none for long, a keep-alive."""
         now = time.monotonic()
-        if not (frames := self.writer.take()) and now - self._spoke_at >= KEEP_ALIVE_S and not self.writer.ending:
+        if not (frames := self.writer.take()) and now - self._last_event_at >= KEEP_ALIVE_S and not self.writer.ending:
             self.writer.keep_alive()
             frames = self.writer.take()
         if frames:
-            self._spoke_at = now
+            self._last_event_at = now
         return frames
 
     def checkpoint(self) -> list[Checkpoint]:
@@ -145,10 +145,10 @@ class Run:
         self._position += 1
         return [Checkpoint(self._position - 1, steps, self.writer.last_sequence, frames)]
 
-    def ending(self, response: dict[str, Any], keep_s: float) -> Ending:
+    def ending(self, response: dict[str, Any], keep_s: float) -> FinalRecord:
         output = list(map(as_history, response["output"]))
         joins = response["conversation"] and response["status"] in ("completed", "incomplete")
-        return Ending(
+        return FinalRecord(
             response["status"],
             msgspec.json.encode(response),
             output,
@@ -166,8 +166,8 @@ class Run:
             for listing in await asyncio.gather(*map(session.list, loop.unlisted)):
                 self._apply(listing)
         elif loop.round.is_started:  # By a replica that is gone.
-            for place in loop.waiting:
-                self._apply(interrupted(place))
+            for index in loop.waiting:
+                self._apply(interrupted(index))
         elif loop.round.is_generated:
             await self._call_tools(loop, session, flush)
         elif prompt := await self._next_prompt(pipeline, loop):
@@ -181,9 +181,9 @@ class Run:
         if not loop.rounds:
             is_as_planned = all(source.tools is not None for source in self.plan.loop.sources)
             return self.plan.prompt if is_as_planned else await prepare(pipeline, loop.request())
-        for most_characters in (None, 8000, 2000, 500):
+        for max_characters in (None, 8000, 2000, 500):
             with suppress(ContextOverflow):
-                return await prepare(pipeline, loop.request(most_characters))
+                return await prepare(pipeline, loop.request(max_characters))
         return None
 
     async def _generate(self, pipeline: Pipeline, prompt: Prompt, flush: Flush) -> None:
@@ -198,16 +198,16 @@ class Run:
         while (batches := await reply.take()) is not None:
             for batch in batches:
                 self._apply(batch)
-            self.moved_at = time.monotonic()
+            self.progressed_at = time.monotonic()
             await flush()
 
-    async def _call_tools(self, loop: ToolLoop, session: Session, flush: Flush) -> None:
-        async def call(place: int) -> None:
-            self._apply(await session.run(place, loop.round.calls[place], loop.pages.next_cursor))
-            self.moved_at = time.monotonic()
+    async def _call_tools(self, loop: ToolLoop, session: ToolSession, flush: Flush) -> None:
+        async def call(index: int) -> None:
+            self._apply(await session.run(index, loop.round.calls[index], loop.pages.next_cursor))
+            self.progressed_at = time.monotonic()
             await flush()
 
-        self._apply(Started())
+        self._apply(CallsStarted())
         position = self._position
         await flush()
         while self.is_background and self._saved_count <= position:  # Or a take-over could send the calls again.
@@ -216,8 +216,8 @@ class Run:
         self.has_called_tools = True
         request_log.enter("tools")
         async with asyncio.TaskGroup() as group:
-            for place in loop.waiting:
-                group.create_task(call(place))
+            for index in loop.waiting:
+                group.create_task(call(index))
 
     def _apply(self, step: RunStep) -> None:
         writer, loop, ending = self.writer, self.loop, None
@@ -244,10 +244,10 @@ class Run:
             case Listing():
                 loop.add_listing(step)
                 self.writer.add_listing(step)
-            case Started():
+            case CallsStarted():
                 loop.start()
                 self.writer.start_calls(loop.round.calls)
-            case Result():
+            case ToolResult():
                 loop.add_result(step)
                 self.writer.add_result(step)
             case WindowFull():

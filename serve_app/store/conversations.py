@@ -4,34 +4,34 @@ from msgspec import json
 from sqlalchemy import ColumnElement, Connection, Row, and_, delete, exists, insert, select, update
 
 from serve_app.store.dialects import Lock, lock
-from serve_app.store.records import Conversation, History, Item, Page, new_id
+from serve_app.store.records import ConversationRecord, Item, ItemHistory, PageQuery, new_id
 from serve_app.store.tables import conversation_items as items
 from serve_app.store.tables import conversations, turns
 
-_IDS_AT_ONCE = 5000
+_IDS_PER_QUERY = 5000
 
 
 def _visible(owner: str, conversation_id: str) -> ColumnElement[bool]:
     return and_(conversations.c.id == conversation_id, conversations.c.owner == owner, ~conversations.c.deleted)
 
 
-def _record(row: Row[*tuple[object, ...]] | None) -> Conversation | None:
-    return None if row is None else Conversation(row.id, row.created_at, json.decode(row.metadata))
+def _record(row: Row[*tuple[object, ...]] | None) -> ConversationRecord | None:
+    return None if row is None else ConversationRecord(row.id, row.created_at, json.decode(row.metadata))
 
 
-def create(connection: Connection, owner: str, conversation: Conversation, first_items: list[Item]) -> None:
+def create(connection: Connection, owner: str, conversation: ConversationRecord, first_items: list[Item]) -> None:
     row = {"id": conversation.id, "created_at": conversation.created_at, "metadata": json.encode(conversation.metadata)}
     connection.execute(insert(conversations), row | {"owner": owner, "length": 0, "deleted": False})
     append(connection, conversation.id, first_items)
 
 
-def get(connection: Connection, owner: str, conversation_id: str) -> Conversation | None:
+def get(connection: Connection, owner: str, conversation_id: str) -> ConversationRecord | None:
     return _record(connection.execute(select(conversations).where(_visible(owner, conversation_id))).first())
 
 
 def set_metadata(
     connection: Connection, owner: str, conversation_id: str, metadata: dict[str, str]
-) -> Conversation | None:
+) -> ConversationRecord | None:
     change = update(conversations).where(_visible(owner, conversation_id)).values(metadata=json.encode(metadata))
     return _record(connection.execute(change.returning(conversations)).first())
 
@@ -57,8 +57,8 @@ def append(connection: Connection, conversation_id: str, new: list[Item]) -> lis
     if not new or (length := connection.scalar(grow.returning(conversations.c.length))) is None:
         return []
     taken: set[str] = set()
-    for start in range(0, len(new), _IDS_AT_ONCE):
-        ids = [item["id"] for item in new[start : start + _IDS_AT_ONCE]]
+    for start in range(0, len(new), _IDS_PER_QUERY):
+        ids = [item["id"] for item in new[start : start + _IDS_PER_QUERY]]
         query = select(items.c.id).where(items.c.conversation_id == conversation_id, items.c.id.in_(ids))
         taken.update(connection.scalars(query))
     new = [item | {"id": new_id(item["id"].partition("_")[0][:8])} if item["id"] in taken else item for item in new]
@@ -74,13 +74,13 @@ def add_items(connection: Connection, owner: str, conversation_id: str, new: lis
     return append(connection, conversation_id, new) if get(connection, owner, conversation_id) else None
 
 
-def history(connection: Connection, owner: str, conversation_id: str) -> History | None:
+def history(connection: Connection, owner: str, conversation_id: str) -> ItemHistory | None:
     query = select(conversations.c.length, items.c.item).select_from(conversations.outerjoin(items))
     rows = connection.execute(query.where(_visible(owner, conversation_id)).order_by(items.c.position)).all()
     if not rows:
         return None
     found = [json.decode(row.item) for row in rows if row.item is not None]
-    return History(found, conversation_id=conversation_id, conversation_length=rows[0].length)
+    return ItemHistory(found, conversation_id=conversation_id, conversation_length=rows[0].length)
 
 
 def beginning(connection: Connection, conversation_id: str, length: int) -> list[Item]:
@@ -89,7 +89,7 @@ def beginning(connection: Connection, conversation_id: str, length: int) -> list
     return list(map(json.decode, connection.scalars(query.order_by(items.c.position))))
 
 
-def list_items(connection: Connection, conversation_id: str, page: Page) -> list[Item] | None:
+def list_items(connection: Connection, conversation_id: str, page: PageQuery) -> list[Item] | None:
     """One more than the page's limit, if there are more. None if `after` is not among them."""
     query = select(items.c.item).where(items.c.conversation_id == conversation_id)
     if page.after is not None:

@@ -40,7 +40,7 @@ def _is_outage(error: Exception) -> bool:
     return isinstance(error, SQLAlchemyError | sqlite3.Error | OSError | SettingsError)
 
 
-def _may_pass(error: DBAPIError) -> bool:
+def _is_retryable(error: DBAPIError) -> bool:
     """A connection that died in the pool, or a race with a deletion. A second attempt sees the new state."""
     lost_race = isinstance(error, IntegrityError) or getattr(error.orig, "sqlstate", None) == _DEADLOCK
     return lost_race or error.connection_invalidated
@@ -161,7 +161,7 @@ class Database:
                     await connection.run_sync(begin)
                 result = await connection.run_sync(work)
             except DBAPIError as error:
-                if attempt == _ATTEMPTS or not _may_pass(error):
+                if attempt == _ATTEMPTS or not _is_retryable(error):
                     raise
             else:
                 await connection.commit()  # Never repeated: it may have taken effect.

@@ -13,7 +13,7 @@ def new_id(prefix: str) -> str:
 
 
 @dataclass(frozen=True)
-class History:
+class ItemHistory:
     """The items before a response's input, and where they are kept."""
 
     items: list[Item] = field(default_factory=list)
@@ -27,12 +27,12 @@ class NewResponse:
     id: str
     owner: str
     background: bool
-    history: History
+    history: ItemHistory
     input: list[Item]
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredResponse:
     status: str
     background: bool
     body: bytes
@@ -44,7 +44,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Ending:
+class FinalRecord:
     status: str
     body: bytes
     output: list[Item]
@@ -84,27 +84,27 @@ class Claim:
     lease: Lease
     model: str | None
     takeovers: int
-    stored: Stored
+    stored: StoredResponse
     steps: list[bytes]
     last_sequence: int
 
 
 @dataclass(frozen=True)
-class Events:
+class EventBatches:
     batches: list[tuple[int, bytes]]
     """Each has the number of its last event, and its frames."""
     has_ended: bool
 
 
 @dataclass(frozen=True)
-class Conversation:
+class ConversationRecord:
     id: str
     created_at: int
     metadata: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Page:
+class PageQuery:
     after: str | None
     limit: int
     ascending: bool

@@ -19,11 +19,11 @@ from sqlalchemy import (
 
 from serve_app.store import conversations
 from serve_app.store.dialects import Lock, Now, lock
-from serve_app.store.records import Ending, Events, History, Item, NewResponse, Stored
+from serve_app.store.records import EventBatches, FinalRecord, Item, ItemHistory, NewResponse, StoredResponse
 from serve_app.store.tables import conversations as conversation_table
 from serve_app.store.tables import event_batches, responses, runs, turns
 
-_PURGED_AT_ONCE = 200
+_PURGE_BATCH_SIZE = 200
 
 
 def visible(owner: str) -> ColumnElement[bool]:
@@ -31,14 +31,14 @@ def visible(owner: str) -> ColumnElement[bool]:
 
 
 def insert_response(
-    connection: Connection, new: NewResponse, status: str, body: bytes, ending: Ending | None = None
+    connection: Connection, new: NewResponse, status: str, body: bytes, ending: FinalRecord | None = None
 ) -> None:
     history = new.history
     table, base = (turns, history.parent_id) if history.parent_id else (conversation_table, history.conversation_id)
     items = new.input
     if base and connection.scalar(select(table.c.id).where(table.c.id == base)) is None:
         # What it builds on was deleted after it was read, so this turn keeps a copy.
-        history, items = History(), history.items + items
+        history, items = ItemHistory(), history.items + items
     turn = {
         "id": new.id,
         "parent_id": history.parent_id,
@@ -54,17 +54,17 @@ def insert_response(
     )
 
 
-def save(connection: Connection, new: NewResponse, ending: Ending) -> None:
+def save(connection: Connection, new: NewResponse, ending: FinalRecord) -> None:
     """Store a response that has already ended."""
     insert_response(connection, new, ending.status, ending.body, ending)
     if ending.conversation_id:
         conversations.append(connection, ending.conversation_id, ending.conversation_items)
 
 
-def get(connection: Connection, owner: str, response_id: str) -> Stored | None:
+def get(connection: Connection, owner: str, response_id: str) -> StoredResponse | None:
     query = select(responses.c.status, responses.c.background, responses.c.body)
     row = connection.execute(query.where(responses.c.id == response_id, visible(owner))).first()
-    return None if row is None else Stored(*row)
+    return None if row is None else StoredResponse(*row)
 
 
 def context(connection: Connection, owner: str, response_id: str) -> tuple[list[Item], list[Item] | None] | None:
@@ -95,14 +95,14 @@ def items_of(connection: Connection, owner: str, response_ids: Collection[str]) 
     return [item for row in connection.execute(query) for column in row for item in json.decode(column or b"[]")]
 
 
-def events(connection: Connection, after: Mapping[str, int]) -> dict[str, Events]:
+def events(connection: Connection, after: Mapping[str, int]) -> dict[str, EventBatches]:
     """For each response that still exists, the batches that hold an event after the given one."""
     is_new = event_batches.c.last_sequence > case(dict(after), value=responses.c.id)
     joined = responses.outerjoin(event_batches, and_(event_batches.c.response_id == responses.c.id, is_new))
     query = select(responses.c.id, responses.c.expires_at, event_batches.c.last_sequence, event_batches.c.frames)
-    found: dict[str, Events] = {}
+    found: dict[str, EventBatches] = {}
     for row in connection.execute(query.select_from(joined).where(responses.c.id.in_(after))):
-        log = found.setdefault(row.id, Events([], has_ended=row.expires_at is not None))
+        log = found.setdefault(row.id, EventBatches([], has_ended=row.expires_at is not None))
         if row.frames is not None:
             log.batches.append((row.last_sequence, row.frames))
     for log in found.values():
@@ -120,9 +120,11 @@ def remove(connection: Connection, owner: str, response_id: str) -> bool:
 def purge(connection: Connection) -> bool:
     """Delete some of the responses that have expired. Returns whether there may be more."""
     lock(connection, Lock.DELETION)
-    ids = connection.scalars(select(responses.c.id).where(responses.c.expires_at <= Now()).limit(_PURGED_AT_ONCE)).all()
+    ids = connection.scalars(
+        select(responses.c.id).where(responses.c.expires_at <= Now()).limit(_PURGE_BATCH_SIZE)
+    ).all()
     _remove(connection, ids)
-    return len(ids) == _PURGED_AT_ONCE
+    return len(ids) == _PURGE_BATCH_SIZE
 
 
 def _remove(connection: Connection, ids: Collection[str]) -> None:

@@ -11,11 +11,11 @@ from sqlalchemy import Connection, and_, delete, false, func, insert, or_, selec
 
 from serve_app.store import conversations
 from serve_app.store.dialects import Now, insert_new
-from serve_app.store.records import Checkpoint, Claim, Ending, Lease, NewResponse, Progress, Stored
+from serve_app.store.records import Checkpoint, Claim, FinalRecord, Lease, NewResponse, Progress, StoredResponse
 from serve_app.store.responses import insert_response
 from serve_app.store.tables import event_batches, responses, run_steps, runs, turns
 
-_CLAIMED_AT_ONCE = 32
+_CLAIMS_PER_SWEEP = 32
 
 
 def begin(
@@ -50,7 +50,7 @@ def release(connection: Connection, held: list[Progress]) -> None:
     connection.execute(update(runs).where(runs.c.token.in_(tokens)).values(token="", takeovers=runs.c.takeovers - 1))
 
 
-def end(connection: Connection, progress: Progress, ending: Ending) -> bool:
+def end(connection: Connection, progress: Progress, ending: FinalRecord) -> bool:
     """Returns whether the response now has this ending."""
     response_id = progress.lease.response_id
     if not connection.execute(delete(runs).where(runs.c.token == progress.lease.token)).rowcount:
@@ -74,7 +74,7 @@ def free(connection: Connection, models: Collection[str], abandoned_s: float) ->
     """
     is_ours = or_(runs.c.model.is_(None), runs.c.model.in_(models))
     is_free = or_(and_(runs.c.lease_until <= Now(), is_ours), runs.c.lease_until <= Now() - abandoned_s)
-    return list(connection.scalars(select(runs.c.response_id).where(is_free).limit(_CLAIMED_AT_ONCE)))
+    return list(connection.scalars(select(runs.c.response_id).where(is_free).limit(_CLAIMS_PER_SWEEP)))
 
 
 def probe(connection: Connection) -> None:
@@ -97,7 +97,7 @@ def claim(connection: Connection, response_id: str, lease_s: float, *, lapsed: b
         lease,
         run.model,
         run.takeovers,
-        Stored(*connection.execute(stored).one()),
+        StoredResponse(*connection.execute(stored).one()),
         list(connection.scalars(steps)),
         -1 if last_sequence is None else last_sequence,
     )

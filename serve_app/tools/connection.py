@@ -20,9 +20,9 @@ from mcp.shared.exceptions import ConnectionClosedError
 from deployments.contracts.json_text import check_depth
 from serve_app.api.common.content import media_notice
 from serve_app.tools.address import Address, ToolFailed
-from serve_app.tools.records import Failure, Listed
+from serve_app.tools.records import Failure, ListedTool
 
-Answer = TypeVar("Answer")
+Reply = TypeVar("Reply")
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_TOOLS = 1000
@@ -31,7 +31,7 @@ MAX_TOOLS = 1000
 for _name in ("mcp", "httpx2", "httpcore2"):
     logging.getLogger(_name).setLevel(logging.CRITICAL)
 
-_REFUSALS: contextvars.ContextVar[list[int]] = contextvars.ContextVar("refusals")
+_ERROR_STATUSES: contextvars.ContextVar[list[int]] = contextvars.ContextVar("refusals")
 """The HTTP statuses that one question met. The SDK sends each message in its sender's context."""
 
 _ssl_context = cache(httpx2.create_ssl_context)
@@ -61,9 +61,11 @@ def _text(block: types.ContentBlock) -> str:
     return media_notice(block.type if inner is block else "file")
 
 
-def _failed(refusals: list[int], message: str) -> ToolFailed:
-    if refusals:
-        return ToolFailed(f"The tool's server answered with HTTP {refusals[-1]}.", Failure("http", refusals[-1]))
+def _failed(error_statuses: list[int], message: str) -> ToolFailed:
+    if error_statuses:
+        return ToolFailed(
+            f"The tool's server answered with HTTP {error_statuses[-1]}.", Failure("http", error_statuses[-1])
+        )
     return ToolFailed(message)
 
 
@@ -74,8 +76,8 @@ class Connection:
         self._address = address
         self._client: asyncio.Future[mcp.Client] = asyncio.Future()
         self._closing = asyncio.Event()
-        self._refusals: list[int] = []
-        self._asking = 0
+        self._error_statuses: list[int] = []
+        self._pending_requests = 0
         self._is_broken = False
         self.holder = asyncio.create_task(self._hold(), context=contextvars.Context())
 
@@ -88,14 +90,14 @@ class Connection:
         if not self._client.done():
             self.holder.cancel()
 
-    async def list_tools(self) -> list[Listed]:
-        tools: list[Listed] = []
+    async def list_tools(self) -> list[ListedTool]:
+        tools: list[ListedTool] = []
         cursor = None
         while True:
-            page = await self._ask(lambda client, cursor=cursor: client.list_tools(cursor=cursor))  # type: ignore[misc]
+            page = await self._request(lambda client, cursor=cursor: client.list_tools(cursor=cursor))  # type: ignore[misc]
             for tool in page.tools:
                 hints = tool.annotations.model_dump(by_alias=True, exclude_none=True) if tool.annotations else None
-                tools.append(Listed(tool.name, tool.input_schema, tool.description, hints))
+                tools.append(ListedTool(tool.name, tool.input_schema, tool.description, hints))
             if len(tools) > MAX_TOOLS:
                 raise ToolFailed(f"The server lists more than {MAX_TOOLS} tools.")
             if not (cursor := page.next_cursor):
@@ -110,37 +112,37 @@ class Connection:
         self, name: str, arguments: dict[str, Any], meta: dict[str, Any]
     ) -> tuple[str, bool, dict[str, Any]]:
         """The result's text, whether it is an error, and its `_meta`."""
-        result = await self._ask(lambda client: client.call_tool(name, arguments, meta=cast(Any, meta)))
+        result = await self._request(lambda client: client.call_tool(name, arguments, meta=cast(Any, meta)))
         text = "\n".join(map(_text, result.content))
         if not text and result.structured_content is not None:
             text = msgspec.json.encode(result.structured_content).decode()
         return text, result.is_error, result.meta or {}
 
-    async def _ask(self, question: Callable[[mcp.Client], Awaitable[Answer]]) -> Answer:
+    async def _request(self, request: Callable[[mcp.Client], Awaitable[Reply]]) -> Reply:
         either: list[asyncio.Future[Any]] = [self._client, self.holder]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not self._client.done():
-            raise _failed(self._refusals, "The tool's server could not be reached.")
-        token = _REFUSALS.set(refusals := list[int]())
-        self._asking += 1
+            raise _failed(self._error_statuses, "The tool's server could not be reached.")
+        token = _ERROR_STATUSES.set(error_statuses := list[int]())
+        self._pending_requests += 1
         try:
-            return await question(self._client.result())
+            return await request(self._client.result())
         except Exception as error:
-            if isinstance(error, mcp.MCPError) and not isinstance(error, ConnectionClosedError) and not refusals:
+            if isinstance(error, mcp.MCPError) and not isinstance(error, ConnectionClosedError) and not error_statuses:
                 raise ToolFailed(error.message, Failure("protocol", error.code)) from None
             self._is_broken = True
             lost = (
                 "The tool's server went away, or its answer was too large or unreadable. The call may have had effect."
             )
-            raise _failed(refusals, lost) from None
+            raise _failed(error_statuses, lost) from None
         finally:
-            _REFUSALS.reset(token)
-            self._asking -= 1
-            if self._is_broken and not self._asking:  # Parallel calls may still succeed.
+            _ERROR_STATUSES.reset(token)
+            self._pending_requests -= 1
+            if self._is_broken and not self._pending_requests:  # Parallel calls may still succeed.
                 self.close()
 
     async def _hold(self) -> None:
-        _REFUSALS.set(self._refusals)
+        _ERROR_STATUSES.set(self._error_statuses)
         try:
             async with AsyncExitStack() as stack:
                 client = mcp.Client(await self._transport(stack), validate_tool_results=False, cache=None)
@@ -178,4 +180,4 @@ class Connection:
             response.stream = _Bounded(cast(httpx2.AsyncByteStream, response.stream))
         is_message = response.request.method == "POST" or self._address.is_sse
         if is_message and (response.status_code in (401, 403, 404, 429) or response.is_server_error):
-            _REFUSALS.get([]).append(response.status_code)
+            _ERROR_STATUSES.get([]).append(response.status_code)

@@ -10,31 +10,31 @@ from deployments.contracts.events import Batch, Ending, Event
 from deployments.contracts.request import Constraints, Conversation, Message, Request
 from deployments.postprocess.parsed import gather
 from serve_app.tools.pages import Pages
-from serve_app.tools.records import Approved, Listing, LoopPlan, Result, Source
-from serve_app.tools.targets import PYTHON, Target, targets_of
+from serve_app.tools.records import ApprovedCall, Listing, LoopPlan, ToolResult, ToolSource
+from serve_app.tools.targets import PYTHON, ServerTool, server_tools_of
 from serve_app.tools.text import excerpt
 
-Fate = Literal["run", "ask", "ignore", "client"]
+Disposition = Literal["run", "ask", "ignore", "client"]
 
 _IGNORED = "Error: this call was not run."
 _LAST = "\n\n[No more calls to this server's tools are possible. Answer with what you have.]"
 
 
 @dataclass
-class Call:
+class LoopCall:
     id: str
-    fate: Fate
-    target: Target | None = None
+    disposition: Disposition
+    target: ServerTool | None = None
     arguments: str = ""
-    approved: Approved | None = None
+    approved: ApprovedCall | None = None
     is_over_limit: bool = False
     """An approved call has an item even then."""
-    result: Result | None = None
+    result: ToolResult | None = None
 
 
 @dataclass
 class Round:
-    calls: list[Call] = field(default_factory=list)
+    calls: list[LoopCall] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     is_generated: bool = False
     is_started: bool = False
@@ -55,7 +55,7 @@ class ToolLoop:
         self._conversation = conversation
         self._messages = list(conversation.messages)
         self._results: list[int] = []
-        self._targets: dict[str, Target] = {}
+        self._targets: dict[str, ServerTool] = {}
         self._calls_left = plan.limits.calls
         self._tokens_left = plan.request.max_tokens
         self._find_targets()
@@ -65,24 +65,24 @@ class ToolLoop:
                 self.pages.add(message.content)
 
     @property
-    def unlisted(self) -> list[Source]:
+    def unlisted(self) -> list[ToolSource]:
         return [source for source in self.sources.values() if source.tools is None]
 
     @property
     def waiting(self) -> list[int]:
         """The places of the round's calls that are to be run and have no result."""
-        return [place for place, call in enumerate(self.round.calls) if call.fate == "run" and not call.result]
+        return [index for index, call in enumerate(self.round.calls) if call.disposition == "run" and not call.result]
 
     def add_listing(self, listing: Listing) -> None:
         self.sources[listing.label] = replace(self.sources[listing.label], tools=listing.tools)
         self._find_targets()
 
-    def begin_call(self, call_id: str, name: str) -> Call:
-        fate: Fate = "client"
+    def begin_call(self, call_id: str, name: str) -> LoopCall:
+        disposition: Disposition = "client"
         if target := self._targets.get(name):
             is_refused = self.round.is_last or name not in self._callable() or not self._take_call()
-            fate = "ignore" if is_refused else "ask" if target.source.needs_approval(target.listed) else "run"
-        self.round.calls.append(Call(call_id, fate, target))
+            disposition = "ignore" if is_refused else "ask" if target.source.needs_approval(target.listed) else "run"
+        self.round.calls.append(LoopCall(call_id, disposition, target))
         return self.round.calls[-1]
 
     def add_batch(self, batch: Batch) -> None:
@@ -109,9 +109,11 @@ class ToolLoop:
             found = (
                 t for t in self._targets.values() if (t.source.label, t.listed.name) == (approved.label, approved.name)
             )
-            self.round.calls.append(Call(approved.id, "run", next(found, None), approved.arguments, approved, is_over))
+            self.round.calls.append(
+                LoopCall(approved.id, "run", next(found, None), approved.arguments, approved, is_over)
+            )
 
-    def add_result(self, result: Result) -> None:
+    def add_result(self, result: ToolResult) -> None:
         call = self.round.calls[result.call]
         call.result = result
         if call.target and not call.target.code_key:
@@ -119,11 +121,11 @@ class ToolLoop:
         if not self.waiting:
             self._end_round()
 
-    def request(self, most_characters: int | None = None) -> Request:
-        """For the round that is due. `most_characters` shortens this response's results further."""
+    def request(self, max_characters: int | None = None) -> Request:
+        """For the round that is due. `max_characters` shortens this response's results further."""
         first, messages = self._plan.request, list(self._messages)
-        for place in self._results if most_characters else ():
-            messages[place] = replace(messages[place], content=excerpt(messages[place].content, most_characters or 0))
+        for index in self._results if max_characters else ():
+            messages[index] = replace(messages[index], content=excerpt(messages[index].content, max_characters or 0))
         if self.round.is_last:
             last = messages[self._results[-1]]
             messages[self._results[-1]] = replace(last, content=last.content + _LAST)
@@ -140,7 +142,7 @@ class ToolLoop:
     def _find_targets(self) -> None:
         self._targets = {}
         own = {tool.name for tool in self._conversation.tools}
-        for target in (target for source in self.sources.values() for target in targets_of(source)):
+        for target in (target for source in self.sources.values() for target in server_tools_of(source)):
             while target.tool.name in own or target.tool.name in self._targets:
                 target.tool.name += "_"
             self._targets[target.tool.name] = target
@@ -184,7 +186,7 @@ class ToolLoop:
         return True
 
     def _end_round(self) -> None:
-        if any(call.fate in ("client", "ask") for call in self.round.calls):
+        if any(call.disposition in ("client", "ask") for call in self.round.calls):
             self.ending = "tool_calls"
         elif self.round.is_last or self._tokens_left == 0:
             self.ending = "stop" if self.round.is_last else "length"
@@ -194,19 +196,19 @@ class ToolLoop:
             self.rounds += 1
             self.round = Round(is_last=self._calls_left == 0 or self.rounds >= self._plan.limits.rounds)
 
-    def _tell(self, call: Call) -> None:
+    def _tell(self, call: LoopCall) -> None:
         result, messages = call.result, self._messages
-        text = as_told(result.text, result.failure is not None) if result else _IGNORED
+        text = text_for_model(result.text, result.failure is not None) if result else _IGNORED
         if call.approved:
-            place = next(place for place, message in enumerate(messages) if message.tool_call_id == call.id)
-            messages[place] = replace(messages[place], content=text)
+            index = next(index for index, message in enumerate(messages) if message.tool_call_id == call.id)
+            messages[index] = replace(messages[index], content=text)
         else:
             assert call.target is not None
-            place = len(messages)
+            index = len(messages)
             messages.append(Message("tool", text, call.target.tool.name, tool_call_id=call.id))
-        self._results.append(place)
+        self._results.append(index)
 
 
-def as_told(text: str, has_failed: bool) -> str:
+def text_for_model(text: str, has_failed: bool) -> str:
     """A result as the model reads it."""
     return f"Error: {text}" if has_failed and "error" not in text[:40].lower() else text

@@ -20,7 +20,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Shown:
+class ShownPage:
     cursor: int
     page: Link | None
     """None for a list of search results."""
@@ -28,22 +28,24 @@ class Shown:
     """With the line on which each begins."""
 
 
-def read_shown(text: str) -> Shown | None:
+def read_shown_page(text: str) -> ShownPage | None:
     if not (header := _HEADER.match(text)):
         return None
     if url := _ENDING_URL.search(header[2]):
-        return Shown(int(header[1]), Link(header[2][: url.start()], url[1]), [])
-    return Shown(int(header[1]), None, [(int(line), Link(title, url)) for line, title, url in _RESULT.findall(text)])
+        return ShownPage(int(header[1]), Link(header[2][: url.start()], url[1]), [])
+    return ShownPage(
+        int(header[1]), None, [(int(line), Link(title, url)) for line, title, url in _RESULT.findall(text)]
+    )
 
 
 class Pages:
     def __init__(self) -> None:
         self.next_cursor = 0
-        self._shown: dict[int, Shown] = {}
+        self._shown: dict[int, ShownPage] = {}
         self._titles: dict[str, str] = {}
 
     def add(self, text: str) -> None:
-        if shown := read_shown(text):
+        if shown := read_shown_page(text):
             self._shown[shown.cursor] = shown
             self.next_cursor = max(self.next_cursor, shown.cursor + 1)
             if shown.page:  # A list of matches has its page's URL, but another title.

@@ -17,7 +17,7 @@ class ClientTool(Struct):
     namespace: str | None = None
 
 
-class Listed(Struct):
+class ListedTool(Struct):
     """A tool as its server lists it."""
 
     name: str
@@ -32,12 +32,12 @@ class Filter(Struct):
     names: list[str] | None = None
     read_only: bool | None = None
 
-    def matches(self, tool: Listed) -> bool:
+    def matches(self, tool: ListedTool) -> bool:
         is_read_only = (tool.annotations or {}).get("readOnlyHint") is True
         return (self.names is None or tool.name in self.names) and self.read_only in (None, is_read_only)
 
 
-class Source(Struct, kw_only=True):
+class ToolSource(Struct, kw_only=True):
     """A server as one request uses it."""
 
     kind: Literal["mcp"] | BuiltIn
@@ -53,22 +53,22 @@ class Source(Struct, kw_only=True):
     """Approval is needed unless this matches and `always` does not."""
     meta: dict[str, Any] = field(default_factory=dict)
     """Sent with each call."""
-    tools: list[Listed] | None = None
+    tools: list[ListedTool] | None = None
     """None while the server has yet to be asked."""
 
-    def needs_approval(self, tool: Listed) -> bool:
+    def needs_approval(self, tool: ListedTool) -> bool:
         is_waived = self.never is not None and self.never.matches(tool)
         return self.kind == "mcp" and (not is_waived or (self.always is not None and self.always.matches(tool)))
 
 
-class Pick(Struct):
+class ToolSelector(Struct):
     """A part of `tool_choice`: one tool of a source, or all."""
 
     label: str
     name: str | None = None
 
 
-class Approved(Struct):
+class ApprovedCall(Struct):
     """A call from an earlier response. The tool message with its id waits for the result."""
 
     id: str
@@ -77,7 +77,7 @@ class Approved(Struct):
     arguments: str
 
 
-class Limits(Struct):
+class LoopLimits(Struct):
     rounds: int
     calls: int | None
     characters: int
@@ -86,10 +86,10 @@ class Limits(Struct):
 class LoopPlan(Struct):
     request: Request
     """With the client's own tools only."""
-    sources: list[Source]
-    picks: list[Pick]
-    approved: list[Approved]
-    limits: Limits
+    sources: list[ToolSource]
+    picks: list[ToolSelector]
+    approved: list[ApprovedCall]
+    limits: LoopLimits
 
 
 class Failure(Struct, array_like=True):
@@ -99,16 +99,16 @@ class Failure(Struct, array_like=True):
 
 class Listing(Struct, array_like=True, tag=2):
     label: str
-    tools: list[Listed]
+    tools: list[ListedTool]
     error: str | None = None
     allowed: Filter = field(default_factory=Filter)
 
 
-class Started(Struct, array_like=True, tag=3):
+class CallsStarted(Struct, array_like=True, tag=3):
     """The round's calls are about to be sent. Once this is stored, none of them is ever sent again."""
 
 
-class Result(Struct, array_like=True, tag=4):
+class ToolResult(Struct, array_like=True, tag=4):
     call: int
     """Its place among the round's calls."""
     text: str
@@ -119,4 +119,4 @@ class WindowFull(Struct, array_like=True, tag=5):
     """The next round's prompt does not fit."""
 
 
-LoopStep = Listing | Started | Result | WindowFull
+LoopStep = Listing | CallsStarted | ToolResult | WindowFull

@@ -12,7 +12,7 @@ from deployments.contracts.errors import InvalidRequest
 from serve_app.settings.application import Settings, checked
 from serve_app.settings.tools import ServerSettings, split_url
 from serve_app.tools.address import Address, ToolFailed
-from serve_app.tools.records import Limits, Listed
+from serve_app.tools.records import ListedTool, LoopLimits
 
 if TYPE_CHECKING:
     from serve_app.tools.connection import Connection
@@ -34,7 +34,7 @@ def is_under(url: str, prefix: str) -> bool:
     return len(origins) == 1 and is_plain and f"{given.path}/".startswith(allowed.path.rstrip("/") + "/")
 
 
-async def list_tools(connection: "Connection") -> list[Listed]:
+async def list_tools(connection: "Connection") -> list[ListedTool]:
     try:
         async with asyncio.timeout(LIST_TIMEOUT_S):
             return await connection.list_tools()
@@ -42,7 +42,7 @@ async def list_tools(connection: "Connection") -> list[Listed]:
         raise ToolFailed(f"The server did not list its tools within {LIST_TIMEOUT_S} s.") from None
 
 
-class Directory:
+class ServerRegistry:
     def __init__(self, settings: Settings) -> None:
         self.built_in = {kind: label for label, server in settings.mcp_servers.items() for kind in server.serves}
         self.timeout_s = settings.tool_timeout_s
@@ -53,7 +53,7 @@ class Directory:
             self._servers[label] = Address(
                 server.url or "", server.transport, server.headers, server.command, server.env
             )
-        self._listings: dict[str, list[Listed]] = {}
+        self._listings: dict[str, list[ListedTool]] = {}
         self._due: dict[str, float] = {}
         self._relisting: dict[str, asyncio.Task[None]] = {}
         self.tasks: set[asyncio.Task[None]] = set()
@@ -61,9 +61,9 @@ class Directory:
         if self._servers or settings.mcp_allowed_urls:
             import serve_app.tools.connection  # noqa: F401 (it takes a second, which no request should wait for)
 
-    def limits(self, calls: int | None, window: int) -> Limits:
+    def limits(self, calls: int | None, window: int) -> LoopLimits:
         # As many characters as the window has tokens fill about a quarter of it.
-        return Limits(self._settings.max_tool_rounds, calls, min(self._settings.max_tool_output, window))
+        return LoopLimits(self._settings.max_tool_rounds, calls, min(self._settings.max_tool_output, window))
 
     def find(self, label: str, url: str | None, headers: dict[str, str], param: str) -> tuple[str | None, Address]:
         """The name by which any replica can find it again, if it needs no secret of the request, and its address."""
@@ -96,7 +96,7 @@ class Directory:
         self.tasks.add(task)
         task.add_done_callback(self.tasks.remove)
 
-    async def built_in_tools(self, label: str) -> list[Listed]:
+    async def built_in_tools(self, label: str) -> list[ListedTool]:
         """The latest listing that succeeded. Agents declare these tools with every request, so few requests wait."""
         is_first = label not in self._due
         if label not in self._relisting and time.monotonic() >= self._due.get(label, 0):

@@ -11,10 +11,10 @@ from deployments.contracts.json_text import check_depth, read_json
 from deployments.telemetry import metrics
 from serve_app.tools import meta
 from serve_app.tools.address import Address, ToolFailed
-from serve_app.tools.loop import Call
-from serve_app.tools.records import Failure, Listing, Result, Source
-from serve_app.tools.registry import Directory, list_tools
-from serve_app.tools.targets import Target
+from serve_app.tools.loop import LoopCall
+from serve_app.tools.records import Failure, Listing, ToolResult, ToolSource
+from serve_app.tools.registry import ServerRegistry, list_tools
+from serve_app.tools.targets import ServerTool
 from serve_app.tools.text import excerpt
 
 if TYPE_CHECKING:
@@ -22,18 +22,18 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("ray.serve")
 
-CALLS_AT_ONCE = 16
-_LONGEST_ERROR = 2000
+MAX_CONCURRENT_CALLS = 16
+_MAX_ERROR_CHARACTERS = 2000
 _TIMED_OUT, _INVALID_PARAMS = -32001, -32602
-_NO_WAY = "The response moved to another replica, which lacks this server's credentials: they are never stored."
+_NO_CREDENTIALS = "The response moved to another replica, which lacks this server's credentials: they are never stored."
 
 
-def interrupted(place: int) -> Result:
+def interrupted(index: int) -> ToolResult:
     error = ToolFailed("The call was interrupted by the loss of a replica. It may or may not have had effect.")
-    return Result(place, str(error), error.failure)
+    return ToolResult(index, str(error), error.failure)
 
 
-def _arguments(target: Target, text: str) -> dict[str, Any]:
+def _arguments(target: ServerTool, text: str) -> dict[str, Any]:
     try:
         if not isinstance(arguments := read_json(text or "{}"), dict):
             raise ValueError("another value was given")
@@ -48,68 +48,70 @@ def _arguments(target: Target, text: str) -> dict[str, Any]:
     return {target.code_key: arguments.get("code", strings[0] if len(strings) == 1 else None)}
 
 
-class Session:
+class ToolSession:
     def __init__(
-        self, directory: Directory, response_id: str, addresses: dict[str, Address], most_characters: int
+        self, registry: ServerRegistry, response_id: str, addresses: dict[str, Address], max_characters: int
     ) -> None:
         """`addresses` are by label, and known only to the replica that read the request."""
-        self._directory = directory
+        self._registry = registry
         self._addresses = dict(addresses)
-        self._most_characters = most_characters
+        self._max_characters = max_characters
         # A tool's server must not learn the id, with which it could ask for the response.
         self._meta = {meta.RESPONSE: hashlib.sha256(response_id.encode()).hexdigest()[:32]}
         self._connections: dict[str, Connection] = {}
-        self._farewells: dict[str, str] = {}
-        self._slots = asyncio.Semaphore(CALLS_AT_ONCE)
+        self._cleanup_tools: dict[str, str] = {}
+        self._slots = asyncio.Semaphore(MAX_CONCURRENT_CALLS)
 
-    async def list(self, source: Source) -> Listing:
+    async def list(self, source: ToolSource) -> Listing:
         try:
             tools = await list_tools(self._connection(source))
         except ToolFailed as error:
             return Listing(source.label, [], self._error_text(source, str(error)))
         return Listing(source.label, [tool for tool in tools if source.allowed.matches(tool)], None, source.allowed)
 
-    async def run(self, place: int, call: Call, next_cursor: int) -> Result:
-        result = await self._run(place, call, next_cursor)
+    async def run(self, index: int, call: LoopCall, next_cursor: int) -> ToolResult:
+        result = await self._run(index, call, next_cursor)
         kind = call.target.source.kind if call.target else "mcp"
         metrics.SERVER_TOOL_CALLS.labels(kind, "failed" if result.failure else "completed").inc()
         return result
 
-    async def _run(self, place: int, call: Call, next_cursor: int) -> Result:
+    async def _run(self, index: int, call: LoopCall, next_cursor: int) -> ToolResult:
         if call.is_over_limit:
-            return Result(
-                place, "The call was not run: `max_tool_calls` was reached.", Failure("protocol", _INVALID_PARAMS)
+            return ToolResult(
+                index, "The call was not run: `max_tool_calls` was reached.", Failure("protocol", _INVALID_PARAMS)
             )
         if (target := call.target) is None:
-            return Result(place, "The server does not offer this tool now.", Failure("protocol", _INVALID_PARAMS))
-        source, timeout_s = target.source, self._directory.timeout_s
+            return ToolResult(index, "The server does not offer this tool now.", Failure("protocol", _INVALID_PARAMS))
+        source, timeout_s = target.source, self._registry.timeout_s
         try:
             arguments, extra = _arguments(target, call.arguments), source.meta | {meta.NEXT_CURSOR: next_cursor}
             async with self._slots, asyncio.timeout(timeout_s):
                 connection = self._connection(source)
                 text, is_error, told = await connection.call(target.listed.name, arguments, self._meta | extra)
         except TimeoutError:
-            return Result(place, f"The tool gave no result within {timeout_s:g} s.", Failure("protocol", _TIMED_OUT))
+            return ToolResult(
+                index, f"The tool gave no result within {timeout_s:g} s.", Failure("protocol", _TIMED_OUT)
+            )
         except ToolFailed as error:
             logger.info("A call to the MCP server %r failed: %s", source.label, error.failure)
-            return Result(place, self._error_text(source, str(error)), error.failure)
-        if isinstance(farewell := told.get(meta.ON_END), str):
-            self._farewells[source.label] = farewell
+            return ToolResult(index, self._error_text(source, str(error)), error.failure)
+        if isinstance(cleanup_tool := told.get(meta.ON_END), str):
+            self._cleanup_tools[source.label] = cleanup_tool
         if is_error:
-            return Result(place, self._error_text(source, text), Failure("tool"))
-        return Result(place, excerpt(self._addresses[source.label].redact(text), self._most_characters))
+            return ToolResult(index, self._error_text(source, text), Failure("tool"))
+        return ToolResult(index, excerpt(self._addresses[source.label].redact(text), self._max_characters))
 
     def close(self, has_ended: bool) -> None:
         """If the response goes on elsewhere, the servers keep its state."""
         while self._connections:
             label, connection = self._connections.popitem()
-            if has_ended and label in self._farewells and connection.is_open:
-                leaving = self._leave(connection, self._farewells[label])
-                self._directory.keep(asyncio.create_task(leaving, context=contextvars.Context()))
+            if has_ended and label in self._cleanup_tools and connection.is_open:
+                leaving = self._clean_up(connection, self._cleanup_tools[label])
+                self._registry.keep(asyncio.create_task(leaving, context=contextvars.Context()))
             else:
                 connection.close()
 
-    async def _leave(self, connection: "Connection", tool: str) -> None:
+    async def _clean_up(self, connection: "Connection", tool: str) -> None:
         try:
             with suppress(ToolFailed, TimeoutError):
                 async with asyncio.timeout(5):
@@ -117,14 +119,14 @@ class Session:
         finally:
             connection.close()
 
-    def _connection(self, source: Source) -> "Connection":
+    def _connection(self, source: ToolSource) -> "Connection":
         label = source.label
         if label not in self._connections or not self._connections[label].is_open:
-            if (address := self._addresses.get(label) or self._directory.address(source.server)) is None:
-                raise ToolFailed(_NO_WAY)
-            self._addresses[label], self._connections[label] = address, self._directory.connect(address)
+            if (address := self._addresses.get(label) or self._registry.address(source.server)) is None:
+                raise ToolFailed(_NO_CREDENTIALS)
+            self._addresses[label], self._connections[label] = address, self._registry.connect(address)
         return self._connections[label]
 
-    def _error_text(self, source: Source, text: str) -> str:
+    def _error_text(self, source: ToolSource, text: str) -> str:
         address = self._addresses.get(source.label)
-        return excerpt(address.redact(text) if address else text, min(_LONGEST_ERROR, self._most_characters))
+        return excerpt(address.redact(text) if address else text, min(_MAX_ERROR_CHARACTERS, self._max_characters))

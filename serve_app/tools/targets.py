@@ -4,54 +4,54 @@ import re
 from dataclasses import dataclass
 
 from deployments.contracts.request import Tool
-from serve_app.tools.records import Listed, Source
+from serve_app.tools.records import ListedTool, ToolSource
 
 BROWSER, PYTHON = "browser", "python"
 _NATIVE_BROWSER = {"search", "open", "find"}
 _CODE = {"type": "object", "properties": {"code": {"type": "string"}}, "required": ["code"]}
 
 
-def seen_name(label: str, name: str) -> str:
+def model_facing_name(label: str, name: str) -> str:
     """Without a dot or a space, which several call syntaxes would misread."""
     return re.sub(r"[^\w-]", "_", f"{label}__{name}", flags=re.ASCII)[:120]
 
 
 @dataclass(frozen=True)
-class Target:
-    source: Source
-    listed: Listed
+class ServerTool:
+    source: ToolSource
+    listed: ListedTool
     tool: Tool
     code_key: str | None = None
     """The parameter in which this server wants what the model calls `code`."""
 
 
-def _code_key(tool: Listed) -> str | None:
+def _code_key(tool: ListedTool) -> str | None:
     properties, required = tool.input_schema.get("properties"), tool.input_schema.get("required")
     if isinstance(properties, dict) and "code" in properties:
         return "code"
     return str(required[0]) if isinstance(required, list) and len(required) == 1 else None
 
 
-def targets_of(source: Source) -> list[Target]:
+def server_tools_of(source: ToolSource) -> list[ServerTool]:
     tools = source.tools or []
     if source.kind == "code_interpreter":
         able = [tool for tool in tools if _code_key(tool)]
         able.sort(key=lambda tool: (tool.name != PYTHON, _code_key(tool) != "code"))
         return [
-            Target(source, t, Tool(PYTHON, t.description or "", _CODE, False, source.param, PYTHON), _code_key(t))
+            ServerTool(source, t, Tool(PYTHON, t.description or "", _CODE, False, source.param, PYTHON), _code_key(t))
             for t in able[:1]
         ]
     is_search = source.kind == "web_search"
     is_native = is_search and {tool.name for tool in tools} >= _NATIVE_BROWSER
-    targets: list[Target] = []
+    targets: list[ServerTool] = []
     for listed in filter(source.allowed.matches, tools):
         about = f"About {source.label}: {source.description}\n\n" if source.description and not targets else ""
         tool = Tool(
-            seen_name(BROWSER if is_search else source.label, listed.name),
+            model_facing_name(BROWSER if is_search else source.label, listed.name),
             about + (listed.description or ""),
             {"type": "object", "properties": {}} | listed.input_schema,
             param=source.param,
             native=f"{BROWSER}.{listed.name}" if is_native and listed.name in _NATIVE_BROWSER else None,
         )
-        targets.append(Target(source, listed, tool))
+        targets.append(ServerTool(source, listed, tool))
     return targets

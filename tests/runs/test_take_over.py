@@ -22,7 +22,7 @@ def short_leases(monkeypatch):
 
 
 def held(graph):
-    return list(graph.state.runner._leases.held.values())
+    return list(graph.state.manager._leases.leased.values())
 
 
 async def saved(graph, tokens):
@@ -102,7 +102,7 @@ async def test_a_run_is_taken_over_and_its_old_holder_changes_nothing(replica, s
     response = check_stream(events)
     assert [item | {"id": ""} for item in response["output"]] == [item | {"id": ""} for item in undisturbed["output"]]
     assert response["usage"] == undisturbed["usage"]
-    await until(lambda: not one.state.runner._tasks)
+    await until(lambda: not one.state.manager._tasks)
     assert await one.get(path, stream=True) == events
 
 
@@ -112,7 +112,7 @@ async def test_a_replica_that_stops_hands_its_runs_over_at_once(replica, monkeyp
     one, other = await replica(step_ms=2), await replica()
     response_id = (await one.respond(**SONG, background=True))["id"]
     await saved(one, 20)
-    await one.state.runner.close()
+    await one.state.manager.close()
     await until(lambda: not one.engine.running())
     assert said(await settled(other, response_id)) == said(await other.respond(**SONG))
 
@@ -141,7 +141,7 @@ async def test_a_run_waits_for_a_server_with_its_model_but_not_for_ever(replica,
     one, stranger = await replica(step_ms=5), await replica(name="another")
     response_id = (await one.respond("x", background=True))["id"]
     await saved(one, 5)
-    await one.state.runner.close()
+    await one.state.manager.close()
     await asyncio.sleep(0.3)
     assert (await stranger.get(f"/v1/responses/{response_id}"))["status"] == "in_progress"
     monkeypatch.setattr(manager, "ABANDONED_S", 0)
@@ -156,7 +156,7 @@ async def test_a_run_that_cannot_go_on_fails(replica, damage):
     one = await replica(step_ms=5)
     response_id = (await one.respond("x", background=True))["id"]
     await saved(one, 5)
-    await one.state.runner.close()
+    await one.state.manager.close()
     await one.database.write(lambda connection: connection.execute(damage))
     events = await (await replica()).get(f"/v1/responses/{response_id}", stream=True)
     assert [event["sequence_number"] for event in events] == list(range(len(events)))

@@ -94,7 +94,7 @@ async def test_responses_expire_and_later_links_live_on(replica, monkeypatch):
 
 async def test_a_response_that_has_expired_is_gone_before_it_is_purged(replica):
     graph = await replica(response_ttl_days=1e-12)
-    await graph.state.runner.close()
+    await graph.state.manager.close()
     [response] = await chain(graph, "one")
     await asyncio.sleep(0.01)
     await graph.get(f"/v1/responses/{response}", 404)
@@ -105,7 +105,7 @@ async def test_a_response_that_has_expired_is_gone_before_it_is_purged(replica):
 
 async def test_turn_200_costs_what_turn_2_does(replica):
     graph = await replica()
-    await graph.state.runner.close()  # Its sweep makes queries of its own.
+    await graph.state.manager.close()  # Its sweep makes queries of its own.
     [last] = await chain(graph, "turn")
     costs = {}
     for turn in range(2, 201):

@@ -18,7 +18,7 @@ from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
 from deployments.transport.relay import Receiver, Sender
 from serve_app.access.keys import Keys
-from serve_app.api.responses.backend import State
+from serve_app.api.responses.backend import ResponsesBackend
 from serve_app.discovery.catalogue import Catalogue
 from serve_app.ingress.app import make_app
 from serve_app.ingress.services import Services
@@ -112,7 +112,7 @@ class LocalGraph:
         self.pipeline = Pipeline(Catalogue([model.spec]), preprocess, reply)
         settings = Settings(models=[{"source": "unused"}], **settings)
         self.database = None if store == "off" else Database(store)
-        self.state = State(self.pipeline, settings, self.database, list(sealing_keys))
+        self.state = ResponsesBackend(self.pipeline, settings, self.database, list(sealing_keys))
         keys = keys if isinstance(keys, Keys) else Keys(keys)
         self.services = Services(
             "baton", settings, self.pipeline, self.state, keys, kv_store or MemoryKeyValueStore(), details

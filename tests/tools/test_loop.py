@@ -47,7 +47,7 @@ async def test_rounds_share_one_response(replica, mcp, transport):
     assert [prompts[2][: len(ids)] for ids in prompts] == prompts
     counted = await graph.post("/v1/responses/input_tokens", input="Brest?", tools=[HARBOUR])
     assert counted["input_tokens"] == len(prompts[0])
-    await until(lambda: not graph.state.directory.tasks)
+    await until(lambda: not graph.state.registry.tasks)
 
 
 async def test_a_later_turn_reads_the_same_history_and_lists_nothing(graph, mcp):
@@ -190,7 +190,7 @@ async def test_a_take_over_repeats_no_call(replica, mcp, monkeypatch, is_orderly
     one = await replica()
     queued = await one.respond("Tide, then drift.", tools=[HARBOUR], background=True)
     await until(lambda: len(mcp.log) == 2)
-    [held] = one.state.runner._leases.held.values()
+    [held] = one.state.manager._leases.leased.values()
     await until(lambda: held.run.loop.waiting == [1] and not held.run._steps and not held.unsaved)
     other = await replica()
     if is_orderly:
@@ -206,7 +206,7 @@ async def test_a_take_over_repeats_no_call(replica, mcp, monkeypatch, is_orderly
 
 async def test_no_call_is_sent_before_that_is_stored(graph, mcp):
     queued = await graph.respond("Brest?", tools=[HARBOUR], background=True)
-    [held] = graph.state.runner._leases.held.values()
+    [held] = graph.state.manager._leases.leased.values()
     with cut_off(graph):
         await until(lambda: held.run.loop.round.is_started)
         await asyncio.sleep(0.5)

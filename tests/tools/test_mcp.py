@@ -9,7 +9,7 @@ import pytest
 from deployments.contracts.errors import SettingsError
 from serve_app.settings.application import read_settings
 from serve_app.tools.address import Address
-from serve_app.tools.registry import Directory, is_under
+from serve_app.tools.registry import ServerRegistry, is_under
 from tests.support.stores import settled
 from tests.tools.test_loop import HARBOUR, answer, ask, calls, kinds
 
@@ -184,4 +184,4 @@ def test_the_allow_list(url, is_allowed):
 )
 def test_a_wrong_server_fails_at_start(servers, words):
     with pytest.raises(SettingsError, match=words):
-        Directory(read_settings({"models": [{"source": "m"}], "mcp_servers": servers}))
+        ServerRegistry(read_settings({"models": [{"source": "m"}], "mcp_servers": servers}))

@@ -13,7 +13,7 @@ from serve_app.api.common.content import joined, part_text, parts_of
 from serve_app.http.body import JsonObject, validated
 from serve_app.settings.validation import Lenient, field_path
 
-Place = tuple[str | int, ...]
+Location = tuple[str | int, ...]
 
 # Claude Code's differs between conversations, and at the top of the prompt it would spoil the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -42,16 +42,16 @@ class _ToolResult(Lenient):
     is_error: bool = False
 
 
-def _wrong(place: Place, problem: str) -> InvalidRequest:
-    return InvalidRequest(f"`{field_path(place)}` {problem}.", field_path(place))
+def _wrong(location: Location, problem: str) -> InvalidRequest:
+    return InvalidRequest(f"`{field_path(location)}` {problem}.", field_path(location))
 
 
-def _blocks(content: Any, place: Place) -> list[tuple[Any, str, Place]]:
+def _blocks(content: Any, location: Location) -> list[tuple[Any, str, Location]]:
     try:
         parts = parts_of(content)
     except ValueError as error:
-        raise _wrong(place, f"is wrong: {error}") from None
-    return [(p, str(p.get("type")) if isinstance(p, dict) else "text", (*place, at)) for at, p in enumerate(parts)]
+        raise _wrong(location, f"is wrong: {error}") from None
+    return [(p, str(p.get("type")) if isinstance(p, dict) else "text", (*location, at)) for at, p in enumerate(parts)]
 
 
 class Transcript:
@@ -64,23 +64,23 @@ class Transcript:
         self._replace_media = replace_media
         self._is_strict = is_strict
         self._calls: dict[str, str] = {}
-        self._unanswered: dict[str, Place] = {}
+        self._unanswered: dict[str, Location] = {}
         self._results_end = 0
 
-    def add_system(self, content: Any, place: Place) -> None:
-        texts = [_BILLING_LINE.sub("", self._text(*block, self._replace_media)) for block in _blocks(content, place)]
+    def add_system(self, content: Any, location: Location) -> None:
+        texts = [_BILLING_LINE.sub("", self._text(*block, self._replace_media)) for block in _blocks(content, location)]
         if text := "\n".join(filter(None, texts)):
             self.messages.append(Message("system", text))
 
     def add(self, turn: Turn, index: int) -> None:
-        place = ("messages", index, "content")
+        location = ("messages", index, "content")
         if turn.role == "system":
-            self.add_system(turn.content, place)
+            self.add_system(turn.content, location)
         elif turn.role == "assistant":
-            self._assistant(turn.content, place)
+            self._assistant(turn.content, location)
         else:
             texts = []
-            for block, kind, at in (blocks := _blocks(turn.content, place)):
+            for block, kind, at in (blocks := _blocks(turn.content, location)):
                 if kind == "tool_result":
                     self._result(validated(_ToolResult, block, under=at), at)
                 else:
@@ -89,17 +89,17 @@ class Transcript:
                 self.messages.append(Message("user", "\n".join(texts)))
 
     def check_answered(self) -> None:
-        for call_id, place in self._unanswered.items() if self._is_strict else ():
-            raise _wrong(place, f"is the call {call_id[:100]!r}, but no `tool_result` for it follows")
+        for call_id, location in self._unanswered.items() if self._is_strict else ():
+            raise _wrong(location, f"is the call {call_id[:100]!r}, but no `tool_result` for it follows")
 
-    def _assistant(self, content: Any, place: Place) -> None:
+    def _assistant(self, content: Any, location: Location) -> None:
         if not self.messages or self.messages[-1].role != "assistant":
             self.check_answered()
             self._calls = {}
             self.messages.append(Message("assistant", ""))
             self._results_end = len(self.messages)
         turn = self.messages[-1]
-        for block, kind, at in _blocks(content, place):
+        for block, kind, at in _blocks(content, location):
             if kind == "thinking":
                 thinking = validated(_Thinking, block, under=at)
                 # What no key opens is left out, like another server's signature or `redacted_thinking`.
@@ -114,12 +114,14 @@ class Transcript:
             elif kind != "redacted_thinking" and not _HOSTED_BLOCK.fullmatch(kind):
                 turn.content = joined(turn.content, self._text(block, kind, at, self._replace_media))
 
-    def _result(self, result: _ToolResult, place: Place) -> None:
+    def _result(self, result: _ToolResult, location: Location) -> None:
         call_id = result.tool_use_id
         if self._is_strict and call_id not in self._calls:
-            raise _wrong((*place, "tool_use_id"), f"is {call_id[:100]!r}, but the turn before has no such `tool_use`")
+            raise _wrong(
+                (*location, "tool_use_id"), f"is {call_id[:100]!r}, but the turn before has no such `tool_use`"
+            )
         self._unanswered.pop(call_id, None)
-        text = self._texts(result.content, (*place, "content"), replace_media=True)
+        text = self._texts(result.content, (*location, "content"), replace_media=True)
         if result.is_error and "error" not in text[:40].lower():
             text = f"Error: {text}"
         # Results must follow their calls at once, whatever the client put between.
@@ -127,20 +129,20 @@ class Transcript:
         self.messages.insert(self._results_end, Message("tool", text, self._calls.get(call_id), tool_call_id=call_id))
         self._results_end += 1
 
-    def _texts(self, content: Any, place: Place, replace_media: bool) -> str:
-        return "\n".join(self._text(*block, replace_media) for block in _blocks(content, place))
+    def _texts(self, content: Any, location: Location, replace_media: bool) -> str:
+        return "\n".join(self._text(*block, replace_media) for block in _blocks(content, location))
 
-    def _text(self, block: Any, kind: str, place: Place, replace_media: bool) -> str:
+    def _text(self, block: Any, kind: str, location: Location, replace_media: bool) -> str:
         if kind == "tool_reference" and isinstance(name := block.get("tool_name"), str):
             self.referenced[name] = None
             return f"The tool {name} can now be called."
         source = block.get("source") if kind == "document" else None
         is_readable = isinstance(source, dict) and source.get("type") in ("text", "content")
-        if (kind == "search_result" or is_readable) and len(place) < 12:
+        if (kind == "search_result" or is_readable) and len(location) < 12:
             content = source.get("data", source.get("content")) if source else block.get("content")
             about = [text for key in ("title", "source", "context") if isinstance(text := block.get(key), str)]
-            return "\n".join([*about, self._texts(content, (*place, "content"), replace_media)])
+            return "\n".join([*about, self._texts(content, (*location, "content"), replace_media)])
         try:
             return part_text(block, replace_media)
         except ValueError as error:
-            raise _wrong(place[:-1], f"is wrong: {error}") from None
+            raise _wrong(location[:-1], f"is wrong: {error}") from None

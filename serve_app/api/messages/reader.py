@@ -51,14 +51,14 @@ class Thinking(Lenient):
     display: str = "summarized"
 
 
-class _Format(Lenient):
+class _OutputFormat(Lenient):
     type: Literal["json_schema"]
     schema_: Schema = Field(alias="schema")
 
 
 class _OutputConfig(Lenient):
     effort: Effort | None = None
-    format: _Format | None = None
+    format: _OutputFormat | None = None
 
 
 class CountBody(Lenient):
@@ -71,7 +71,7 @@ class CountBody(Lenient):
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
-    output_format: _Format | None = None
+    output_format: _OutputFormat | None = None
     chat_template_kwargs: TemplateVariables = Field(default_factory=dict)
 
     def conversation(self, transcript: Transcript) -> Conversation:

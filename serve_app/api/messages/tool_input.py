@@ -22,7 +22,7 @@ _NEXT = {
     for closer, entry in (("}", _MEMBER), ("]", _VALUE))
     for is_empty in (True, False)
 }
-_LONGEST_WAIT = 8192
+_MAX_BUFFERED_CHARACTERS = 8192
 
 
 class ToolInput:
@@ -38,7 +38,7 @@ class ToolInput:
 
     def feed(self, text: str) -> str:
         self._raw.append(text)
-        if len(self._waiting) > _LONGEST_WAIT:
+        if len(self._waiting) > _MAX_BUFFERED_CHARACTERS:
             return ""
         if self._in_string and not self._waiting and _STRING.fullmatch(text):
             return text

@@ -7,24 +7,26 @@ from serve_app.access.sealing import Sealer
 from serve_app.api.responses.ids import checked_id, not_found, response_of
 from serve_app.errors import PreviousResponseNotFound
 from serve_app.pipeline.client import Pipeline
-from serve_app.runs.manager import Runner
+from serve_app.runs.manager import RunManager
 from serve_app.settings.application import Settings
 from serve_app.store import conversations, responses
 from serve_app.store.database import Database
-from serve_app.store.records import History, Item
-from serve_app.tools.registry import Directory
+from serve_app.store.records import Item, ItemHistory
+from serve_app.tools.registry import ServerRegistry
 
 _MAX_REFERENCED = 10_000
 
 
-class State:
+class ResponsesBackend:
     def __init__(
         self, pipeline: Pipeline, settings: Settings, database: Database | None, sealing_keys: list[str]
     ) -> None:
         self.sealer = Sealer(sealing_keys, (lambda: database.facts.get("sealing_key")) if database else None)
-        self.directory = Directory(settings)
+        self.registry = ServerRegistry(settings)
         keep_s = settings.response_ttl_days * 86400
-        self._store = (database, Runner(database, pipeline, self.sealer, self.directory, keep_s)) if database else None
+        self._store = (
+            (database, RunManager(database, pipeline, self.sealer, self.registry, keep_s)) if database else None
+        )
 
     @property
     def is_on(self) -> bool:
@@ -35,27 +37,27 @@ class State:
         return self._needed()[0]
 
     @property
-    def runner(self) -> Runner:
+    def manager(self) -> RunManager:
         return self._needed()[1]
 
     def start(self) -> None:
         if self._store:
-            self.runner.start()
+            self.manager.start()
 
     async def close(self) -> None:
         if self._store:
-            await self.runner.close()
+            await self.manager.close()
             await self.database.close()
-        await self.directory.close()
+        await self.registry.close()
 
-    async def history(self, owner: str, previous_id: str | None, conversation_id: str | None) -> History:
+    async def history(self, owner: str, previous_id: str | None, conversation_id: str | None) -> ItemHistory:
         if conversation_id:
             key = checked_id("conv", conversation_id, "conversation")
             if (history := await self.database.read(conversations.history, owner, key)) is None:
                 raise not_found("conv", conversation_id, "conversation")
             return history
         if not previous_id:
-            return History()
+            return ItemHistory()
         param = "previous_response_id"
         found = await self.database.read(responses.context, owner, checked_id("resp", previous_id, param))
         if found is None:
@@ -64,7 +66,7 @@ class State:
         given, output = found
         if output is None:
             raise InvalidRequest(f"The previous response {previous_id!r} is still running.", param)
-        return History(given + output, parent_id=previous_id)
+        return ItemHistory(given + output, parent_id=previous_id)
 
     async def resolved(self, owner: str, items: list[Item], field: str, earlier: Sequence[Item] = ()) -> list[Item]:
         """With each `item_reference` replaced by an earlier item or that of a stored response."""
@@ -82,7 +84,7 @@ class State:
                 raise not_found("item", item_id, f"{field}[{index}].id")
         return [found[wanted[index]] if index in wanted else item for index, item in enumerate(items)]
 
-    def _needed(self) -> tuple[Database, Runner]:
+    def _needed(self) -> tuple[Database, RunManager]:
         if self._store is None:
             raise InvalidRequest("This request needs the response store, which is turned off on this server.")
         return self._store

@@ -49,17 +49,17 @@ class _Reasoning(_Item):
     encrypted_content: str = ""
 
 
-class _Call(_Item):
+class _ClientCall(_Item):
     call_id: Name
     name: Name
     namespace: str | None = None
 
 
-class _FunctionCall(_Call):
+class _FunctionCall(_ClientCall):
     arguments: Arguments = "{}"
 
 
-class _CustomCall(_Call):
+class _CustomCall(_ClientCall):
     input: str = ""
 
 
@@ -98,15 +98,15 @@ class ItemReader:
         """What only names a stored item comes back as an `item_reference`."""
         return [self._item(entry, (field, index)) for index, entry in enumerate(given)]
 
-    def _item(self, entry: Any, place: tuple[str, int]) -> Item:
-        path = field_path(place)
+    def _item(self, entry: Any, location: tuple[str, int]) -> Item:
+        path = field_path(location)
         if not isinstance(entry, dict):
             raise InvalidRequest(f"`{path}` must be an object.", path)
         is_bare_id = entry.get("id") is not None and entry.get("role") is None and entry.get("content") is None
         kind = str(entry.get("type") or ("item_reference" if is_bare_id else "message"))
         if kind not in _SCHEMAS:
             raise InvalidRequest(f"`{path}` has the type {kind[:50]!r}, which is not supported.", f"{path}.type")
-        item = validated(_SCHEMAS[kind], entry, self._settings, under=place)
+        item = validated(_SCHEMAS[kind], entry, self._settings, under=location)
         if isinstance(item, _Reasoning):
             return self._reasoning(item, path)
         return {"type": kind, **item.model_dump(exclude_none=True)}

@@ -9,7 +9,7 @@ def _token(token: Candidate) -> dict[str, Any]:
     return {"token": token.data.decode(errors="replace"), "logprob": token.logprob, "bytes": list(token.data)}
 
 
-class Unclaimed:
+class PendingLogprobs:
     """The tokens whose text has not come yet. Scored replies come one token to a batch."""
 
     def __init__(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from serve_app.access.sealing import Sealer
 from serve_app.api.responses.citations import Citations
-from serve_app.api.responses.logprobs import Unclaimed
+from serve_app.api.responses.logprobs import PendingLogprobs
 from serve_app.api.responses.raw_input import RawInput
 from serve_app.store.records import Item
 
@@ -20,12 +20,12 @@ class OpenItem:
     def __init__(self, fields: Item) -> None:
         self._fields = fields
         self._pieces: list[str] = []
-        self._place: dict[str, Any] = {}
+        self._locator: dict[str, Any] = {}
 
     def open(self, item_id: str, index: int, emit: Emit) -> None:
         self._emit, self.index = emit, index
         self._fields = {"id": item_id, "type": self.type, "status": "in_progress", **self._fields}
-        self._place = {"item_id": item_id, "output_index": index}
+        self._locator = {"item_id": item_id, "output_index": index}
         emit("response.output_item.added", {"output_index": index, "item": self._fields})
 
     def grow(self, text: str) -> None:
@@ -57,8 +57,8 @@ class OpenItem:
 class _WithPart(OpenItem):
     def open(self, item_id: str, index: int, emit: Emit) -> None:
         super().open(item_id, index, emit)
-        self._place["content_index"] = 0
-        emit("response.content_part.added", {**self._place, "part": self._part("")})
+        self._locator["content_index"] = 0
+        emit("response.content_part.added", {**self._locator, "part": self._part("")})
 
     def _part(self, text: str) -> Item:
         raise NotImplementedError
@@ -69,11 +69,11 @@ class _WithPart(OpenItem):
     def _announce(self, item: Item) -> None:
         [part] = item["content"]
         whole = {key: part[key] for key in ("text", "logprobs") if key in part}
-        self._emit(f"response.{part['type']}.done", self._place | whole)
-        self._emit("response.content_part.done", {**self._place, "part": part})
+        self._emit(f"response.{part['type']}.done", self._locator | whole)
+        self._emit("response.content_part.done", {**self._locator, "part": part})
 
 
-class Reasoning(_WithPart):
+class ReasoningItem(_WithPart):
     type = "reasoning"
 
     def __init__(self, sealer: Sealer) -> None:
@@ -85,7 +85,7 @@ class Reasoning(_WithPart):
         self._emit(*self.plain_delta(text))
 
     def plain_delta(self, text: str) -> tuple[str, dict[str, Any]]:
-        return "response.reasoning_text.delta", {**self._place, "delta": text}
+        return "response.reasoning_text.delta", {**self._locator, "delta": text}
 
     def _part(self, text: str) -> Item:
         return {"type": "reasoning_text", "text": text}
@@ -95,24 +95,24 @@ class Reasoning(_WithPart):
         return super()._filled(text) | ({"encrypted_content": blob} if blob else {})
 
 
-class Message(_WithPart):
+class MessageItem(_WithPart):
     type = "message"
 
-    def __init__(self, unclaimed: Unclaimed, citations: Citations | None) -> None:
+    def __init__(self, pending_logprobs: PendingLogprobs, citations: Citations | None) -> None:
         super().__init__({"role": "assistant", "content": []})
-        self._unclaimed = unclaimed
+        self._pending_logprobs = pending_logprobs
         self._citations = citations
         self._logprobs: list[Item] = []
         self._annotations: list[Item] = []
 
     def grow(self, text: str) -> None:
-        logprobs = self._unclaimed.claim(text) if self._unclaimed.tokens else []
+        logprobs = self._pending_logprobs.claim(text) if self._pending_logprobs.tokens else []
         text, annotations = self._citations.feed(text) if self._citations else (text, [])
         self._add(text, logprobs)
         for annotation in annotations:
             fields = {"annotation_index": len(self._annotations), "annotation": annotation}
             self._annotations.append(annotation)
-            self._emit("response.output_text.annotation.added", self._place | fields)
+            self._emit("response.output_text.annotation.added", self._locator | fields)
 
     def plain_delta(self, text: str) -> tuple[str, dict[str, Any]] | None:
         return None if self._citations else self._delta(text, [])
@@ -128,7 +128,7 @@ class Message(_WithPart):
             self._emit(*self._delta(text, logprobs))
 
     def _delta(self, text: str, logprobs: list[Item]) -> tuple[str, dict[str, Any]]:
-        return "response.output_text.delta", {**self._place, "delta": text, "logprobs": logprobs}
+        return "response.output_text.delta", {**self._locator, "delta": text, "logprobs": logprobs}
 
     def _part(self, text: str) -> Item:
         return {"type": "output_text", "text": text, "annotations": self._annotations, "logprobs": self._logprobs}
@@ -145,14 +145,14 @@ class FunctionCall(OpenItem):
         self._emit(*self.plain_delta(text))
 
     def plain_delta(self, text: str) -> tuple[str, dict[str, Any]]:
-        return "response.function_call_arguments.delta", {**self._place, "delta": text}
+        return "response.function_call_arguments.delta", {**self._locator, "delta": text}
 
     def _filled(self, text: str) -> Item:
         return {"arguments": text}
 
     def _announce(self, item: Item) -> None:
         whole = {"name": item["name"], "arguments": item["arguments"]}
-        self._emit("response.function_call_arguments.done", self._place | whole)
+        self._emit("response.function_call_arguments.done", self._locator | whole)
 
 
 class CustomCall(OpenItem):
@@ -172,10 +172,10 @@ class CustomCall(OpenItem):
     def _add(self, text: str) -> None:
         if text:
             self._pieces.append(text)
-            self._emit("response.custom_tool_call_input.delta", {**self._place, "delta": text})
+            self._emit("response.custom_tool_call_input.delta", {**self._locator, "delta": text})
 
     def _filled(self, text: str) -> Item:
         return {"input": text}
 
     def _announce(self, item: Item) -> None:
-        self._emit("response.custom_tool_call_input.done", {**self._place, "input": item["input"]})
+        self._emit("response.custom_tool_call_input.done", {**self._locator, "input": item["input"]})

@@ -10,7 +10,7 @@ from serve_app.api.responses.ids import storable
 from serve_app.http.body import validated
 from serve_app.http.replies import Json
 from serve_app.settings.validation import Lenient
-from serve_app.store.records import Item, Page
+from serve_app.store.records import Item, PageQuery
 
 
 class _Query(Lenient):
@@ -19,12 +19,12 @@ class _Query(Lenient):
     order: Literal["asc", "desc"] = "desc"
 
 
-def read_page(http: Request) -> Page:
+def read_page(http: Request) -> PageQuery:
     query = validated(_Query, dict(http.query_params))
-    return Page(storable(query.after) if query.after else None, query.limit, query.order == "asc")
+    return PageQuery(storable(query.after) if query.after else None, query.limit, query.order == "asc")
 
 
-def rest_of(items: list[Item], page: Page) -> list[Item] | None:
+def rest_of(items: list[Item], page: PageQuery) -> list[Item] | None:
     """The items from the page's start on. None if `after` is not among them."""
     items = items if page.ascending else items[::-1]
     if page.after is None:

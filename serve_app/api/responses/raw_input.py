@@ -13,7 +13,7 @@ PARAMETERS: dict[str, Any] = {
     "required": ["input"],
 }
 
-_LONGEST_OPENING = 200
+_MAX_OPENING_CHARACTERS = 200
 _HIGH, _ANY = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[0-9a-fA-F]{4}"
 _TOKEN = re.compile(rf'{_HIGH}\\u[dD][c-fC-F][0-9a-fA-F]{{2}}|{_ANY}|\\.|"', re.DOTALL)
 _UNFINISHED = re.compile(rf"(?:{_HIGH})?(?:\\(?:u[0-9a-fA-F]{{0,3}})?)?")
@@ -48,7 +48,7 @@ class RawInput:
             return ""
         if not self._is_open:
             self._head.append(text)
-            may_open, self._head_size = self._head_size < _LONGEST_OPENING, self._head_size + len(text)
+            may_open, self._head_size = self._head_size < _MAX_OPENING_CHARACTERS, self._head_size + len(text)
             if not may_open or not (opening := self._opening.match("".join(self._head))):
                 return ""
             self._is_open, text = True, opening.string[opening.end() :]

@@ -18,7 +18,7 @@ from serve_app.api.responses.tools import Toolset
 from serve_app.http.body import MAX_TOOLS, Schema, validated
 from serve_app.settings.validation import Lenient
 from serve_app.store.records import Item
-from serve_app.tools.registry import Directory
+from serve_app.tools.registry import ServerRegistry
 
 UNSUPPORTED: Unsupported = {
     **COMMON,
@@ -41,7 +41,7 @@ def _as_items(given: Any) -> Any:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-class _Format(Lenient):
+class _TextFormat(Lenient):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "answer"
     description: str | None = None
@@ -57,7 +57,7 @@ class _Format(Lenient):
 
 
 class _TextOptions(Lenient):
-    format: _Format = Field(default_factory=_Format)
+    format: _TextFormat = Field(default_factory=_TextFormat)
     verbosity: Literal["medium"] = "medium"
 
 
@@ -95,7 +95,7 @@ class ResponsesBody(SamplingFields):
 
 
 @dataclass(frozen=True)
-class Asked:
+class ParsedRequest:
     """A request, read as far as it can be without the store."""
 
     body: ResponsesBody
@@ -172,12 +172,12 @@ _ECHOED = (
 )
 
 
-def read_responses(data: dict[str, Any], items: ItemReader, directory: Directory) -> Asked:
+def read_responses(data: dict[str, Any], items: ItemReader, registry: ServerRegistry) -> ParsedRequest:
     body = validated(ResponsesBody, data)
     refuse_unsupported(data, UNSUPPORTED)
     if body.previous_response_id and body.conversation:
         raise InvalidRequest("`previous_response_id` and `conversation` cannot both be set.", "conversation")
-    toolset = Toolset(body.tools, directory)
+    toolset = Toolset(body.tools, registry)
     constraints, tool_choice = toolset.choose(body.tool_choice)
     constraints = replace(
         constraints,
@@ -185,4 +185,4 @@ def read_responses(data: dict[str, Any], items: ItemReader, directory: Directory
         format=body.answer_format(body.text.format.neutral()),
         reasoning_budget=None if body.thinking_token_budget < 0 else body.thinking_token_budget,
     )
-    return Asked(body, items.read(body.input, "input"), toolset, constraints, tool_choice)
+    return ParsedRequest(body, items.read(body.input, "input"), toolset, constraints, tool_choice)

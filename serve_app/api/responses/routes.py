@@ -15,31 +15,31 @@ from deployments.contracts import request as neutral
 from deployments.contracts.errors import BatonError, InvalidRequest
 from serve_app.access.quotas import Quotas
 from serve_app.api.common.cache_keys import with_session
-from serve_app.api.responses.backend import State
+from serve_app.api.responses.backend import ResponsesBackend
 from serve_app.api.responses.history import check_outputs
 from serve_app.api.responses.ids import checked_id, not_found, with_ids
 from serve_app.api.responses.items import ItemReader
 from serve_app.api.responses.paging import item_list, read_page, rest_of
-from serve_app.api.responses.reader import Asked, read_responses
+from serve_app.api.responses.reader import ParsedRequest, read_responses
 from serve_app.api.responses.streams import LiveStream, StoredStream
-from serve_app.http.admission import give_up_place
+from serve_app.http.admission import release_slot
 from serve_app.http.auth import owner
 from serve_app.http.body import read_body, validated
 from serve_app.http.errors import error_response
 from serve_app.http.replies import Json
 from serve_app.pipeline.client import Pipeline
-from serve_app.runs.manager import Ended
+from serve_app.runs.manager import Outcome
 from serve_app.runs.plan import Plan
 from serve_app.runs.run import Run, prepare
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient
 from serve_app.store import conversations, responses
 from serve_app.store.database import StoreDown
-from serve_app.store.records import NewResponse, Stored, new_id
+from serve_app.store.records import NewResponse, StoredResponse, new_id
 from serve_app.telemetry import request_log
 from serve_app.tools.loop import ToolLoop
 from serve_app.tools.records import LoopPlan
-from serve_app.tools.session import Session
+from serve_app.tools.session import ToolSession
 
 
 class _Retrieval(Lenient):
@@ -47,18 +47,18 @@ class _Retrieval(Lenient):
     starting_after: int = Field(-1, ge=-1, lt=2**31)
 
 
-def _shown(stored: Stored) -> Response:
+def _shown(stored: StoredResponse) -> Response:
     if stored.is_running:
         return Json(msgspec.json.decode(stored.body) | {"status": stored.status})
     return Response(stored.body, media_type="application/json")
 
 
 class ResponseRoutes:
-    def __init__(self, pipeline: Pipeline, settings: Settings, state: State, quotas: Quotas) -> None:
+    def __init__(self, pipeline: Pipeline, settings: Settings, backend: ResponsesBackend, quotas: Quotas) -> None:
         self._quotas = quotas
         self._pipeline = pipeline
-        self._state = state
-        self._items = ItemReader(settings, state.sealer)
+        self._backend = backend
+        self._items = ItemReader(settings, backend.sealer)
 
     def routes(self) -> list[BaseRoute]:
         return [
@@ -74,25 +74,25 @@ class ResponseRoutes:
         ]
 
     async def create(self, http: Request) -> Response:
-        asked, new, request = await self._read(http)
-        body, state = asked.body, self._state
-        is_stored = state.is_on and body.store is not False
+        parsed, new, request = await self._read(http)
+        body, backend = parsed.body, self._backend
+        is_stored = backend.is_on and body.store is not False
         if is_stored or body.background:
-            state.database.check()  # Before the engine works for nothing.
-        loop = await self._loop_plan(asked, new, request)
+            backend.database.check()  # Before the engine works for nothing.
+        loop = await self._loop_plan(parsed, new, request)
         prompt = await prepare(self._pipeline, ToolLoop(loop).request() if loop else request)
-        envelope = asked.envelope(new.id, request.model, prompt.sampling, is_stored)
-        plan = Plan(envelope, prompt, asked.toolset.client_tools, new.input if body.conversation else [], loop)
-        run = Run(plan, state.sealer, has_events=body.stream or body.background)
-        run.session = self._session(asked, new, loop) if loop else None
+        envelope = parsed.envelope(new.id, request.model, prompt.sampling, is_stored)
+        plan = Plan(envelope, prompt, parsed.toolset.client_tools, new.input if body.conversation else [], loop)
+        run = Run(plan, backend.sealer, has_events=body.stream or body.background)
+        run.session = self._session(parsed, new, loop) if loop else None
         if body.background:
             run.writer.open()
-            await state.runner.begin(run, new, self._quotas)
-            give_up_place(http.scope)
+            await backend.manager.begin(run, new, self._quotas)
+            release_slot(http.scope)
             encoded = msgspec.json.encode(envelope)
-            return StoredStream(state.runner.feed, new.id, encoded, -1) if body.stream else Json(envelope)
+            return StoredStream(backend.manager.poller, new.id, encoded, -1) if body.stream else Json(envelope)
         if body.stream:
-            stored_as = (state.runner, new) if is_stored else None
+            stored_as = (backend.manager, new) if is_stored else None
             return LiveStream(run, self._pipeline, stored_as, partial(self._conclude, run, None))
         # Nobody knows the id before the end, so one write is enough.
         error = None
@@ -110,9 +110,9 @@ class ResponseRoutes:
         return Json(response)
 
     async def input_tokens(self, http: Request) -> Response:
-        asked, new, request = await self._read(http)
-        if plan := await self._loop_plan(asked, new, request):
-            loop, session = ToolLoop(plan), self._session(asked, new, plan)
+        parsed, new, request = await self._read(http)
+        if plan := await self._loop_plan(parsed, new, request):
+            loop, session = ToolLoop(plan), self._session(parsed, new, plan)
             try:
                 for listing in await asyncio.gather(*map(session.list, loop.unlisted)):
                     loop.add_listing(listing)
@@ -144,31 +144,31 @@ class ResponseRoutes:
             return _shown(stored)
         if not stored.background:
             raise InvalidRequest("Only a response that was created with `background` can be streamed again.", "stream")
-        return StoredStream(self._state.runner.feed, self._id(http), stored.body, query.starting_after)
+        return StoredStream(self._backend.manager.poller, self._id(http), stored.body, query.starting_after)
 
     async def cancel(self, http: Request) -> Response:
         stored = await self._stored(http)
         if not stored.background:
             raise InvalidRequest("Only a response that was created with `background` can be cancelled.")
         if stored.is_running:
-            await self._state.runner.cancel(self._id(http))
+            await self._backend.manager.cancel(self._id(http))
         # Another cancellation may have taken the run from this one.
         while (stored := await self._stored(http)).is_running:
             await asyncio.sleep(0.2)
             if (await self._stored(http)).is_running:
-                await self._state.runner.cancel(self._id(http))
+                await self._backend.manager.cancel(self._id(http))
         return _shown(stored)
 
     async def delete(self, http: Request) -> Response:
         response_id = self._id(http)
-        if not await self._state.database.write(responses.remove, owner(http), response_id):
+        if not await self._backend.database.write(responses.remove, owner(http), response_id):
             raise not_found("resp", http.path_params["id"])
-        self._state.runner.abandon(response_id)
+        self._backend.manager.abandon(response_id)
         return Json({"id": response_id, "object": "response", "deleted": True})
 
     async def input_items(self, http: Request) -> Response:
         page = read_page(http)
-        if (found := await self._state.database.read(responses.context, owner(http), self._id(http))) is None:
+        if (found := await self._backend.database.read(responses.context, owner(http), self._id(http))) is None:
             raise not_found("resp", http.path_params["id"])
         if (items := rest_of(found[0], page)) is None:
             raise not_found("item", http.query_params["after"], "after")
@@ -177,42 +177,42 @@ class ResponseRoutes:
     def _id(self, http: Request) -> str:
         return checked_id("resp", http.path_params["id"], "response_id")
 
-    async def _stored(self, http: Request) -> Stored:
+    async def _stored(self, http: Request) -> StoredResponse:
         response_id = self._id(http)
-        if (stored := await self._state.database.read(responses.get, owner(http), response_id)) is None:
+        if (stored := await self._backend.database.read(responses.get, owner(http), response_id)) is None:
             raise not_found("resp", http.path_params["id"])
         return stored
 
-    async def _read(self, http: Request) -> tuple[Asked, NewResponse, neutral.Request]:
-        asked = await read_body(http, partial(read_responses, items=self._items, directory=self._state.directory))
-        body, response_id = asked.body, new_id("resp")
+    async def _read(self, http: Request) -> tuple[ParsedRequest, NewResponse, neutral.Request]:
+        parsed = await read_body(http, partial(read_responses, items=self._items, registry=self._backend.registry))
+        body, response_id = parsed.body, new_id("resp")
         model = self._pipeline.model(body.model).name
-        history = await self._state.history(owner(http), body.previous_response_id, body.conversation)
-        items = await self._state.resolved(owner(http), asked.input, "input", history.items)
+        history = await self._backend.history(owner(http), body.previous_response_id, body.conversation)
+        items = await self._backend.resolved(owner(http), parsed.input, "input", history.items)
         check_outputs(history.items, items)
         items = with_ids(items, history.items, response_id)
         new = NewResponse(response_id, owner(http), body.background, history, items)
-        return asked, new, with_session(asked.request(model, history.items + items), http.headers)
+        return parsed, new, with_session(parsed.request(model, history.items + items), http.headers)
 
-    async def _loop_plan(self, asked: Asked, new: NewResponse, request: neutral.Request) -> LoopPlan | None:
-        sources, earlier = asked.toolset.sources, new.history.items
+    async def _loop_plan(self, parsed: ParsedRequest, new: NewResponse, request: neutral.Request) -> LoopPlan | None:
+        sources, earlier = parsed.toolset.sources, new.history.items
         approved = list(sources.approved(earlier, new.input))
         if not sources.by_label:
             return None
-        limits = self._state.directory.limits(
-            asked.body.max_tool_calls, self._pipeline.model(request.model).max_model_len
+        limits = self._backend.registry.limits(
+            parsed.body.max_tool_calls, self._pipeline.model(request.model).max_model_len
         )
         known = await sources.with_known_tools(earlier + new.input)
-        return LoopPlan(request, known, asked.toolset.picks, approved, limits)
+        return LoopPlan(request, known, parsed.toolset.picks, approved, limits)
 
-    def _session(self, asked: Asked, new: NewResponse, loop: LoopPlan) -> Session:
-        return Session(self._state.directory, new.id, asked.toolset.sources.addresses, loop.limits.characters)
+    def _session(self, parsed: ParsedRequest, new: NewResponse, loop: LoopPlan) -> ToolSession:
+        return ToolSession(self._backend.registry, new.id, parsed.toolset.sources.addresses, loop.limits.characters)
 
-    async def _conclude(self, run: Run, new: NewResponse | None, error: BatonError | None) -> Ended:
+    async def _conclude(self, run: Run, new: NewResponse | None, error: BatonError | None) -> Outcome:
         """End a foreground response that holds no lease. With `new` it is stored."""
         response = run.writer.final(error)
         if new or response["conversation"]:
-            database, ending = self._state.database, run.ending(response, self._state.runner.keep_s)
+            database, ending = self._backend.database, run.ending(response, self._backend.manager.keep_s)
             try:
                 if new:
                     await database.write(responses.save, new, ending)

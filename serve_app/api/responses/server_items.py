@@ -9,8 +9,8 @@ from deployments.contracts.request import ToolCall
 from serve_app.http.body import JsonObject, Schema
 from serve_app.settings.validation import Lenient
 from serve_app.store.records import Item
-from serve_app.tools.loop import as_told
-from serve_app.tools.targets import BROWSER, PYTHON, seen_name
+from serve_app.tools.loop import text_for_model
+from serve_app.tools.targets import BROWSER, PYTHON, model_facing_name
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -18,7 +18,7 @@ SERVER_CALLS = ("mcp_call", "mcp_approval_request", "web_search_call", "code_int
 _UNKNOWN = "The result of this call is not available."
 
 
-class _Item(Lenient):
+class _ServerItem(Lenient):
     id: str | None = None
     status: Annotated[str, BeforeValidator(lambda s: s if s in ("incomplete", "failed") else "completed")] = "completed"
 
@@ -30,14 +30,14 @@ class _Listed(Lenient):
     annotations: JsonObject | None = None
 
 
-class _ToolList(_Item):
+class _ToolList(_ServerItem):
     server_label: Name
     tools: list[_Listed] = Field(default_factory=list)
     error: str | None = None
     filter: JsonObject | None = None
 
 
-class _ApprovalRequest(_Item):
+class _ApprovalRequest(_ServerItem):
     server_label: Name
     name: Name
     arguments: str = "{}"
@@ -54,7 +54,7 @@ class _McpCall(_ApprovalRequest):
     error: Annotated[JsonObject, BeforeValidator(_as_error)] | None = None
 
 
-class _ApprovalResponse(_Item):
+class _ApprovalResponse(_ServerItem):
     approval_request_id: Name
     approve: bool
     reason: str | None = None
@@ -75,7 +75,7 @@ class _Found(Lenient):
     url: str | None = None
 
 
-class _SearchCall(_Item):
+class _SearchCall(_ServerItem):
     action: _Action = _Action()
     results: list[_Found] | None = None
 
@@ -86,7 +86,7 @@ class _Logs(Lenient):
     url: str | None = None
 
 
-class _CodeCall(_Item):
+class _CodeCall(_ServerItem):
     container_id: str = ""
     code: str = ""
     outputs: list[_Logs] | None = None
@@ -104,16 +104,16 @@ SCHEMAS: dict[str, type[Lenient]] = {
 
 def past_call(item: Item) -> ToolCall:
     if "server_label" in item:
-        return ToolCall(item["id"], seen_name(item["server_label"], item["name"]), item["arguments"] or "{}")
+        return ToolCall(item["id"], model_facing_name(item["server_label"], item["name"]), item["arguments"] or "{}")
     if item["type"] == "code_interpreter_call":
         name, arguments = PYTHON, {"code": item["code"]}
     elif (action := item["action"])["type"] == "search":
         query = action.get("query") or " ".join(action.get("queries") or ())
-        name, arguments = seen_name(BROWSER, "search"), {"query": query}
+        name, arguments = model_facing_name(BROWSER, "search"), {"query": query}
     elif action["type"] == "open_page":
-        name, arguments = seen_name(BROWSER, "open"), {"id": action["url"]} if action.get("url") else {}
+        name, arguments = model_facing_name(BROWSER, "open"), {"id": action["url"]} if action.get("url") else {}
     else:
-        name, arguments = seen_name(BROWSER, "find"), {"pattern": action.get("pattern", "")}
+        name, arguments = model_facing_name(BROWSER, "find"), {"pattern": action.get("pattern", "")}
     return ToolCall(item["id"], name, json.dumps(arguments, ensure_ascii=False))
 
 
@@ -125,10 +125,10 @@ def _error_text(error: Item) -> str:
 
 def _outcome(item: Item) -> str:
     if item.get("error"):
-        return as_told(_error_text(item["error"]), has_failed=True)
+        return text_for_model(_error_text(item["error"]), has_failed=True)
     parts = item.get("results", item.get("outputs"))
     text = item.get("output") if parts is None else "\n".join(p.get("snippet", p.get("logs", "")) for p in parts)
-    return _UNKNOWN if text is None else as_told(text, item["status"] == "failed")
+    return _UNKNOWN if text is None else text_for_model(text, item["status"] == "failed")
 
 
 def outcomes(items: list[Item]) -> dict[str, str]:

@@ -9,9 +9,9 @@ from deployments.contracts.json_text import read_json
 from serve_app.api.responses.output import Emit, OpenItem
 from serve_app.api.responses.raw_input import RawInput
 from serve_app.store.records import Item
-from serve_app.tools.loop import Call
-from serve_app.tools.pages import read_shown
-from serve_app.tools.records import Filter, Listing, Result
+from serve_app.tools.loop import LoopCall
+from serve_app.tools.pages import read_shown_page
+from serve_app.tools.records import Filter, Listing, ToolResult
 
 
 class ToolList(OpenItem):
@@ -23,7 +23,7 @@ class ToolList(OpenItem):
 
     def open(self, item_id: str, index: int, emit: Emit) -> None:
         super().open(item_id, index, emit)
-        emit("response.mcp_list_tools.in_progress", self._place)
+        emit("response.mcp_list_tools.in_progress", self._locator)
 
     def _filled(self, text: str) -> Item:
         listing = self._listing
@@ -32,7 +32,7 @@ class ToolList(OpenItem):
         return {"tools": msgspec.to_builtins(listing.tools), "error": listing.error, **narrowed}
 
     def _announce(self, item: Item) -> None:
-        self._emit(f"response.mcp_list_tools.{'failed' if item['error'] else 'completed'}", self._place)
+        self._emit(f"response.mcp_list_tools.{'failed' if item['error'] else 'completed'}", self._locator)
 
 
 class ApprovalRequest(OpenItem):
@@ -48,22 +48,22 @@ class ApprovalRequest(OpenItem):
 class ServerCall(OpenItem):
     _running: ClassVar[str | None] = None
     """The event that says that the tool has begun."""
-    result: Result | None = None
+    result: ToolResult | None = None
 
     def open(self, item_id: str, index: int, emit: Emit) -> None:
         super().open(item_id, index, emit)
-        emit(f"response.{self.type}.in_progress", self._place)
+        emit(f"response.{self.type}.in_progress", self._locator)
 
     def end_arguments(self) -> None:
         pass
 
     def start(self) -> None:
         if self._running:
-            self._emit(f"response.{self.type}.{self._running}", self._place)
+            self._emit(f"response.{self.type}.{self._running}", self._locator)
 
     def _announce(self, item: Item) -> None:
         if item["status"] == "completed":
-            self._emit(f"response.{self.type}.completed", self._place)
+            self._emit(f"response.{self.type}.completed", self._locator)
 
 
 class McpCall(ServerCall):
@@ -75,10 +75,10 @@ class McpCall(ServerCall):
 
     def grow(self, text: str) -> None:
         self._pieces.append(text)
-        self._emit("response.mcp_call_arguments.delta", {**self._place, "delta": text})
+        self._emit("response.mcp_call_arguments.delta", {**self._locator, "delta": text})
 
     def end_arguments(self) -> None:
-        self._emit("response.mcp_call_arguments.done", {**self._place, "arguments": "".join(self._pieces)})
+        self._emit("response.mcp_call_arguments.done", {**self._locator, "arguments": "".join(self._pieces)})
 
     def _filled(self, text: str) -> Item:
         if (result := self.result) is None or (failure := result.failure) is None:
@@ -92,7 +92,7 @@ class McpCall(ServerCall):
     def _announce(self, item: Item) -> None:
         super()._announce(item)
         if item["status"] == "failed":
-            self._emit("response.mcp_call.failed", self._place)
+            self._emit("response.mcp_call.failed", self._locator)
 
 
 class CodeCall(ServerCall):
@@ -108,12 +108,12 @@ class CodeCall(ServerCall):
 
     def end_arguments(self) -> None:
         self._add(self._code.finish())
-        self._emit("response.code_interpreter_call_code.done", {**self._place, "code": "".join(self._pieces)})
+        self._emit("response.code_interpreter_call_code.done", {**self._locator, "code": "".join(self._pieces)})
 
     def _add(self, text: str) -> None:
         if text:
             self._pieces.append(text)
-            self._emit("response.code_interpreter_call_code.delta", {**self._place, "delta": text})
+            self._emit("response.code_interpreter_call_code.delta", {**self._locator, "delta": text})
 
     def _filled(self, text: str) -> Item:
         return {"code": text, "outputs": [{"type": "logs", "logs": self.result.text}] if self.result else None}
@@ -142,7 +142,7 @@ class SearchCall(ServerCall):
         """`results` holds all that the model read, so that a later turn can read it too."""
         if self.result is None:
             return {}
-        action, shown = dict(self._fields["action"]), read_shown(self.result.text)
+        action, shown = dict(self._fields["action"]), read_shown_page(self.result.text)
         found = {"type": "text_result", "snippet": self.result.text}
         if shown and shown.page:
             found |= {"title": shown.page.title, "url": shown.page.url}
@@ -152,20 +152,20 @@ class SearchCall(ServerCall):
         return {"action": action, "results": [found]}
 
 
-def streamed_item(call: Call, response_id: str) -> ServerCall | None:
+def streamed_item(call: LoopCall, response_id: str) -> ServerCall | None:
     """None if the item cannot be announced before its arguments are whole."""
     assert call.target is not None
     source = call.target.source
-    if call.fate != "run" or source.kind == "web_search":
+    if call.disposition != "run" or source.kind == "web_search":
         return None
     return McpCall(source.label, call.target.listed.name) if source.kind == "mcp" else CodeCall(response_id)
 
 
-def whole_item(call: Call, arguments: str, was_cut: bool) -> OpenItem | None:
+def whole_item(call: LoopCall, arguments: str, was_cut: bool) -> OpenItem | None:
     assert call.target is not None
     source, name = call.target.source, call.target.listed.name
-    if call.fate == "run":
+    if call.disposition == "run":
         return SearchCall(name, arguments)
-    if call.fate == "ask" and not was_cut:  # Half a call must not be approved.
+    if call.disposition == "ask" and not was_cut:  # Half a call must not be approved.
         return ApprovalRequest({"server_label": source.label, "name": name, "arguments": arguments})
     return None

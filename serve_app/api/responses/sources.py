@@ -13,10 +13,10 @@ from serve_app.settings.validation import Lenient, field_path
 from serve_app.store.records import Item
 from serve_app.tools import meta
 from serve_app.tools.address import Address
-from serve_app.tools.records import Approved, BuiltIn, Filter, Listed, Pick, Source
-from serve_app.tools.registry import Directory
+from serve_app.tools.records import ApprovedCall, BuiltIn, Filter, ListedTool, ToolSelector, ToolSource
+from serve_app.tools.registry import ServerRegistry
 
-Place = tuple[str | int, ...]
+Location = tuple[str | int, ...]
 
 _SEARCH_TYPES = ("web_search", "web_search_2025_08_26", "web_search_preview", "web_search_preview_2025_03_11")
 
@@ -74,23 +74,23 @@ class _Search(Lenient):
     filters: _Domains = _Domains()
 
 
-class Sources:
-    def __init__(self, directory: Directory) -> None:
-        self.by_label: dict[str, Source] = {}
+class ToolSources:
+    def __init__(self, registry: ServerRegistry) -> None:
+        self.by_label: dict[str, ToolSource] = {}
         self.addresses: dict[str, Address] = {}
-        self._directory = directory
+        self._registry = registry
 
-    def add(self, entry: dict[str, Any], place: Place) -> dict[str, Any] | None:
+    def add(self, entry: dict[str, Any], location: Location) -> dict[str, Any] | None:
         """The echo, which holds no credential. None for a tool that is not served."""
-        path, kind = field_path(place), built_in(str(entry["type"]))
+        path, kind = field_path(location), built_in(str(entry["type"]))
         if kind is None:
-            return self._mcp(entry, place)
-        if kind not in self._directory.built_in or _label(kind) in self.by_label:
+            return self._mcp(entry, location)
+        if kind not in self._registry.built_in or _label(kind) in self.by_label:
             return None
-        source = Source(kind=kind, label=_label(kind), param=path, server=self._directory.built_in[kind])
+        source = ToolSource(kind=kind, label=_label(kind), param=path, server=self._registry.built_in[kind])
         echo: dict[str, Any]
         if kind == "web_search":
-            search = validated(_Search, entry, under=place)
+            search = validated(_Search, entry, under=location)
             if not search.external_web_access:  # It asks for a cache of the web, and there is none.
                 return None
             echo = {"type": entry["type"] if entry["type"] in _SEARCH_TYPES else kind}
@@ -105,25 +105,25 @@ class Sources:
         self.by_label[source.label] = source
         return echo
 
-    def pick(self, kind: str, label: str | None, name: str | None) -> Pick | None:
+    def pick(self, kind: str, label: str | None, name: str | None) -> ToolSelector | None:
         found = self.by_label.get(_label(served) if (served := built_in(kind)) else label or "")
-        return Pick(found.label, name if found.kind == "mcp" else None) if found else None
+        return ToolSelector(found.label, name if found.kind == "mcp" else None) if found else None
 
-    async def with_known_tools(self, items: list[Item]) -> list[Source]:
+    async def with_known_tools(self, items: list[Item]) -> list[ToolSource]:
         """A server that the conversation has listed is asked again only if that list was narrowed in another way."""
         listings = {i["server_label"]: i for i in items if i["type"] == "mcp_list_tools" and not i.get("error")}
         for source in self.by_label.values():
             if source.kind != "mcp":
-                source.tools = await self._directory.built_in_tools(source.server or "")
+                source.tools = await self._registry.built_in_tools(source.server or "")
             elif (item := listings.get(source.label)) and item.get("filter") in (
                 None,
                 msgspec.to_builtins(source.allowed),
             ):
-                tools = msgspec.convert(item["tools"], list[Listed])
+                tools = msgspec.convert(item["tools"], list[ListedTool])
                 source.tools = tools if {tool.name for tool in tools} >= set(source.allowed.names or ()) else None
         return list(self.by_label.values())
 
-    def approved(self, earlier: list[Item], new: list[Item]) -> Iterator[Approved]:
+    def approved(self, earlier: list[Item], new: list[Item]) -> Iterator[ApprovedCall]:
         """The calls that the input approves and that have not been run."""
         items = earlier + new
         requests = {item["id"]: item for item in items if item["type"] == "mcp_approval_request"}
@@ -138,23 +138,23 @@ class Sources:
             if item["approve"] and request_id not in settled:
                 if request["server_label"] not in self.addresses:
                     raise InvalidRequest(f"`{param}` approves a call to a server that is not in `tools`.", param)
-                yield Approved(request_id, request["server_label"], request["name"], request["arguments"])
+                yield ApprovedCall(request_id, request["server_label"], request["name"], request["arguments"])
             settled.add(request_id)
 
-    def _mcp(self, entry: dict[str, Any], place: Place) -> dict[str, Any]:
-        path = field_path(place)
+    def _mcp(self, entry: dict[str, Any], location: Location) -> dict[str, Any]:
+        path = field_path(location)
         for key in ("connector_id", "tunnel_id"):
             if entry.get(key) is not None:
                 raise InvalidRequest(f"`{path}.{key}` is not supported.", f"{path}.{key}")
-        given = validated(_Mcp, entry, under=place)
+        given = validated(_Mcp, entry, under=location)
         label, approval, headers = given.server_label, given.require_approval, given.headers
         if label in self.by_label:
             raise InvalidRequest(f"Two tools have the `server_label` {label!r}.", f"{path}.server_label")
         if token := given.authorization:
             bearer = {"authorization": token if " " in token.strip() else f"Bearer {token.strip()}"}
-            headers = headers | validated(_Authorized, {"headers": bearer}, under=place).headers
-        server, self.addresses[label] = self._directory.find(label, given.server_url, headers, path)
-        self.by_label[label] = Source(
+            headers = headers | validated(_Authorized, {"headers": bearer}, under=location).headers
+        server, self.addresses[label] = self._registry.find(label, given.server_url, headers, path)
+        self.by_label[label] = ToolSource(
             kind="mcp",
             label=label,
             param=path,

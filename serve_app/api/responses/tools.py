@@ -9,14 +9,14 @@ from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Tool
 from serve_app.api.common.calls import check_choice, schema_or_empty
 from serve_app.api.responses import raw_input
-from serve_app.api.responses.sources import Sources, built_in
+from serve_app.api.responses.sources import ToolSources, built_in
 from serve_app.http.body import MAX_TOOLS, Schema, validated
 from serve_app.settings.validation import Lenient, field_path
-from serve_app.tools.records import ClientTool, Pick
-from serve_app.tools.registry import Directory
+from serve_app.tools.records import ClientTool, ToolSelector
+from serve_app.tools.registry import ServerRegistry
 
 Name = Annotated[str, Field(min_length=1)]
-Place = tuple[str | int, ...]
+Location = tuple[str | int, ...]
 
 _HOSTED = (
     "apply_patch",
@@ -35,7 +35,7 @@ _HOSTED = (
 """Coding agents declare these with every request, so one that is not served is left out and not refused."""
 
 
-class _Function(Lenient):
+class _FunctionTool(Lenient):
     type: Literal["function"] = "function"
     name: Name
     description: str | None = None
@@ -49,7 +49,7 @@ class _Grammar(Lenient):
     definition: str = ""
 
 
-class _Custom(Lenient):
+class _CustomTool(Lenient):
     type: Literal["custom"]
     name: Name
     description: str | None = None
@@ -63,17 +63,17 @@ class _Namespace(Lenient):
     tools: list[dict[str, Any]]
 
 
-class _Chosen(Lenient):
+class _ChosenTool(Lenient):
     type: Name
     name: Name | None = None
     namespace: str | None = None
     server_label: str | None = None
 
 
-class _Allowed(Lenient):
+class _AllowedTools(Lenient):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[_Chosen]
+    tools: list[_ChosenTool]
 
 
 def flat_name(namespace: str | None, name: str) -> str:
@@ -82,9 +82,9 @@ def flat_name(namespace: str | None, name: str) -> str:
 
 
 class Toolset:
-    def __init__(self, given: list[dict[str, Any]], directory: Directory) -> None:
-        self.sources = Sources(directory)
-        self.picks: list[Pick] = []
+    def __init__(self, given: list[dict[str, Any]], registry: ServerRegistry) -> None:
+        self.sources = ToolSources(registry)
+        self.picks: list[ToolSelector] = []
         """What `tool_choice` names of the server's tools."""
         self.tools: list[Tool] = []
         self.client_tools: dict[str, ClientTool] = {}
@@ -92,31 +92,31 @@ class Toolset:
         self.echo = [echo for index, entry in enumerate(given) if (echo := self._read(entry, ("tools", index)))]
         """The tools in effect, for the response object."""
 
-    def _read(self, entry: dict[str, Any], place: Place) -> dict[str, Any] | None:
+    def _read(self, entry: dict[str, Any], location: Location) -> dict[str, Any] | None:
         kind = str(entry.get("type") or "function")
         if kind == "mcp" or built_in(kind):
-            return self.sources.add(entry, place)
+            return self.sources.add(entry, location)
         if kind.startswith(_HOSTED):
             return None
         if kind != "namespace":
-            return self._add(entry, place)
-        group = validated(_Namespace, entry, under=place)
+            return self._add(entry, location)
+        group = validated(_Namespace, entry, under=location)
         first = len(self.tools)
-        members = [self._add(tool, (*place, "tools", index), group.name) for index, tool in enumerate(group.tools)]
+        members = [self._add(tool, (*location, "tools", index), group.name) for index, tool in enumerate(group.tools)]
         if group.description and members:
             about = f"About all tools named {flat_name(group.name, '*')}: {group.description}"
             self.tools[first].description = f"{about}\n\n{self.tools[first].description}".rstrip()
         return group.model_dump() | {"tools": members}
 
-    def _add(self, entry: dict[str, Any], place: Place, namespace: str | None = None) -> dict[str, Any]:
-        path, kind = field_path(place), entry.get("type") or "function"
-        declared: _Function | _Custom
+    def _add(self, entry: dict[str, Any], location: Location, namespace: str | None = None) -> dict[str, Any]:
+        path, kind = field_path(location), entry.get("type") or "function"
+        declared: _FunctionTool | _CustomTool
         if kind == "function":
-            declared = validated(_Function, entry, under=place)
+            declared = validated(_FunctionTool, entry, under=location)
             tool = Tool("", declared.description or "", schema_or_empty(declared.parameters), declared.strict, path)
             echo = declared.model_dump()
         elif kind == "custom":
-            declared = validated(_Custom, entry, under=place)
+            declared = validated(_CustomTool, entry, under=location)
             tool = Tool("", declared.description or "", raw_input.PARAMETERS, param=path)
             echo = declared.model_dump()
             if (form := declared.format).type == "grammar":
@@ -141,7 +141,7 @@ class Toolset:
         elif not isinstance(given, dict):
             raise InvalidRequest("`tool_choice` must be 'auto', 'none', 'required' or an object.", "tool_choice")
         elif given.get("type") == "allowed_tools":
-            allowed = validated(_Allowed, given, under=("tool_choice",))
+            allowed = validated(_AllowedTools, given, under=("tool_choice",))
             own = [tool for tool in allowed.tools if not self._pick(tool) and not tool.type.startswith(_HOSTED)]
             names = [name for tool in own for name in self._names(tool)]
             constraints, echo = (
@@ -149,7 +149,7 @@ class Toolset:
                 allowed.model_dump(exclude_none=True),
             )
         else:
-            chosen = validated(_Chosen, given, under=("tool_choice",))
+            chosen = validated(_ChosenTool, given, under=("tool_choice",))
             names = [] if self._pick(chosen) else self._names(chosen, whole_namespace=False)
             constraints, echo = (
                 Constraints(tool_choice="named", allowed_tools=names),
@@ -164,7 +164,7 @@ class Toolset:
         )
         return constraints, echo
 
-    def _pick(self, chosen: _Chosen) -> bool:
+    def _pick(self, chosen: _ChosenTool) -> bool:
         is_server = chosen.type == "mcp" or built_in(chosen.type)
         if pick := self.sources.pick(chosen.type, chosen.server_label, chosen.name) if is_server else None:
             self.picks.append(pick)
@@ -172,7 +172,7 @@ class Toolset:
             raise InvalidRequest("`tool_choice` needs the `server_label` of an `mcp` tool in `tools`.", "tool_choice")
         return pick is not None
 
-    def _names(self, chosen: _Chosen, whole_namespace: bool = True) -> list[str]:
+    def _names(self, chosen: _ChosenTool, whole_namespace: bool = True) -> list[str]:
         is_group = whole_namespace and chosen.type == "namespace"
         if not is_group and chosen.type not in ("function", "custom"):
             raise InvalidRequest(f"`tool_choice` asks for {chosen.type[:50]!r}, which is not served.", "tool_choice")

@@ -11,12 +11,12 @@ from serve_app.access.sealing import Sealer
 from serve_app.api.responses import output, server_output
 from serve_app.api.responses.citations import Citations
 from serve_app.api.responses.ids import output_id
-from serve_app.api.responses.logprobs import Unclaimed
+from serve_app.api.responses.logprobs import PendingLogprobs
 from serve_app.http.openai_errors import error_body
 from serve_app.http.replies import HOLE, around_hole, filled, named_frame
 from serve_app.store.records import Item
-from serve_app.tools.loop import Call, ToolLoop
-from serve_app.tools.records import ClientTool, Listing, Result
+from serve_app.tools.loop import LoopCall, ToolLoop
+from serve_app.tools.records import ClientTool, Listing, ToolResult
 
 Fields = dict[str, Any]
 
@@ -56,10 +56,10 @@ class ResponseWriter:
         self._open: output.OpenItem | None = None
         self._form: tuple[bytes, tuple[bytes, bytes]] | None = None
         """For more text in the open item: what stands before the sequence number, and around the text after it."""
-        self._unclaimed = Unclaimed()
+        self._pending_logprobs = PendingLogprobs()
         self._usages: list[Usage] = []
         self._loop = loop
-        self._call: Call | None = None
+        self._call: LoopCall | None = None
         """The server's call that is being written."""
         self._arguments: list[str] = []
         self._waiting: dict[int, server_output.ServerCall] = {}
@@ -92,12 +92,12 @@ class ResponseWriter:
             self._frames.append(b"%b%d%b" % (form[0], self.last_sequence, filled(form[1], delta.text)))
             return
         if batch.logprobs:
-            self._unclaimed.tokens += batch.logprobs
+            self._pending_logprobs.tokens += batch.logprobs
         for index, event in enumerate(batch.events):
             if isinstance(event, PartDelta):
                 (self._open.grow if self._open else self._arguments.append)(event.text)
-                if batch.logprobs is not None and not isinstance(self._open, output.Message):
-                    self._unclaimed.tokens.clear()
+                if batch.logprobs is not None and not isinstance(self._open, output.MessageItem):
+                    self._pending_logprobs.tokens.clear()
             elif isinstance(event, PartStart):
                 if item := self._item(event):
                     self._start(item)
@@ -113,16 +113,16 @@ class ResponseWriter:
         self._start(server_output.ToolList(listing))
         self._close("completed")
 
-    def start_calls(self, calls: list[Call]) -> None:
-        for place, call in enumerate(calls):
+    def start_calls(self, calls: list[LoopCall]) -> None:
+        for index, call in enumerate(calls):
             if approved := call.approved:
                 self._start(item := server_output.McpCall(approved.label, approved.name, approved.id))
                 item.grow(approved.arguments)
-                self._await_result(place)
+                self._await_result(index)
         for waiting in self._waiting.values():
             waiting.start()
 
-    def add_result(self, result: Result) -> None:
+    def add_result(self, result: ToolResult) -> None:
         item = self._waiting.pop(result.call)
         item.result = result
         self._output[item.index] = item.close("failed" if result.failure else "completed")
@@ -135,7 +135,7 @@ class ResponseWriter:
         said = [item["type"] for item in self._output if item["type"] != "reasoning"]
         if ending == "stop" and said[-1:] != ["message"]:
             # Agent loops take a response without a message or a call for unfinished.
-            self._start(output.Message(self._unclaimed, None))
+            self._start(output.MessageItem(self._pending_logprobs, None))
             self._close("completed")
 
     def final(self, error: BatonError | None = None) -> Fields:
@@ -178,10 +178,12 @@ class ResponseWriter:
     def _item(self, start: PartStart) -> output.OpenItem | None:
         loop = self._loop
         if start.kind == "reasoning":
-            return output.Reasoning(self._sealer)
+            return output.ReasoningItem(self._sealer)
         if start.kind == "text":
-            return output.Message(self._unclaimed, Citations(loop.pages) if loop and loop.pages.next_cursor else None)
-        if loop and (call := loop.begin_call(start.call_id, start.name)).fate != "client":
+            return output.MessageItem(
+                self._pending_logprobs, Citations(loop.pages) if loop and loop.pages.next_cursor else None
+            )
+        if loop and (call := loop.begin_call(start.call_id, start.name)).disposition != "client":
             self._call, self._arguments = call, []
             return server_output.streamed_item(call, self._envelope["id"])
         client_tool = self._client_tools.get(start.name) or ClientTool("function", start.name)
@@ -189,22 +191,22 @@ class ResponseWriter:
         names |= {"namespace": client_tool.namespace} if client_tool.namespace else {}
         return output.CustomCall(names) if client_tool.kind == "custom" else output.FunctionCall(names)
 
-    def _end_call(self, call: Call, was_cut: bool) -> None:
+    def _end_call(self, call: LoopCall, was_cut: bool) -> None:
         assert self._loop is not None
         self._call = None
         if self._open is None and (item := server_output.whole_item(call, "".join(self._arguments), was_cut)):
             self._start(item)
-        if call.fate == "run":
+        if call.disposition == "run":
             self._await_result(len(self._loop.round.calls) - 1)
         elif self._open:
             self._close("completed")
 
-    def _await_result(self, place: int) -> None:
+    def _await_result(self, index: int) -> None:
         item = self._open
         assert isinstance(item, server_output.ServerCall)
         item.end_arguments()
         self._output.append(item.so_far("in_progress"))
-        self._waiting[place], self._open = item, None
+        self._waiting[index], self._open = item, None
 
     def _start(self, item: output.OpenItem) -> None:
         self._open, index = item, len(self._output)

@@ -46,7 +46,7 @@ async def fill(graph):
         await graph.respond(**request, store=False)
         prompts.append([request, graph.last_prompt()])
     running = await graph.respond("Sing.", tools=TOOLS, background=True)
-    await until(lambda: graph.state.runner._leases.held[running["id"]].run.token_count > 20)
+    await until(lambda: graph.state.manager._leases.leased[running["id"]].run.token_count > 20)
     return {"bodies": bodies, "prompts": prompts, "running": running["id"]}
 
 
