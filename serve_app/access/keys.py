@@ -20,7 +20,7 @@ ANYONE = ""
 """The owner of what is stored while there are no keys."""
 
 _NAMED = re.compile(r"([\w.-]{1,64})=([^=].*)", re.ASCII)
-_HALF = re.compile(r"=.*|[\w.-]{1,22}=", re.ASCII)
+_INCOMPLETE = re.compile(r"=.*|[\w.-]{1,22}=", re.ASCII)
 """Of a named key, as from an unset variable. Base64 of 16 bytes or more is longer."""
 _SECRET = re.compile("[!-~]+")
 
@@ -40,7 +40,7 @@ def _by_digest(entries: Iterable[str]) -> dict[bytes, str]:
     for number, entry in enumerate(entries, start=1):
         if not _SECRET.fullmatch(entry) or "," in entry:
             raise SettingsError(f"API key {number} must be printable ASCII, without spaces or commas.")
-        if _HALF.fullmatch(entry):
+        if _INCOMPLETE.fullmatch(entry):
             raise SettingsError(f"API key {number} lacks its name or its secret. Write NAME=SECRET, without spaces.")
         named = _NAMED.fullmatch(entry)
         digest = _digest(named[2] if named else entry)

@@ -14,7 +14,7 @@ from deployments.runtime.kv_store import KeyValueStore, folder
 from serve_app.errors import RateLimited
 
 RENEW_S = 3
-_LIVE_S = 15
+_EXPIRY_S = 15
 """After this long, what a silent replica held is free again."""
 _TIMEOUT_S = 0.5
 
@@ -47,7 +47,7 @@ class Quotas:
             self.hold(name)
             own = self._held[name]
             try:
-                if limit is None or own + await self._elsewhere(name) <= limit:
+                if limit is None or own + await self._count_on_other_replicas(name) <= limit:
                     return
             except BaseException:
                 self.release(name)
@@ -81,12 +81,12 @@ class Quotas:
             else:
                 await self._kv_store.delete(self._key)
 
-    async def _elsewhere(self, name: str) -> int:
+    async def _count_on_other_replicas(self, name: str) -> int:
         """Each replica writes before it reads, so of two that race for the last place at least one sees the other."""
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(_TIMEOUT_S):
                 await self._publish()
                 found = await self._kv_store.read(self._prefix)
             others = [msgspec.json.decode(value) for key, value in found.items() if key != self._key]
-            return sum(held.get(name, 0) for at, held in others if at > time.time() - _LIVE_S)
+            return sum(held.get(name, 0) for at, held in others if at > time.time() - _EXPIRY_S)
         return 0

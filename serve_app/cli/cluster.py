@@ -60,7 +60,7 @@ def private_environment(folder: Path) -> dict[str, str]:
     }
 
 
-def stand_in_home(folder: Path) -> dict[str, str]:
+def temporary_home(folder: Path) -> dict[str, str]:
     """Variables under which Ray's head does not probe cloud providers' metadata addresses.
 
     It does so at every start, whatever the usage settings, unless `~/ray_bootstrap_config.yaml` exists.
@@ -83,7 +83,7 @@ def local_ray(folder: Path) -> Iterator[None]:
     import ray
 
     home = str(Path.home())
-    os.environ.update(stand_in_home(folder))
+    os.environ.update(temporary_home(folder))
     try:
         ray.init(
             address="local",

@@ -32,7 +32,7 @@ from serve_app.build.resolve import default_engine, resolve
 from serve_app.cli.cluster import has_gpu_device
 from serve_app.cli.serve_config import IMPORT_PATH, MODEL_IMPORT_PATH
 from serve_app.http.origins import refuse_exposure
-from serve_app.settings.application import Limits, ModelSettings, checked, no_such_setting, read_settings
+from serve_app.settings.application import AdmissionLimits, ModelSettings, checked, no_such_setting, read_settings
 from serve_app.store.database import Database
 
 _PROXY_START_S = 60
@@ -72,7 +72,7 @@ def _refuse_unknown_keys(config: dict[str, Any]) -> None:
             places.append((path, stage, DeploymentSchema))
             places += [(f"{path}{key}.", stage.get(key) or {}, schema) for key, schema in _NESTED.items()]
             if (app["import_path"], stage["name"]) == (IMPORT_PATH, "Ingress"):
-                checked(Limits, stage.get("user_config") or {}, under=("user_config",))
+                checked(AdmissionLimits, stage.get("user_config") or {}, under=("user_config",))
     for path, values, schema in places:
         for key in values.keys() - schema.model_fields.keys():
             if not str(key).startswith("x-"):  # A place for YAML's anchors.

@@ -44,15 +44,15 @@ def _browser(options: argparse.Namespace) -> MCPServer:
 
 
 async def _python(options: argparse.Namespace) -> MCPServer:
-    from serve_app.tools.bundled.python.jail import Caps
-    from serve_app.tools.bundled.python.server import python_server, working_jail
+    from serve_app.tools.bundled.python.sandbox import SandboxLimits
+    from serve_app.tools.bundled.python.server import python_server, tested_sandbox
 
-    caps = Caps(options.timeout, options.memory_mib, options.processes, options.max_output)
+    limits = SandboxLimits(options.timeout, options.memory_mib, options.processes, options.max_output)
     try:
-        jail = await working_jail(options.python or sys.executable, caps)
+        sandbox = await tested_sandbox(options.python or sys.executable, limits)
     except SettingsError as error:
         if options.python:
             raise
         print(f"{error}\nTrying /usr/bin/python3.", file=sys.stderr)
-        jail = await working_jail("/usr/bin/python3", caps)
-    return python_server(jail, options.max_responses)
+        sandbox = await tested_sandbox("/usr/bin/python3", limits)
+    return python_server(sandbox, options.max_responses)

@@ -13,7 +13,7 @@ from serve_app.api.responses.backend import ResponsesBackend
 from serve_app.discovery.status import ClusterStatus, Details
 from serve_app.http.active_requests import ActiveRequests
 from serve_app.pipeline.client import Pipeline
-from serve_app.settings.application import Limits, Settings, checked
+from serve_app.settings.application import AdmissionLimits, Settings, checked
 from serve_app.telemetry.aggregation import MetricsAggregator
 
 
@@ -42,8 +42,8 @@ class Services:
 
     def set_limits(self, changes: Mapping[str, Any]) -> None:
         """`changes` stand in for the application's own values."""
-        own = self.settings.model_dump(include=set(Limits.model_fields))
-        limits = checked(Limits, own | dict(changes), under=("user_config",))
+        own = self.settings.model_dump(include=set(AdmissionLimits.model_fields))
+        limits = checked(AdmissionLimits, own | dict(changes), under=("user_config",))
         self.quotas.limits = limits.key_limits
         self.quotas.max_requests = limits.max_requests
         self.pipeline.max_queued = max(limits.max_requests // 2, 1)

@@ -71,7 +71,7 @@ class ModelSettings(StageSettings):
         return self
 
 
-class Limits(Lenient):
+class AdmissionLimits(Lenient):
     """These can also be given in Ingress's `user_config`, where a change restarts nothing."""
 
     model_config = ConfigDict(extra="forbid")
@@ -87,7 +87,7 @@ def _origin(origin: str) -> str:
     return origin.lower().rstrip("/")
 
 
-class Settings(Limits):
+class Settings(AdmissionLimits):
     models: list[ModelSettings] = Field(default_factory=list)
     model_applications: OneOrMore = Field(default_factory=list)
     stages: Stages = Stages()

@@ -13,7 +13,7 @@ from serve_app.tools.records import BuiltIn
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_OURS = re.compile("host|connection|upgrade|te|accept.*|content-.*|transfer-.*|mcp-.*", re.IGNORECASE)
+_RESERVED_HEADER = re.compile("host|connection|upgrade|te|accept.*|content-.*|transfer-.*|mcp-.*", re.IGNORECASE)
 
 
 def split_url(url: str) -> SplitResult:
@@ -34,7 +34,7 @@ def checked_url(url: str) -> str:
 
 def _headers(headers: dict[str, str]) -> dict[str, str]:
     for name, value in headers.items():
-        if not _HEADER_NAME.fullmatch(name) or _OURS.fullmatch(name):
+        if not _HEADER_NAME.fullmatch(name) or _RESERVED_HEADER.fullmatch(name):
             raise ValueError(f"the header {name[:50]!r} cannot be set")
         if not re.fullmatch("[ -~]*", value.strip()):
             raise ValueError(f"the value of the header {name[:50]!r} must be printable ASCII")
@@ -58,7 +58,7 @@ class ServerSettings(Lenient):
     )
 
     @model_validator(mode="after")
-    def _one_way_in(self) -> Self:
+    def _one_transport(self) -> Self:
         if bool(self.url) == bool(self.command):
             raise ValueError("it needs either `url` or `command`")
         if (self.headers or self.transport) if self.command else self.env:

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from huggingface_hub.constants import HF_HOME
 
-from serve_app.cli.cluster import free_ports, private_environment, stand_in_home
+from serve_app.cli.cluster import free_ports, private_environment, temporary_home
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -50,7 +50,7 @@ class Server:
             # In a shared folder, Ray would leave its address for the next `serve run` to find.
             own = {"RAY_TMPDIR": str(folder), "RAY_ADDRESS": "local"}
             own |= {"HF_HOME": HF_HOME, "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", f"{Path.home()}/.cache")}
-            return private_environment(folder) | stand_in_home(folder) | own | (env or {})
+            return private_environment(folder) | temporary_home(folder) | own | (env or {})
 
         return cls(command, port, variables)
 

@@ -20,15 +20,15 @@ IDLE_S = 900
 _END = "end_response"
 
 
-def told(context: Context[Any, Any], key: str) -> Any:
+def meta_value(context: Context[Any, Any], key: str) -> Any:
     return dict(context.request_context.meta or {}).get(key)
 
 
 def response_of(context: Context[Any, Any]) -> str | None:
-    return str(key) if (key := told(context, meta.RESPONSE)) else None
+    return str(key) if (key := meta_value(context, meta.RESPONSE)) else None
 
 
-def answer(text: str, is_error: bool = False) -> types.CallToolResult:
+def tool_result(text: str, is_error: bool = False) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error, _meta={meta.ON_END: _END})
 
 

@@ -20,52 +20,52 @@ State = TypeVar("State", bound=Closable)
 
 
 @dataclass
-class _Kept(Generic[State]):
+class _Entry(Generic[State]):
     state: State
     users: int = 0
     expiry: asyncio.TimerHandle | None = None
 
 
 class States(Generic[State]):
-    def __init__(self, make: Callable[[], State], most: int, idle_s: float) -> None:
+    def __init__(self, make: Callable[[], State], max_states: int, idle_s: float) -> None:
         """`idle_s` ends the state of a response whose replica never said that it was over."""
         self._make = make
-        self._most = most
+        self._max_states = max_states
         self._idle_s = idle_s
-        self._kept: dict[object, _Kept[State]] = {}
+        self._entries: dict[object, _Entry[State]] = {}
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return len(self._entries)
 
     @asynccontextmanager
     async def use(self, response: str | None) -> AsyncIterator[State]:
         """A caller that names no response gets a state for this call alone."""
         key = response or object()
-        if key not in self._kept:
-            if len(self._kept) >= self._most:
-                raise ToolError(f"The tool is busy with {self._most} other responses. Try again later.")
-            self._kept[key] = _Kept(self._make())
-        kept = self._kept[key]
-        kept.users += 1
-        if kept.expiry:
-            kept.expiry.cancel()
+        if key not in self._entries:
+            if len(self._entries) >= self._max_states:
+                raise ToolError(f"The tool is busy with {self._max_states} other responses. Try again later.")
+            self._entries[key] = _Entry(self._make())
+        entry = self._entries[key]
+        entry.users += 1
+        if entry.expiry:
+            entry.expiry.cancel()
         try:
-            yield kept.state
+            yield entry.state
         finally:
-            kept.users -= 1
+            entry.users -= 1
             # A response that is cancelled in its first call has not learnt how to say that it is over.
-            if not response or self._kept.get(key) is not kept or (kept.state.is_empty and not kept.users):
-                self._close(key, kept)
-            elif not kept.users:
-                kept.expiry = asyncio.get_running_loop().call_later(self._idle_s, self._close, key, kept)
+            if not response or self._entries.get(key) is not entry or (entry.state.is_empty and not entry.users):
+                self._close(key, entry)
+            elif not entry.users:
+                entry.expiry = asyncio.get_running_loop().call_later(self._idle_s, self._close, key, entry)
 
     def end(self, response: str | None) -> None:
-        if kept := self._kept.get(response):
-            self._close(response, kept)
+        if entry := self._entries.get(response):
+            self._close(response, entry)
 
-    def _close(self, key: object, kept: _Kept[State]) -> None:
-        if self._kept.get(key) is kept:
-            del self._kept[key]
-        if kept.expiry:
-            kept.expiry.cancel()
-        kept.state.close()
+    def _close(self, key: object, entry: _Entry[State]) -> None:
+        if self._entries.get(key) is entry:
+            del self._entries[key]
+        if entry.expiry:
+            entry.expiry.cancel()
+        entry.state.close()

@@ -27,7 +27,7 @@ class RealModel:
                 model.model, revision=model.revision, dtype=torch.float32
             )
 
-    def sure_token(self, sequence: Sequence) -> int | None:
+    def certain_token(self, sequence: Sequence) -> int | None:
         return None
 
     @torch.inference_mode()

@@ -12,7 +12,7 @@ import numpy as np
 from vllm.config import ModelConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 
-from simulated_gpu.made_up import SURE, MadeUpModel
+from simulated_gpu.made_up import DECISIVE_LEAD, MadeUpModel
 from simulated_gpu.sampler import Logits
 from simulated_gpu.sequence import Sequence
 
@@ -29,7 +29,7 @@ class ScriptedModel(MadeUpModel):
         self._size = config.get_vocab_size()
         self._lines = msgspec.json.Decoder(Line).decode_lines(script.read_bytes())
 
-    def sure_token(self, sequence: Sequence) -> int | None:
+    def certain_token(self, sequence: Sequence) -> int | None:
         return None
 
     def next_logits(self, sequence: Sequence) -> Logits:
@@ -38,7 +38,7 @@ class ScriptedModel(MadeUpModel):
         if (position := len(sequence.generated)) >= len(sequence.scripted):
             return super().next_logits(sequence)
         logits = np.zeros(self._size, dtype=np.float32)
-        logits[sequence.scripted[position]] = SURE
+        logits[sequence.scripted[position]] = DECISIVE_LEAD
         return logits
 
     def _reply(self, prompt: list[int]) -> list[int]:

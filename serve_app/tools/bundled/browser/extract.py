@@ -9,13 +9,13 @@ from urllib.parse import urldefrag, urljoin
 import trafilatura
 from trafilatura.utils import decode_file
 
-from serve_app.tools.bundled.browser.page import Page, defused, host_of, plain, wrapped
+from serve_app.tools.bundled.browser.page import WebPage, escape_markers, host_of, plain_line, wrapped
 from serve_app.tools.bundled.browser.web import Download
 
 _LINK = re.compile(r"\[((?:[^\[\]\n\\]|\\.){1,300})\]\(<?(https?://(?:[^\s()<>]|\([^\s()]*\))+)>?\)")
 _MAX_CHARACTERS = 500_000
 _MAX_OTHER_LINKS = 300
-_AS_BROWSERS_DO = {
+_CHARSET_SUPERSETS = {
     "iso8859-1": "cp1252",
     "ascii": "cp1252",
     "gb2312": "gb18030",
@@ -28,7 +28,7 @@ def _decoded(download: Download) -> str:
     with suppress(LookupError, ValueError):
         if download.charset:
             name = codecs.lookup(download.charset).name
-            return download.body.decode(_AS_BROWSERS_DO.get(name, name), errors="replace").removeprefix("\ufeff")
+            return download.body.decode(_CHARSET_SUPERSETS.get(name, name), errors="replace").removeprefix("\ufeff")
     return decode_file(download.body).removeprefix("\ufeff")
 
 
@@ -40,28 +40,28 @@ def _links(tree: Any, url: str) -> dict[str, str]:
     for anchor in tree.xpath("//a[@href]"):
         with suppress(ValueError):
             anchor.set("href", target := urljoin(url, anchor.get("href").strip()))
-            if host_of(target) and urldefrag(target).url != url and (text := plain(anchor.text_content())):
+            if host_of(target) and urldefrag(target).url != url and (text := plain_line(anchor.text_content())):
                 found.setdefault(target, text)
     return found
 
 
-def extract(download: Download, as_source: bool) -> Page:
+def extract(download: Download, as_source: bool) -> WebPage:
     text = _decoded(download)
-    page = Page(plain(host_of(download.url)), download.url, [])
+    page = WebPage(plain_line(host_of(download.url)), download.url, [])
 
     def numbered(label: str, url: str) -> str:
         page.links.append(url)
-        site = "" if host_of(url) == host_of(page.url) else f"†{plain(host_of(url))}"
+        site = "" if host_of(url) == host_of(page.url) else f"†{plain_line(host_of(url))}"
         return f"【{len(page.links) - 1}†{label}{site}】"
 
     tree = trafilatura.load_html(text) if "html" in download.content_type and not as_source else None
     if tree is not None:
-        page.title = plain(tree.findtext(".//title")) or page.title
+        page.title = plain_line(tree.findtext(".//title")) or page.title
         links = _links(tree, download.url)
         main = trafilatura.extract(tree, download.url, output_format="markdown", include_links=True, favor_recall=True)
         text = main or trafilatura.html2txt(text)
     is_cut = download.is_cut or len(text) > _MAX_CHARACTERS
-    text = defused(text[:_MAX_CHARACTERS])
+    text = escape_markers(text[:_MAX_CHARACTERS])
     if tree is not None:
         text = _LINK.sub(lambda link: numbered(link[1], link[2]), text)
         # The extractor takes any list of links for a menu, but on an index it is the content.

@@ -13,16 +13,16 @@ _VIEW_CHARACTERS = 5000
 _MAX_LINES = 200
 _MAX_MATCHES = 30
 _MARKUP = re.compile(r"【\d+†|(?:†[^†】\s]*)?】|[\s*_`\\]")
-_NOT_OURS = str.maketrans("【】†", "〖〗‡")
+_MARKER_LOOKALIKES = str.maketrans("【】†", "〖〗‡")
 
 
-def plain(text: Any, most: int = 200) -> str:
+def plain_line(text: Any, max_length: int = 200) -> str:
     """One line that cannot pass for a link or a citation."""
-    return " ".join(defused(str(text or "")).split())[:most]
+    return " ".join(escape_markers(str(text or "")).split())[:max_length]
 
 
-def defused(text: str) -> str:
-    return text.translate(_NOT_OURS)
+def escape_markers(text: str) -> str:
+    return text.translate(_MARKER_LOOKALIKES)
 
 
 def host_of(url: Any) -> str:
@@ -45,13 +45,13 @@ def wrapped(text: str) -> list[str]:
 
 
 @dataclass
-class Page:
+class WebPage:
     title: str
     url: str
     lines: list[str]
-    links: list["str | tuple[Page, int]"] = field(default_factory=list)
+    links: list["str | tuple[WebPage, int]"] = field(default_factory=list)
     """Each is a URL, or a line of another page."""
-    source: "Page | None" = None
+    source: "WebPage | None" = None
     """Of a list of matches."""
 
     def view(self, cursor: int, first: int, count: int) -> str:
@@ -67,33 +67,33 @@ class Page:
         extent = f"**viewing lines [{first} - {first + len(shown) - 1}] of {len(self.lines) - 1}**"
         return "\n".join([f"[{cursor}] {self.title}{place}", extent, "", *shown])
 
-    def matches(self, pattern: str) -> "Page":
+    def matches(self, pattern: str) -> "WebPage":
         """Without regard to case, markup or the ends of lines."""
-        found = Page(f"Matches of `{plain(pattern)}` in {self.title}", self.url, [], source=self)
-        bare = list(map(_bare, self.lines))
-        text, ends, wanted, start = "".join(bare), list(accumulate(map(len, bare))), _bare(pattern), 0
+        found = WebPage(f"Matches of `{plain_line(pattern)}` in {self.title}", self.url, [], source=self)
+        bare = list(map(_searchable, self.lines))
+        text, ends, wanted, start = "".join(bare), list(accumulate(map(len, bare))), _searchable(pattern), 0
         while wanted and len(found.links) < _MAX_MATCHES and (start := text.find(wanted, start)) >= 0:
             number = bisect_right(ends, start)
             around = self.lines[max(number - 1, 0) : number + 3]
             # The links there have the other page's numbers.
-            found.lines += [f"# 【{len(found.links)}†match at L{number}】", *map(defused, around), ""]
+            found.lines += [f"# 【{len(found.links)}†match at L{number}】", *map(escape_markers, around), ""]
             found.links.append((self, number))
             start = ends[number]
         found.lines = found.lines or ["No match."]
         return found
 
 
-def _bare(text: str) -> str:
+def _searchable(text: str) -> str:
     return _MARKUP.sub("", text).casefold()
 
 
-def results_page(query: str, results: list[dict[str, Any]]) -> Page:
-    page = Page(f"Search results for `{plain(query)}`", "", [])
+def results_page(query: str, results: list[dict[str, Any]]) -> WebPage:
+    page = WebPage(f"Search results for `{plain_line(query)}`", "", [])
     for result in results:
         url = quoted(result["url"])
-        title = plain(result.get("title")) or "Untitled"
-        page.lines += [f"【{len(page.links)}†{title}†{plain(host_of(url))}】 {url}"]
-        page.lines += [*wrapped(plain(result.get("content"), 400)), ""]
+        title = plain_line(result.get("title")) or "Untitled"
+        page.lines += [f"【{len(page.links)}†{title}†{plain_line(host_of(url))}】 {url}"]
+        page.lines += [*wrapped(plain_line(result.get("content"), 400)), ""]
         page.links.append(url)
     page.lines = page.lines or ["No results."]
     return page

@@ -13,9 +13,9 @@ from mcp.types import CallToolResult, ToolAnnotations
 from serve_app.tools import meta
 from serve_app.tools.bundled.browser.extract import extract
 from serve_app.tools.bundled.browser.guard import is_in_domains
-from serve_app.tools.bundled.browser.page import Page, host_of, results_page
+from serve_app.tools.bundled.browser.page import WebPage, host_of, results_page
 from serve_app.tools.bundled.browser.web import Web
-from serve_app.tools.bundled.hosting import IDLE_S, StatefulServer, answer, response_of, told
+from serve_app.tools.bundled.hosting import IDLE_S, StatefulServer, meta_value, response_of, tool_result
 from serve_app.tools.bundled.states import States
 
 _MAX_RESPONSES = 500
@@ -23,21 +23,21 @@ _MAX_VIEWS = 50
 _TEXT = re.compile(r"^text/|[/+-](json|xml|javascript|yaml)$")
 _HOW_TO_CITE = "Each result begins with its `[cursor]`. Cite it as 【cursor†Lfirst-Llast】, such as 【6†L9-L11】."
 
-View = tuple[Page, int, int]
+View = tuple[WebPage, int, int]
 """A page, its first line to show, and how many."""
 
 
-class History:
+class BrowsingHistory:
     """The pages that one response has seen, by cursor."""
 
     def __init__(self) -> None:
-        self._pages: dict[int, Page] = {}
+        self._pages: dict[int, WebPage] = {}
 
     @property
     def is_empty(self) -> bool:
         return not self._pages
 
-    def page(self, cursor: int) -> Page:
+    def page(self, cursor: int) -> WebPage:
         if (page := self._pages.get(max(self._pages, default=0) if cursor < 0 else cursor)) is None:
             what = "No page is" if cursor < 0 else f"The page [{cursor}] is not"
             raise ToolError(f"{what} open. Search, or open a URL.")
@@ -57,14 +57,14 @@ class History:
         self._pages.clear()
 
 
-async def _load(web: Web, url: str, domains: list[str], as_source: bool) -> Page:
+async def _load(web: Web, url: str, domains: list[str], as_source: bool) -> WebPage:
     download = await web.fetch(url, domains)
     if not _TEXT.search(download.content_type):
         raise ToolError(f"The page is {download.content_type[:60]}, and only text can be read.")
     return await to_process.run_sync(extract, download, as_source, cancellable=True)
 
 
-def _destination(history: History, link: int | str, cursor: int) -> str | tuple[Page, int]:
+def _destination(history: BrowsingHistory, link: int | str, cursor: int) -> str | tuple[WebPage, int]:
     if isinstance(link, str) and not re.fullmatch(r"-?[0-9]{1,9}", link):
         return link.strip()
     page = history.page(cursor)
@@ -74,23 +74,25 @@ def _destination(history: History, link: int | str, cursor: int) -> str | tuple[
 
 
 def browser_server(web: Web) -> StatefulServer:
-    states = States(History, _MAX_RESPONSES, IDLE_S)
+    states = States(BrowsingHistory, _MAX_RESPONSES, IDLE_S)
     server = StatefulServer("baton-browser", states)
     reads = ToolAnnotations(read_only_hint=True)
 
-    async def show(context: Context[Any, Any], look: Callable[[History, list[str]], Awaitable[View]]) -> CallToolResult:
+    async def show(
+        context: Context[Any, Any], look: Callable[[BrowsingHistory, list[str]], Awaitable[View]]
+    ) -> CallToolResult:
         try:
             async with states.use(response_of(context)) as history, asyncio.timeout(web.timeout_s):
-                view = await look(history, told(context, meta.ALLOWED_DOMAINS) or [])
-                return answer(history.show(view, told(context, meta.NEXT_CURSOR) or 0))
+                view = await look(history, meta_value(context, meta.ALLOWED_DOMAINS) or [])
+                return tool_result(history.show(view, meta_value(context, meta.NEXT_CURSOR) or 0))
         except TimeoutError:
-            return answer(f"It took longer than {web.timeout_s:g} s.", is_error=True)
+            return tool_result(f"It took longer than {web.timeout_s:g} s.", is_error=True)
         except ToolError as error:
-            return answer(str(error), is_error=True)
+            return tool_result(str(error), is_error=True)
 
     @server.tool(description=f"Searches the web, and shows the first `topn` results. {_HOW_TO_CITE}", annotations=reads)
     async def search(context: Context[Any, Any], query: str, topn: int = 10) -> CallToolResult:
-        async def look(_: History, domains: list[str]) -> View:
+        async def look(_: BrowsingHistory, domains: list[str]) -> View:
             found = await web.search(f"{query} site:{domains[0]}" if len(domains) == 1 else query)
             results = [entry for entry in found if (host := host_of(entry.get("url"))) and is_in_domains(host, domains)]
             page = results_page(query, results[: min(max(topn, 1), 25)])
@@ -112,7 +114,7 @@ def browser_server(web: Web) -> StatefulServer:
         num_lines: int = -1,
         view_source: bool = False,
     ) -> CallToolResult:
-        async def look(history: History, domains: list[str]) -> View:
+        async def look(history: BrowsingHistory, domains: list[str]) -> View:
             where = _destination(history, id, cursor)
             if isinstance(where, tuple) and not (view_source and where[0].url):
                 return where[0], where[1] - 4 if loc < 0 else loc, num_lines
@@ -126,7 +128,7 @@ def browser_server(web: Web) -> StatefulServer:
 
     @server.tool(description="Finds `pattern` in the page `cursor` (default: the latest).", annotations=reads)
     async def find(context: Context[Any, Any], pattern: str, cursor: int = -1) -> CallToolResult:
-        async def look(history: History, _: list[str]) -> View:
+        async def look(history: BrowsingHistory, _: list[str]) -> View:
             return (history.page(cursor).source or history.page(cursor)).matches(pattern), 0, -1
 
         return await show(context, look)

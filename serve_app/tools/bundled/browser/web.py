@@ -29,7 +29,7 @@ class Download:
 class Web:
     search_url: str
     allowed: Sequence[Network]
-    most_bytes: int
+    max_bytes: int
     timeout_s: float
 
     async def fetch(self, url: str, domains: Sequence[str]) -> Download:
@@ -80,10 +80,10 @@ class Web:
             if not response.ok:
                 raise ToolError(f"{what} answered with HTTP {response.status}.")
             try:
-                body = await response.content.readexactly(self.most_bytes + 1)  # Counted after decompression.
+                body = await response.content.readexactly(self.max_bytes + 1)  # Counted after decompression.
             except asyncio.IncompleteReadError as end:
                 body = end.partial
             final = str(response.url.with_user(None).with_fragment(None))
-            is_cut = len(body) > self.most_bytes
+            is_cut = len(body) > self.max_bytes
             kind = response.content_type if "content-type" in response.headers or b"\0" in body[:1000] else "text/html"
-            return Download(final, kind, response.charset, body[: self.most_bytes], is_cut)
+            return Download(final, kind, response.charset, body[: self.max_bytes], is_cut)

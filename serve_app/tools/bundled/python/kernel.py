@@ -22,8 +22,8 @@ M_ARENA_MAX = -8
 
 def restrict(memory: int, processes: int, cpu_s: int) -> None:
     limits = {"AS": memory, "FSIZE": memory, "NPROC": processes, "CPU": cpu_s, "NOFILE": 256, "CORE": 0}
-    for name, most in limits.items():
-        resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (most, most))
+    for name, limit in limits.items():
+        resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (limit, limit))
     with contextlib.suppress(Exception):  # glibc would reserve 64 MiB of the address space for each thread.
         __import__("ctypes").CDLL(None).mallopt(M_ARENA_MAX, 1)
     # Numerical libraries start a thread for each core that they see.
@@ -50,12 +50,12 @@ def time_is_up(*_: Any) -> None:
 def main() -> None:
     restrict(*map(int, sys.argv[1:]))
     sys.argv = [""]
-    orders, own_pid = os.fdopen(os.dup(0)), os.getpid()
+    commands, own_pid = os.fdopen(os.dup(0)), os.getpid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     notebook = sys.modules["__main__"] = types.ModuleType("__main__")
     sys.path.insert(0, "")
-    for number, line in enumerate(orders, start=1):
-        code, timeout_s, mark = json.loads(line)
+    for number, line in enumerate(commands, start=1):
+        code, timeout_s, sentinel = json.loads(line)
         try:
             signal.signal(signal.SIGALRM, time_is_up)
             signal.setitimer(signal.ITIMER_REAL, timeout_s)
@@ -70,7 +70,7 @@ def main() -> None:
             os._exit(0)
         with contextlib.suppress(Exception):
             sys.stdout.flush()
-        os.write(1, mark.encode())
+        os.write(1, sentinel.encode())
 
 
 if __name__ == "__main__":

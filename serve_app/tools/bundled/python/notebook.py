@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from serve_app.tools.bundled.python.jail import Jail
+from serve_app.tools.bundled.python.sandbox import Sandbox
 from serve_app.tools.text import with_gap
 
 _GRACE_S = 2
@@ -18,22 +18,22 @@ _LOST = "The interpreter was stopped, and its variables and files are lost."
 class _Output:
     """The beginning and the end of any amount."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self._kept = bytearray()
         self._missing = 0
 
     def add(self, data: bytes) -> None:
         self._kept += data
-        if (excess := len(self._kept) - self._most) > 0:
-            del self._kept[self._most // 2 : self._most // 2 + excess]
+        if (excess := len(self._kept) - self._limit) > 0:
+            del self._kept[self._limit // 2 : self._limit // 2 + excess]
             self._missing += excess
 
     def text(self) -> str:
         if not self._missing:
             return self._kept.decode(errors="replace")
         head, tail = (
-            part.decode(errors="ignore") for part in (self._kept[: self._most // 2], self._kept[self._most // 2 :])
+            part.decode(errors="ignore") for part in (self._kept[: self._limit // 2], self._kept[self._limit // 2 :])
         )
         return with_gap(head, self._missing, tail, "bytes")
 
@@ -49,12 +49,12 @@ def _memory(pid: int) -> int:
 
 
 class Notebook:
-    def __init__(self, jail: Jail) -> None:
-        self._jail = jail
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
         self._process: asyncio.subprocess.Process | None = None
         self._watcher: asyncio.Task[None] | None = None
-        self._why = ""
-        self._turn = asyncio.Lock()
+        self._kill_reason = ""
+        self._lock = asyncio.Lock()
 
     @property
     def is_empty(self) -> bool:
@@ -62,19 +62,19 @@ class Notebook:
 
     async def run(self, code: str) -> tuple[str, bool]:
         """The output, and whether the interpreter was lost."""
-        output, caps = _Output(self._jail.caps.output_bytes), self._jail.caps
-        async with self._turn:
+        output, limits = _Output(self._sandbox.limits.output_bytes), self._sandbox.limits
+        async with self._lock:
             has_ended = False
             try:
-                async with asyncio.timeout(caps.timeout_s + _GRACE_S):
+                async with asyncio.timeout(limits.timeout_s + _GRACE_S):
                     has_ended = await self._exchange(code, output)
             except TimeoutError:
-                self._why = f"The code ran for more than {caps.timeout_s:g} s. "
+                self._kill_reason = f"The code ran for more than {limits.timeout_s:g} s. "
             finally:
                 if not has_ended:  # Also if the call was cancelled.
                     self.close()
-            why, self._why = self._why, ""
-            return (output.text(), False) if has_ended else (f"{output.text()}\n{why}{_LOST}".lstrip(), True)
+            reason, self._kill_reason = self._kill_reason, ""
+            return (output.text(), False) if has_ended else (f"{output.text()}\n{reason}{_LOST}".lstrip(), True)
 
     def close(self) -> None:
         """Every process inside dies with bubblewrap."""
@@ -87,29 +87,29 @@ class Notebook:
 
     async def _exchange(self, code: str, output: _Output) -> bool:
         if self._process is None:
-            self._process = await self._jail.start()
+            self._process = await self._sandbox.start()
             self._watcher = asyncio.create_task(self._watch(self._process))
-        orders, answers, mark = self._process.stdin, self._process.stdout, secrets.token_hex(16)
-        assert orders is not None
+        commands, answers, sentinel = self._process.stdin, self._process.stdout, secrets.token_hex(16)
+        assert commands is not None
         assert answers is not None
-        orders.write(json.dumps([code, self._jail.caps.timeout_s, mark]).encode() + b"\n")
+        commands.write(json.dumps([code, self._sandbox.limits.timeout_s, sentinel]).encode() + b"\n")
         rest = b""
         try:
             while data := await answers.read(2**16):
-                rest, found, _ = (rest + data).partition(mark.encode())
+                rest, found, _ = (rest + data).partition(sentinel.encode())
                 if found:
                     return True
-                output.add(rest[: -len(mark)])
-                rest = rest[-len(mark) :]
+                output.add(rest[: -len(sentinel)])
+                rest = rest[-len(sentinel) :]
             return False
         finally:
             output.add(rest)
 
     async def _watch(self, process: asyncio.subprocess.Process) -> None:
         """The kernel's limit holds for each process, and this one for their sum."""
-        most = self._jail.caps.memory_mib
+        limit = self._sandbox.limits.memory_mib
         while process.returncode is None:
-            await asyncio.sleep(_WATCH_S if self._turn.locked() else 8 * _WATCH_S)
-            if await asyncio.to_thread(_memory, process.pid) > most * 2**20 and process.returncode is None:
-                self._why = f"The code used more than {most} MiB of memory. "
+            await asyncio.sleep(_WATCH_S if self._lock.locked() else 8 * _WATCH_S)
+            if await asyncio.to_thread(_memory, process.pid) > limit * 2**20 and process.returncode is None:
+                self._kill_reason = f"The code used more than {limit} MiB of memory. "
                 process.kill()

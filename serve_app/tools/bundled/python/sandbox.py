@@ -17,7 +17,7 @@ FOLDER = "/mnt/data"
 
 _NOBODY = 65534
 _LIBRARIES = ("/lib64", "/usr/lib64", "/lib/*-linux-gnu*", "/usr/lib/*-linux-gnu*", "/lib/ld-*", "/usr/share/zoneinfo")
-_ITS_FILES = """
+_LIST_PATHS = """
 import json, os, site, sys, sysconfig
 home = os.path.join(sys.base_prefix, "lib")
 print(json.dumps([
@@ -31,14 +31,14 @@ print(json.dumps([
 
 
 @dataclass(frozen=True)
-class Caps:
+class SandboxLimits:
     timeout_s: float
     memory_mib: int
     processes: int
     output_bytes: int
 
 
-def _as_whom() -> dict[str, Any]:
+def _run_as() -> dict[str, Any]:
     """The kernel does not hold root to a limit on processes."""
     return {"user": _NOBODY, "group": _NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
 
@@ -51,21 +51,21 @@ def _program_mounts(program: Path) -> list[str]:
     return ["--symlink", str(target), str(program), *_program_mounts(target)]
 
 
-class Jail:
-    def __init__(self, python: str, caps: Caps) -> None:
+class Sandbox:
+    def __init__(self, python: str, limits: SandboxLimits) -> None:
         if (bubblewrap := shutil.which("bwrap")) is None:
             raise SettingsError("bubblewrap is not installed, and model code never runs without it.")
         try:
             asked = subprocess.run(
-                [python, "-I", "-c", _ITS_FILES], capture_output=True, check=True, cwd="/", **_as_whom()
+                [python, "-I", "-c", _LIST_PATHS], capture_output=True, check=True, cwd="/", **_run_as()
             )
             program, *folders = json.loads(asked.stdout)
         except (OSError, ValueError, subprocess.CalledProcessError):
-            who = " by the user `nobody`, as whom a server started by root runs code" if _as_whom() else ""
+            who = " by the user `nobody`, as whom a server started by root runs code" if _run_as() else ""
             raise SettingsError(f"The interpreter {python} cannot be run{who}.") from None
         folders += [str(path) for pattern in _LIBRARIES for path in Path("/").glob(pattern[1:])]
-        size = str(caps.memory_mib * 2**20 // 4)
-        self.caps = caps
+        size = str(limits.memory_mib * 2**20 // 4)
+        self.limits = limits
         self._command = [
             bubblewrap,
             *("--unshare-all", "--unshare-user", "--disable-userns", "--cap-drop", "ALL", "--hostname", "sandbox"),
@@ -75,7 +75,7 @@ class Jail:
             *_program_mounts(Path(program)),
             *("--remount-ro", "/dev", "--remount-ro", "/", "--chdir", FOLDER),
             *(program, "-I", "-u", "-X", "utf8", "-c", Path(__file__).with_name("kernel.py").read_text()),
-            *map(str, (caps.memory_mib * 2**20, caps.processes, round(10 * caps.timeout_s) + 10)),
+            *map(str, (limits.memory_mib * 2**20, limits.processes, round(10 * limits.timeout_s) + 10)),
         ]
 
     async def start(self) -> asyncio.subprocess.Process:
@@ -86,7 +86,7 @@ class Jail:
             stderr=subprocess.STDOUT,
             env={},
             cwd="/",
-            **_as_whom(),
+            **_run_as(),
         )
         with suppress(OSError):  # When the machine runs out of memory, the sandboxes go first.
             Path(f"/proc/{process.pid}/oom_score_adj").write_text("1000")  # noqa: ASYNC240
