@@ -21,6 +21,32 @@ THINK = Reasoning("<think>", "</think>")
 
 
 @dataclass(frozen=True, kw_only=True)
+class PromptLibrary:
+    """A library that holds a family's vocabulary and renders its prompts, in place of the model's own files.
+
+    Its classes are named as `module:class`, so that only a stage that serves such a model imports them.
+    """
+
+    name: str
+    tokenizer: str
+    """A `Tokenizer` that takes no arguments."""
+    renderer: str
+    """A `Renderer` that takes the loaded model. An operator's `chat_template` setting replaces it."""
+    reasoning_efforts: tuple[str, ...] = ()
+    """The levels of reasoning that its prompts tell apart."""
+
+
+_LIBRARIES = {
+    "channels": PromptLibrary(
+        name="Harmony",
+        tokenizer="deployments.model.harmony_tokenizer:HarmonyTokenizer",
+        renderer="deployments.preprocess.harmony:HarmonyRenderer",
+        reasoning_efforts=("low", "medium", "high"),
+    )
+}
+
+
+@dataclass(frozen=True, kw_only=True)
 class Family:
     """What models that share a prompt and output format have in common. Tokens are named by spelling."""
 
@@ -50,6 +76,16 @@ class Family:
     """Given the tools and the template's text, the template variables that declare them."""
     property_orders: Mapping[str, PropertyOrder] = field(default_factory=dict)
     """The order in which a template that holds the key shows a tool's properties, if not as declared."""
+
+    @property
+    def library(self) -> PromptLibrary | None:
+        """The library that comes with the family's `layout`. With None, the model's tokenizer and template are used."""
+        return _LIBRARIES.get(self.layout)
+
+    @property
+    def reasoning_efforts(self) -> tuple[str, ...]:
+        """The values of `reasoning_effort` that a client may offer as distinct levels."""
+        return self.library.reasoning_efforts if self.library else ()
 
     @property
     def markers(self) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from ray import serve
 from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import GenerateItem
-from deployments.generate.engines import start_engine
+from deployments.generate.engines import ENGINES, start_engine
 from deployments.generate.generator import Generator
 from deployments.generate.grammar.probe import probe
 from deployments.model.loading import load_model
@@ -27,7 +27,7 @@ class Generate:
     async def __init__(self, spec: ModelSpec) -> None:  # type: ignore[misc]
         model = load_model(spec)
         self._name = spec.name
-        if spec.engine != "replay":
+        if ENGINES[spec.engine].enforces_grammars:
             probe.start()
         self._engine = start_engine(model)
         try:

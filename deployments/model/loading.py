@@ -1,5 +1,6 @@
 """Loading a model's small files."""
 
+import pkgutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -78,10 +79,9 @@ def load_model(spec: ModelSpec) -> Model:
 
 def load_tokenizer(folder: Path, config: TokenizerConfig, family: Family) -> Tokenizer:
     # Each library is imported only for a model that needs it.
-    if family.layout == "channels":
-        from deployments.model.harmony_tokenizer import HarmonyTokenizer
-
-        return HarmonyTokenizer()
+    if family.library:
+        tokenizer: Tokenizer = pkgutil.resolve_name(family.library.tokenizer)()
+        return tokenizer
     if (folder / "tiktoken.model").is_file():
         from deployments.model.tiktoken_tokenizer import TiktokenTokenizer
 

@@ -124,7 +124,9 @@ def _digest(text: str) -> bytes:
 class HarmonyRenderer:
     """Client text never passes through a search for markers, so it needs no guard."""
 
-    def __init__(self, model: Model, tokenizer: HarmonyTokenizer) -> None:
+    def __init__(self, model: Model) -> None:
+        tokenizer = model.tokenizer
+        assert isinstance(tokenizer, HarmonyTokenizer)
         self._model = model
         self._tokenizer = tokenizer
         self._bodies = CachedEncoder(tokenizer)

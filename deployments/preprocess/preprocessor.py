@@ -1,5 +1,6 @@
 """From a request to a prompt, for one model."""
 
+import pkgutil
 from collections.abc import Iterable
 from itertools import groupby
 from typing import Protocol
@@ -19,19 +20,18 @@ from deployments.routing.block_hashes import hash_blocks, hash_text
 from deployments.runtime.deadline import check_deadline
 
 
-class _Renderer(Protocol):
+class Renderer(Protocol):
+    """Turns a conversation into the model's prompt, as text or as token ids with the place where the reply starts."""
+
     def render(self, conversation: Conversation) -> str: ...
 
     def encode(self, conversation: Conversation) -> tuple[list[int], Start]: ...
 
 
-def _renderer(model: Model) -> _Renderer:
-    if model.family.layout == "channels" and not model.spec.chat_template:
-        from deployments.model.harmony_tokenizer import HarmonyTokenizer
-        from deployments.preprocess.harmony import HarmonyRenderer
-
-        assert isinstance(model.tokenizer, HarmonyTokenizer)
-        return HarmonyRenderer(model, model.tokenizer)
+def _renderer(model: Model) -> Renderer:
+    if (library := model.family.library) and not model.spec.chat_template:
+        renderer: Renderer = pkgutil.resolve_name(library.renderer)(model)
+        return renderer
     return ChatRenderer(model)
 
 

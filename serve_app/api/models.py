@@ -36,8 +36,7 @@ Edit files with the `apply_patch` tool. Its `input` is a patch like this one, wi
 
 def _catalogue_entry(name: str, spec: ModelSpec, priority: int) -> dict[str, Any]:
     """Codex offers `apply_patch`, and knows when to compact, only for a model that has one."""
-    family = FAMILIES[spec.family]
-    efforts = ["low", "medium", "high"] if family.layout == "channels" else []
+    efforts = FAMILIES[spec.family].reasoning_efforts
     return {
         "slug": name,
         "display_name": name,

@@ -1,6 +1,5 @@
 """The graph: four deployments and the handles between them."""
 
-from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -9,7 +8,7 @@ from ray import serve
 
 from deployments.contracts.model import ModelSpec
 from deployments.generate.deployment import Generate
-from deployments.generate.engines.arguments import VllmArgs
+from deployments.generate.engines import ENGINES, engine_arguments
 from deployments.postprocess.deployment import Postprocess
 from deployments.preprocess.deployment import Preprocess
 from deployments.routing.routers import ConversationRouter, PrefixRouter, ShortestQueue
@@ -60,12 +59,12 @@ def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options:
 
 def gpus_needed(spec: ModelSpec) -> int:
     """For one Generate replica."""
-    return VllmArgs.model_validate(spec.engine_args).gpus if spec.engine == "vllm" else 0
+    return engine_arguments(spec).gpus
 
 
 def generate_deployment(spec: ModelSpec, settings: ModelSettings) -> Any:
     placement: dict[str, Any] = {"gpus": gpus_needed(spec)}
-    if spec.engine == "vllm" and spec.engine_args.get("distributed_executor_backend") == "ray":
+    if engine_arguments(spec).uses_ray_workers:
         # vLLM starts a worker in each bundle of the replica's placement group, on any node.
         placement = {"placement_group_bundles": [{"GPU": 1}] * gpus_needed(spec), "placement_group_strategy": "PACK"}
     # Serve replaces a replica after three failed checks, and until then a dead engine looks idle.
@@ -77,12 +76,8 @@ def generate_deployment(spec: ModelSpec, settings: ModelSettings) -> Any:
 def _spec(model: ModelSettings) -> ModelSpec:
     has_gpu = ray.is_initialized() and "GPU" in ray.cluster_resources()
     spec = resolve(model, model.engine or default_engine(has_gpu)).spec
-    if spec.engine == "vllm":
-        # A model that starts asleep would otherwise show a misspelt key only when it first wakes.
-        with suppress(ImportError):
-            from deployments.generate.engines.vllm.config import check_arguments
-
-            check_arguments(spec)
+    # A model that starts asleep would otherwise show a misspelt key only when it first wakes.
+    ENGINES[spec.engine].check_arguments(spec)
     return spec
 
 

@@ -1,14 +1,12 @@
 """Deciding everything that a model's settings leave open, once for all stages."""
 
-import importlib.util
 import logging
 from pathlib import Path
 
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import EngineName, ModelSpec
 from deployments.families import recognise
-from deployments.generate.engines.arguments import ARGUMENTS, ReplayArgs
-from deployments.generate.engines.replay_script import Script
+from deployments.generate.engines import ENGINES
 from deployments.model.config import ModelConfig
 from deployments.model.files import locate, locate_adapter, small_files
 from deployments.model.loading import Model, load_model, read_templates
@@ -24,7 +22,7 @@ _NO_LENGTH = 10**9  # Tokenizer configs write a huge number to mean that they kn
 
 
 def default_engine(has_gpu: bool) -> EngineName:
-    if has_gpu and importlib.util.find_spec("vllm"):
+    if has_gpu and ENGINES["vllm"].is_installed:
         return "vllm"
     if has_gpu:
         logger.warning("There is a GPU, but the `vllm` extra is not installed, so the model runs on the CPU.")
@@ -33,14 +31,14 @@ def default_engine(has_gpu: bool) -> EngineName:
 
 def resolve(settings: ModelSettings, engine: EngineName) -> Model:
     """Load the model as the stages will, so that a fault shows at once and not in a replica's log."""
-    args = checked(ARGUMENTS[engine], settings.engine_args, under=("engine_args",))
-    if isinstance(args, ReplayArgs) and args.script:
-        args.script = str(Path(args.script).expanduser().absolute())
+    info = ENGINES[engine]
+    args = checked(info.arguments, settings.engine_args, under=("engine_args",))
     engine_args = args.model_dump(exclude_unset=True, exclude_none=True)
 
     adapters = {name: locate_adapter(source) for name, source in settings.adapters.items()}
-    if adapters and engine != "vllm":
-        raise SettingsError(f"The setting `adapters` needs the vllm engine, not {engine}.")
+    if adapters and not info.serves_adapters:
+        able = " or ".join(name for name, other in ENGINES.items() if other.serves_adapters)
+        raise SettingsError(f"The setting `adapters` needs the {able} engine, not {engine}.")
     if adapters:
         rank = max(rank for _, rank in adapters.values())
         fitting = next((size for size in _LORA_RANKS if size >= rank), rank)
@@ -50,7 +48,7 @@ def resolve(settings: ModelSettings, engine: EngineName) -> Model:
     if args.tokenizer or args.tokenizer_revision:
         tokenizer = locate(args.tokenizer or settings.source, args.tokenizer_revision)
     config = ModelConfig(small_files(source), engine_args)
-    if not config.root and engine == "transformers":
+    if not config.root and info.uses_baton_weights:
         raise SettingsError(f"{settings.source!r} has no config.json.")
     tokenizer_folder = small_files(tokenizer)
     template = _read_template(settings.chat_template) if settings.chat_template else None
@@ -77,8 +75,7 @@ def resolve(settings: ModelSettings, engine: EngineName) -> Model:
         )
     )
     Preprocessor(model)
-    if isinstance(args, ReplayArgs) and args.script:
-        Script(args.script, model.tokenizer)
+    info.check_files(model)
     return model
 
 

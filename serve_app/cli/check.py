@@ -27,8 +27,8 @@ def _family_source(model: Model, options: argparse.Namespace) -> str:
 def _template_source(model: Model) -> str:
     if model.spec.chat_template:
         return "set by --chat-template"
-    if model.family.layout == "channels":
-        return "none is used: the Harmony library renders"
+    if library := model.family.library:
+        return f"none is used: the {library.name} library renders"
     return template_file(small_files(model.spec.tokenizer)) or "none"
 
 
@@ -57,7 +57,8 @@ def check(options: argparse.Namespace) -> None:
     model = named_model(options)
     print(f"family     {model.family.name} ({_family_source(model, options)})")
     print(f"template   {_template_source(model)}")
-    print(f"tokenizer  {' and '.join(model.tokenizer.files) or 'built into the Harmony library'}")
+    library = model.family.library
+    print("tokenizer ", f"built into the {library.name} library" if library else " and ".join(model.tokenizer.files))
     print(f"context    {model.spec.max_model_len} tokens")
     for token_id, sources in end_token_sources(model).items():
         print(f"stop token {token_id} {model.tokenizer.decode([token_id])!r} from {', '.join(sources)}")

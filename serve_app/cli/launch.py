@@ -1,7 +1,6 @@
 """Deploying a Serve config and following its state. Unlike `serve run`, this notices a failure."""
 
 import asyncio
-import importlib.util
 import threading
 import time
 import urllib.request
@@ -25,6 +24,7 @@ from ray.serve.schema import (
 )
 
 from deployments.contracts.errors import SettingsError
+from deployments.generate.engines import ENGINES
 from deployments.model.files import weights
 from serve_app.access.keys import Keys
 from serve_app.build.application import DRAIN_S, gpus_needed
@@ -116,11 +116,12 @@ class Launch:
             placed_by_hand = {d.name for d in app.deployments if "ray_actor_options" in d.model_fields_set}
             for model, given in _models(app):
                 given["engine"] = engine = model.engine or default_engine(has_gpu)
-                if engine == "vllm" and not importlib.util.find_spec("vllm"):
-                    raise SettingsError("The vllm engine is not installed. Run `make install LOCK=vllm`.")
+                if not (info := ENGINES[engine]).is_installed:
+                    lock = info.optional_package
+                    raise SettingsError(f"The {engine} engine is not installed. Run `make install LOCK={lock}`.")
                 self._say(f"Fetching {model.source}")
                 spec = resolve(model, engine).spec
-                if engine == "transformers":
+                if info.uses_baton_weights:
                     weights(spec.source)
                 if spec.deployment not in placed_by_hand and model.actor_options.num_gpus is None:
                     self._gpus += gpus_needed(spec) * (

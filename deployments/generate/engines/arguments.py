@@ -1,5 +1,6 @@
 """The `engine_args` of each engine. This module imports no engine, so settings can be checked anywhere."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
@@ -28,12 +29,28 @@ class SharedArgs(BaseModel):
             return float(value[:-1]) * _SUFFIXES[value[-1]]
         return value
 
+    @property
+    def gpus(self) -> int:
+        """How many GPUs one replica needs."""
+        return 0
+
+    @property
+    def uses_ray_workers(self) -> bool:
+        """Whether the engine starts a Ray worker for each GPU, instead of using GPUs that the replica holds."""
+        return False
+
 
 class ReplayArgs(SharedArgs):
     step_ms: float = Field(0, ge=0)
     script: str | None = None
     max_num_seqs: PositiveInt | None = None
     max_cached_tokens: NonNegativeInt = 0
+
+    @field_validator("script")
+    @classmethod
+    def _make_absolute(cls, path: str | None) -> str | None:
+        """A replica may have another working directory than the process that reads the settings."""
+        return path and str(Path(path).expanduser().absolute())
 
 
 class TransformersArgs(SharedArgs):
@@ -61,5 +78,6 @@ class VllmArgs(SharedArgs):
         per_copy = self.tensor_parallel_size * self.pipeline_parallel_size * self.prefill_context_parallel_size
         return per_copy * self.data_parallel_size
 
-
-ARGUMENTS: dict[str, type[SharedArgs]] = {"vllm": VllmArgs, "transformers": TransformersArgs, "replay": ReplayArgs}
+    @property
+    def uses_ray_workers(self) -> bool:
+        return self.distributed_executor_backend == "ray"
