@@ -1,4 +1,4 @@
-# One image for Ray's head and both kinds of worker. docs/image.md gives the reasons.
+# One image for Ray's head, the CPU workers and the GPU workers. docs/image.md explains the choices.
 FROM python:3.12-slim-bookworm
 
 # Kernels are compiled at run time, KubeRay's probes use wget, and the drain of older manifests uses pgrep.
@@ -9,7 +9,7 @@ RUN apt-get update \
     && useradd --create-home --uid 1000 baton
 
 # The dependencies come before the source, so that an edit of Baton's code keeps these layers.
-# As a constraint, the lock brings none of its development tools.
+# The lock is used only as a constraint, so the development tools in it are not installed.
 WORKDIR /opt/baton
 COPY pyproject.toml requirements/vllm.txt ./
 RUN pip install --no-cache-dir --constraint vllm.txt --target /tmp/uv uv \
@@ -17,8 +17,9 @@ RUN pip install --no-cache-dir --constraint vllm.txt --target /tmp/uv uv \
         --constraint vllm.txt --requirement pyproject.toml --extra vllm \
     && rm -r /tmp/uv
 
-# DeepGEMM and FlashInfer compile with a CUDA toolkit. The lock's wheels hold one, but for the names that a linker
-# looks for and the stub of the driver's library. The stub serves only for linking: keep it off LD_LIBRARY_PATH.
+# DeepGEMM and FlashInfer need a CUDA toolkit to compile kernels. The lock's wheels hold one, except for the unversioned
+# library names that a linker looks for and a stub of the driver's library. This step adds both. The stub is only for
+# linking, so keep it off LD_LIBRARY_PATH.
 ENV CUDA_HOME=/usr/local/cuda
 RUN packages=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))') \
     && ln -s "$packages/nvidia/cu13" "$CUDA_HOME" \
@@ -30,7 +31,7 @@ RUN packages=$(python -c 'import sysconfig; print(sysconfig.get_path("platlib"))
     && grep -owE 'cu[A-Z]\w+' include/cuda.h | sort -u | sed 's/.*/void &(void) {}/' \
         | gcc -x c - -shared -Wl,-soname,libcuda.so.1 -o lib/stubs/libcuda.so
 
-# FlashInfer's precompiled kernels come from its own index. It writes links beside them at run time.
+# FlashInfer's precompiled kernels come from its own index. It writes links beside them at run time, hence chown.
 # `vllm download-kernels` wraps the same command, but does not start without a GPU.
 ARG DOWNLOAD_KERNELS=true
 RUN case "$DOWNLOAD_KERNELS" in \
@@ -45,7 +46,8 @@ COPY deployments deployments
 COPY serve_app serve_app
 RUN pip install --no-cache-dir --no-deps .
 
-# GKE mounts the driver in /usr/local/nvidia, and tells the loader nothing. KubeRay's login shell resets PATH.
+# GKE mounts the driver in /usr/local/nvidia without configuring the loader. KubeRay starts a login shell, which resets
+# PATH, so a profile script sets it again.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/cuda/bin:/usr/local/nvidia/bin
 RUN echo "PATH=$PATH" > /etc/profile.d/baton.sh
 

@@ -3,7 +3,7 @@ http_options:
   host: 127.0.0.1
   port: 8000
 
-# Serve's fast path. The controller and the application each need it.
+# These variables turn on Serve's fast path (gRPC and HAProxy). The controller and the application both need them.
 controller_options:
   runtime_env: &fast_path
     env_vars:
@@ -11,7 +11,7 @@ controller_options:
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
-      # The second line lets HAProxy see that the client of an unstreamed request has left.
+      # The value's second line lets HAProxy notice when the client of an unstreamed request disconnects.
       RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: "leastconn\n    no option splice-request"
 
 applications:

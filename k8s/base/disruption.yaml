@@ -1,4 +1,4 @@
-# Ray's pods have no scale subresource, so a budget can only be a number that must stay.
+# Ray's pods have no scale subresource, so a budget can only be a fixed `minAvailable`.
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -8,7 +8,7 @@ spec:
   selector:
     matchLabels: {app.kubernetes.io/name: baton, app.kubernetes.io/component: cpu}
 ---
-# While there is one GPU pod, this holds up a drain of its node. Raise `min_replicas` for the time.
+# While there is only one GPU pod, this blocks the drain of its node. Raise `min_replicas` during maintenance.
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

@@ -9,12 +9,12 @@ data:
   PGUSER: baton
   PGDATABASE: baton
 
-  # Serve's fast path.
+  # These variables turn on Serve's fast path (gRPC and HAProxy).
   RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
   RAY_SERVE_ENABLE_HA_PROXY: "1"
   RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
   RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
-  # The second line lets HAProxy see that the client of an unstreamed request has left.
+  # The value's second line lets HAProxy notice when the client of an unstreamed request disconnects.
   RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: "leastconn\n    no option splice-request"
 
   RAY_USAGE_STATS_ENABLED: "0"

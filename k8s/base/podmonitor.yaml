@@ -1,11 +1,11 @@
-# Every proxy gives the whole graph's metrics, so only the head's is scraped.
+# Every proxy returns the metrics of the whole graph, so only the head's proxy is scraped.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: baton
 spec:
   selector:
-    # The job that cleans Redis after a cluster has the head's labels too, but for the node type.
+    # The job that cleans up Redis after a cluster has all of the head's labels except the node type.
     matchLabels: {app.kubernetes.io/part-of: baton, ray.io/node-type: head}
   podMetricsEndpoints:
     - port: serve

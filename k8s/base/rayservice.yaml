@@ -7,7 +7,7 @@ spec:
   # After an upgrade, the old cluster lives this long to finish its streams. Baton drains for up to 900 s.
   rayClusterDeletionDelaySeconds: 960
   excludeHeadPodFromServeSvc: true
-  # KubeRay selects every worker. With the port named, only those that declare it get requests.
+  # KubeRay's service selects every worker pod. Naming the target port limits it to the pods that declare that port.
   serveService:
     spec:
       ports: [{name: serve, port: 8000, targetPort: serve}]
@@ -18,8 +18,8 @@ spec:
         import_path: serve_app:build_app
         args:
           model_applications: model-*
-          store: postgresql://  # The PG* variables say where.
-          stages:  # Only the CPU group has the resource `front`.
+          store: postgresql://  # The PG* variables name the database.
+          stages:  # The resource `front`, which only the CPU group has, keeps these stages off the GPU pods.
             Ingress:
               autoscaling: {min_replicas: 2}
               actor_options: &front {num_cpus: 1, resources: {front: 1}}
@@ -43,10 +43,11 @@ spec:
     authOptions: {mode: token}
     enableInTreeAutoscaling: true
     autoscalerOptions:
-      # Ray runs this version anyway. Told so, KubeRay replaces a pod whose node has ended, as the autoscaler expects.
+      # Ray uses autoscaler v2 anyway. Naming it makes KubeRay replace a pod whose Ray node has stopped, as that
+      # autoscaler expects.
       version: v2
       idleTimeoutSeconds: 120
-      # KubeRay's other containers copy the Ray container's. The autoscaler's does not.
+      # The other containers that KubeRay adds copy the Ray container's security context, but the autoscaler's does not.
       securityContext: &confined {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
     gcsFaultToleranceOptions:
       redisAddress: redis:6379
@@ -56,7 +57,7 @@ spec:
       rayStartParams: {num-cpus: "0", num-gpus: "0"}
       template:
         metadata:
-          # No `app.kubernetes.io/name`: baton-head-svc looks for KubeRay's own value.
+          # Do not set `app.kubernetes.io/name` here, because baton-head-svc selects on KubeRay's own value for it.
           labels: {app.kubernetes.io/part-of: baton, app.kubernetes.io/component: head}
         spec:
           securityContext: &user

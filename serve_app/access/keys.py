@@ -1,4 +1,7 @@
-"""API keys. What is stored belongs to a key's name, so its secret can be rotated."""
+"""Reads API keys and matches secrets against them.
+
+Each key has a name and a secret. Stored responses belong to the name, so that the secret can be rotated.
+"""
 
 import asyncio
 import hashlib
@@ -17,16 +20,19 @@ API_KEYS = "BATON_API_KEYS"
 API_KEYS_FILE = "BATON_API_KEYS_FILE"
 RELOAD_S = 2.0
 ANYONE = ""
-"""The owner of what is stored while there are no keys."""
+"""The owner of anything that is stored while the server has no keys."""
 
 _NAMED = re.compile(r"([\w.-]{1,64})=([^=].*)", re.ASCII)
 _INCOMPLETE = re.compile(r"=.*|[\w.-]{1,22}=", re.ASCII)
-"""Of a named key, as from an unset variable. Base64 of 16 bytes or more is longer."""
+"""Matches `NAME=` or `=SECRET`, as an unset shell variable leaves them.
+
+A bare Base64 secret may also end in `=`, but one of 16 bytes or more is too long to match.
+"""
 _SECRET = re.compile("[!-~]+")
 
 
 def listed(variable: str) -> list[str]:
-    """The entries of a variable, between commas or whitespace."""
+    """The entries of an environment variable, which are separated by commas or whitespace."""
     return os.environ.get(variable, "").removeprefix("\ufeff").replace(",", " ").split()
 
 
@@ -35,7 +41,7 @@ def _digest(secret: str) -> bytes:
 
 
 def _by_digest(entries: Iterable[str]) -> dict[bytes, str]:
-    """Each entry is `NAME=SECRET` or a bare secret, whose name is then made from it."""
+    """Map each secret's digest to its key's name. An entry is `NAME=SECRET`, or a secret that is named by its hash."""
     names: dict[bytes, str] = {}
     for number, entry in enumerate(entries, start=1):
         if not _SECRET.fullmatch(entry) or "," in entry:
@@ -57,10 +63,11 @@ class Keys:
         self._names = self._read()
 
     def __bool__(self) -> bool:
-        """Whether requests need a key. An empty file lets nobody in."""
+        """Whether requests need a key. They do even if the file of keys is empty, which then lets nobody in."""
         return bool(self._names or self._file)
 
     async def follow_file(self) -> None:
+        """Reload the file of keys until cancelled. If it cannot be used, log that once and keep the current keys."""
         problem = None
         while self._file:
             await asyncio.sleep(RELOAD_S)
@@ -79,7 +86,7 @@ class Keys:
         return _by_digest(given + self._entries)
 
     def name(self, secret: str) -> str | None:
-        """Takes the same time whichever key matches, and however nearly."""
+        """The name of the key with this secret, if any. The time taken reveals nothing about the match."""
         given = _digest(secret)
         found = [name for digest, name in self._names.items() if hmac.compare_digest(digest, given)]
         return found[0] if found else None

@@ -15,12 +15,16 @@ from serve_app.errors import RateLimited
 
 RENEW_S = 3
 _EXPIRY_S = 15
-"""After this long, what a silent replica held is free again."""
+"""A replica that has published no counts for this long is presumed dead, and its requests no longer count."""
 _TIMEOUT_S = 0.5
 
 
 class Quotas:
-    """Only a key that has a limit costs a visit to the board. Without the board, each replica counts for itself."""
+    """Counts the running requests of each API key, and refuses those beyond a limit.
+
+    Replicas share their counts through the cluster's key-value store, and only a request whose key has a limit waits
+    for it. While that store is unavailable, each replica applies the limits to its own requests alone.
+    """
 
     def __init__(self, kv_store: KeyValueStore, application: str) -> None:
         self.limits: dict[str, int] = {}
@@ -34,11 +38,11 @@ class Quotas:
         self._publishing = asyncio.Lock()
 
     async def take(self, name: str) -> None:
-        """Raise, or else hold a place until `release`."""
+        """Count a request of the key `name` until `release` is called, or raise if that would exceed a limit."""
         if self._total >= self.max_requests:
             raise Unavailable(f"The server is overloaded: it has {self.max_requests} requests (`max_requests`).")
         limit = self.limits.get(name, self.limits.get("*"))
-        # The later looks are for a request that has only just ended elsewhere, and for two that raced.
+        # Retry briefly, since another replica's count may include a request that has just ended or that raced this one.
         for attempt in range(3):
             if attempt:
                 await asyncio.sleep(random.uniform(0.01, 0.06))
@@ -56,6 +60,7 @@ class Quotas:
         raise RateLimited(f"This key may have {limit} requests at once.")
 
     def hold(self, name: str) -> None:
+        """Count a request without checking the limits."""
         self._total += 1
         self._held[name] += 1
 
@@ -66,6 +71,7 @@ class Quotas:
             self._changed.set()
 
     async def keep(self) -> None:
+        """Publish this replica's counts until cancelled: after a release, and often enough that they do not expire."""
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), RENEW_S)
@@ -82,7 +88,11 @@ class Quotas:
                 await self._kv_store.delete(self._key)
 
     async def _count_on_other_replicas(self, name: str) -> int:
-        """Each replica writes before it reads, so of two that race for the last place at least one sees the other."""
+        """How many requests of this key the other replicas hold.
+
+        Each replica writes its own count before it reads. So if two race for the last slot, at least one sees the
+        other.
+        """
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(_TIMEOUT_S):
                 await self._publish()

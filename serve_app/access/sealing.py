@@ -1,4 +1,4 @@
-"""Sealing reasoning, so that a client can carry it from turn to turn."""
+"""Encrypts ("seals") reasoning, so that a client can carry it from turn to turn."""
 
 import base64
 import hashlib
@@ -19,20 +19,20 @@ _SHORTEST_KEY = 16
 
 @lru_cache(maxsize=64)
 def _cipher(secret: str) -> AESSIV:
-    # SIV needs no nonce, so a replica that takes a run over seals its reasoning to the same bytes.
+    # SIV needs no nonce, so a replica that takes over a run encrypts the same reasoning to the same bytes.
     return AESSIV(hashlib.sha512(secret.encode()).digest())
 
 
 def is_sealed(blob: str) -> bool:
-    """Whether Baton made it. Clients also replay what other servers gave them."""
+    """Whether Baton made this blob. Clients also send back blobs that other servers gave them."""
     return blob.startswith(_PREFIX)
 
 
 class Sealer:
-    """The first key seals, and all open. The store's own key comes after the operator's."""
+    """Encrypts with the first key, and decrypts with any. The operator's keys come before the one in the store."""
 
     def __init__(self, secrets: Sequence[str], stored: Callable[[], str | None] | None = None) -> None:
-        """`stored` gives None until the store has been reached."""
+        """`stored` returns the store's key, or None until the store has been reached."""
         if any(len(secret) < _SHORTEST_KEY for secret in secrets):
             raise SettingsError(f"Each key in {SEALING_KEYS} needs at least {_SHORTEST_KEY} characters.")
         self._secrets = secrets
@@ -46,13 +46,13 @@ class Sealer:
         return [*self._secrets, *filter(None, [self._stored and self._stored()])]
 
     def seal(self, text: str) -> str | None:
-        """None if there is no key."""
+        """Encrypt the text, or return None if there is no key."""
         if not (keys := self._keys()):
             return None
         return _PREFIX + base64.urlsafe_b64encode(_cipher(keys[0]).encrypt(text.encode(), None)).decode()
 
     def open(self, blob: str) -> str | None:
-        """None if no key fits."""
+        """Decrypt the blob, or return None if no key fits."""
         for key in self._keys():
             with suppress(InvalidTag, ValueError):
                 return _cipher(key).decrypt(base64.urlsafe_b64decode(blob.removeprefix(_PREFIX)), None).decode()

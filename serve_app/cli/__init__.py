@@ -99,7 +99,7 @@ def _add_tools(parser: argparse.ArgumentParser) -> None:
 def main(arguments: list[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        # Each command is the function of its name in the module of its name.
+        # The command NAME is the function NAME in the module `serve_app.cli.NAME`.
         vars(importlib.import_module(f"{__name__}.{options.command}"))[options.command](options)
     except (BatonError, SettingsError) as error:
         print(f"baton: {error}", file=sys.stderr)

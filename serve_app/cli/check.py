@@ -1,4 +1,4 @@
-"""`baton check`: what was recognised in a model, and whether a tool call survives its template and parser."""
+"""`baton check` prints what was recognised in a model, and tests that the parser reads the template's tool call."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""A private Ray cluster on this machine. Ray reads its variables at import, so it is imported late."""
+"""Starts a private Ray cluster on this machine. Ray is imported late, because it reads its variables at import."""
 
 import logging
 import os
@@ -17,12 +17,12 @@ from serve_app.settings import environment
 
 
 def has_gpu_device() -> bool:
-    """NVIDIA's or AMD's."""
+    """Whether this machine has an NVIDIA or an AMD GPU."""
     return Path("/dev/nvidiactl").exists() or Path("/dev/kfd").exists()
 
 
 def check_port(host: str, port: int) -> None:
-    """HAProxy would share a port with another server of its kind, and each would get some of the requests."""
+    """Raise if the port is in use. HAProxy would share it with another HAProxy, and each would get some requests."""
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
@@ -51,7 +51,7 @@ def private_environment(folder: Path) -> dict[str, str]:
         **{f"RAY_SERVE_HAPROXY_{name}": str(folder / file) for name, file in files.items()},
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-        # The worker that built the graph would stay for good, with all that it imported.
+        # Otherwise the idle worker that built the graph would stay for good, with the memory of all that it imported.
         "RAY_num_workers_soft_limit": "0",
         # Serve gives up on its proxy after three checks of 5 s, which is too soon on a busy machine.
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
@@ -61,9 +61,9 @@ def private_environment(folder: Path) -> dict[str, str]:
 
 
 def temporary_home(folder: Path) -> dict[str, str]:
-    """Variables under which Ray's head does not probe cloud providers' metadata addresses.
+    """Variables that give Ray's head a home folder in which it does not probe cloud providers' metadata addresses.
 
-    It does so at every start, whatever the usage settings, unless `~/ray_bootstrap_config.yaml` exists.
+    It probes them at every start, whatever the usage settings, unless `~/ray_bootstrap_config.yaml` exists.
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
@@ -71,7 +71,7 @@ def temporary_home(folder: Path) -> dict[str, str]:
 
 @contextmanager
 def private_settings() -> Iterator[Path]:
-    """Set this process's variables, where the user has not. Enter this before anything imports Ray."""
+    """Set the private cluster's variables, except those that the user has set. Enter this before Ray is imported."""
     with tempfile.TemporaryDirectory(prefix="baton-") as name:
         for key, value in (private_environment(Path(name)) | environment.fast_path()).items():
             os.environ.setdefault(key, value)
@@ -91,13 +91,13 @@ def local_ray(folder: Path) -> Iterator[None]:
             include_dashboard=False,
             logging_level=logging.WARNING,
             log_to_driver=False,
-            object_store_memory=256 * 2**20,  # Baton's calls go over gRPC.
+            object_store_memory=256 * 2**20,  # Baton's calls use gRPC, not the object store.
             runtime_env={"env_vars": {"HOME": home}},  # Replicas find the user's model cache there.
         )
         os.environ["HOME"] = home
         yield
     finally:
-        # HAProxy and an engine's processes are not Ray's own, and would outlive it.
+        # Ray does not track HAProxy or an engine's processes, so they would outlive it.
         started = psutil.Process().children(recursive=True)
         try:
             ray.shutdown()

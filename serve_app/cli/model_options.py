@@ -1,4 +1,4 @@
-"""The options that describe a model, and the settings that they stand for."""
+"""The command-line options that describe a model, and their translation into settings."""
 
 import argparse
 import json

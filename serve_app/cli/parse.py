@@ -1,4 +1,4 @@
-"""`baton parse`: the parser alone, on text in which markers are spelled out."""
+"""`baton parse` runs the parser without a model or a tokenizer, on text in which markers are spelled out."""
 
 import argparse
 import sys
@@ -21,6 +21,8 @@ from serve_app.settings.validation import Lenient
 
 
 class Case(Lenient):
+    """One line of input: a model's output, and what the parser must know about its request."""
+
     id: Any = None
     family: str
     output: str
@@ -31,7 +33,7 @@ class Case(Lenient):
     _known_family = field_validator("family")(known_family)
 
     def parse(self, pieces: Iterable[str]) -> Parsed:
-        """`pieces` is the output, cut in any way."""
+        """Parse the output, which `pieces` holds split at any points."""
         request = read_chat({"prompt": ""} | self.request).request("")
         [conversation] = request.inputs
         assert isinstance(conversation, Conversation)
@@ -52,7 +54,7 @@ class Case(Lenient):
 
 
 def parse(options: argparse.Namespace) -> None:
-    """A wrong line is reported, and the others are parsed all the same."""
+    """Parse each line of standard input. An invalid line is reported, and does not stop the others."""
     wrong = 0
     for number, line in enumerate(sys.stdin.buffer, start=1):
         if not line.strip():

@@ -1,4 +1,4 @@
-"""`baton render`: the prompt for a Chat request, without Ray or weights."""
+"""`baton render` prints the prompt for a Chat request. It needs neither Ray nor weights."""
 
 import argparse
 import sys
@@ -17,7 +17,7 @@ from serve_app.settings.application import read_settings
 
 def named_model(options: argparse.Namespace) -> Model:
     [settings] = read_settings({"models": [model_settings(options)]}).models
-    # No engine is started. vLLM's arguments are the ones that may be anything.
+    # No engine is started. Naming vLLM lets any `engine_args` pass, whereas the other engines refuse unknown ones.
     return resolve(settings, "vllm")
 
 

@@ -1,4 +1,4 @@
-"""Rendering an assistant's turn and parsing it back, to show that a template and a family's table agree."""
+"""Renders an assistant's turn and parses it back, to show that a chat template and its family's syntax agree."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ class RoundTrip:
 
 
 def in_history(turn: Message, tools: list[Tool]) -> Conversation:
-    """The turn in the middle of a tool loop, where templates keep its reasoning."""
+    """A conversation with the turn in the middle of a tool loop, where templates keep its reasoning."""
     results = [Message("tool", "11:40", tool_call_id=call.id) for call in turn.tool_calls]
     return Conversation(messages=[_QUESTION, turn, *results], tools=tools, reasoning_effort="medium")
 
@@ -47,16 +47,16 @@ def round_trip(model: Model, turn: Message, tools: list[Tool]) -> RoundTrip:
 
 
 def _continuation(model: Model, asked: str, answered: str, start: Start) -> tuple[str, Start]:
-    """What follows the question, and the state in which that begins."""
+    """The text that the model would generate after the question, and the parser's state at its start."""
     # The texts may differ before the question, where some templates put the tools.
     asked, answered = asked.rpartition(_QUESTION.content)[2], answered.partition(_QUESTION.content)[2]
     if (reasoning := model.family.reasoning) and not answered.startswith(asked):
-        # The prompt opens or closes reasoning, and the history does not, or not in the same way.
+        # The generation prompt ends with a reasoning marker that the history lacks or writes differently.
         for marker in (reasoning.opener, reasoning.closer):
             asked = asked.partition(marker)[0]
         start = "either"
     common = next((i for i, (a, b) in enumerate(zip(asked, answered, strict=False)) if a != b), len(asked))
     output = answered[common:]
     if reasoning and start == "either" and output.startswith(reasoning.closer):
-        return output.removeprefix(reasoning.closer), "content"  # As the prompt ends with thinking off.
+        return output.removeprefix(reasoning.closer), "content"  # This is how the prompt ends with thinking off.
     return output, start

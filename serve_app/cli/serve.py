@@ -1,4 +1,4 @@
-"""`baton serve`: start the graph, say when it is ready, and drain it on a signal."""
+"""`baton serve` starts the graph, reports when it is ready, and drains it on a signal."""
 
 import argparse
 import os
@@ -46,7 +46,7 @@ def serve(options: argparse.Namespace) -> None:
 
 
 def _pass_on_keys(given: list[str], file: str | None) -> Keys:
-    """In the environment, which replicas inherit. Serve would show the application's `args` in its status."""
+    """Pass the API keys to the replicas through the environment, since Serve shows `args` in its status."""
     entries = listed(API_KEYS) + given
     if file := file or os.environ.get(API_KEYS_FILE):
         os.environ[API_KEYS_FILE] = file = str(Path(file).expanduser().absolute())
@@ -58,7 +58,7 @@ def _pass_on_keys(given: list[str], file: str | None) -> Keys:
 def _catch_signals() -> None:
     signal.signal(signal.SIGINT, _interrupt)
     signal.signal(signal.SIGTERM, _interrupt)
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As `nohup` has it.
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # `nohup` ignores it, and that must stay so.
         signal.signal(signal.SIGHUP, _interrupt)
 
 

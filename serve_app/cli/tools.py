@@ -1,4 +1,4 @@
-"""`baton tools`: run one of the bundled MCP servers."""
+"""`baton tools` runs one of the bundled MCP servers."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""The inspector: one page, which uses only the public routes."""
+"""The inspector: a web page that shows a reply's prompt, raw output and timings. It uses only the public routes."""
 
 import base64
 import hashlib

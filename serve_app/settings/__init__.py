@@ -1,1 +1,1 @@
-"""The application's `args`, and the environment variables that Ray and vLLM need."""
+"""Baton's settings, which are the Serve application's `args`, and the environment variables for Ray and vLLM."""

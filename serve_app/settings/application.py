@@ -1,4 +1,4 @@
-"""The application's `args`."""
+"""The schema of the Serve application's `args`, with errors that name the wrong key."""
 
 import difflib
 import re
@@ -35,6 +35,8 @@ OneOrMore = Annotated[
 
 
 class ModelSettings(StageSettings):
+    """One entry of `models`, or all the `args` of an external model's application."""
+
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     source: str = Field(min_length=1)
@@ -72,7 +74,7 @@ class ModelSettings(StageSettings):
 
 
 class AdmissionLimits(Lenient):
-    """These can also be given in Ingress's `user_config`, where a change restarts nothing."""
+    """Bounds on the load that Ingress admits. They can also be set in its `user_config`, which needs no restart."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -98,7 +100,7 @@ class Settings(AdmissionLimits):
     replace_media: bool = False
     log_token_ids: bool = False
     store: str | None = None
-    """A URL or "off". None is the file in the data folder of the user who runs Ingress."""
+    """A database URL, or "off". None means a SQLite file in the data folder of the user who runs Ingress."""
     response_ttl_days: float = Field(30, gt=0, le=365_000)
     mcp_servers: Annotated[dict[str, ServerSettings], AfterValidator(one_server_each)] = Field(default_factory=dict)
     mcp_allowed_urls: list[Annotated[str, AfterValidator(checked_url)]] = Field(default_factory=list)
@@ -135,7 +137,7 @@ def read_settings(args: Mapping[str, Any]) -> Settings:
 
 
 def _keys_at(schema: Any, location: tuple[str | int, ...]) -> list[str]:
-    """The keys of the class that reads this place."""
+    """The keys that are valid at `location` in the settings, from which to suggest one for a misspelt key."""
     if isinstance(schema, type) and issubclass(schema, BaseModel):
         if not location:
             return list(schema.model_fields)
@@ -155,7 +157,7 @@ def checked(schema: type[Schema], values: Any, *, under: tuple[str, ...] = ()) -
     try:
         return schema.model_validate(values)
     except ValidationError as failure:
-        # A misspelt key also shows as a missing one, which says less.
+        # A misspelt key is also reported as a missing one, but the error about the unknown key is more useful.
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
         path = field_path([*under, *error["loc"]]) or "args"
         if error["type"] != "extra_forbidden":

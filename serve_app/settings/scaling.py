@@ -7,7 +7,10 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, Positi
 from serve_app.settings.validation import Lenient
 
 _TARGETS = {"Ingress": 128, "Preprocess": 4, "Postprocess": 128, "Generate": 32}
-"""Requests for each replica. A stream counts for as long as it lasts, and a call to Preprocess for milliseconds."""
+"""Each stage's default `target_ongoing_requests`.
+
+Preprocess has a low one because its calls last milliseconds, whereas a stream counts for as long as it lasts.
+"""
 
 
 class _Strict(Lenient):
@@ -15,7 +18,7 @@ class _Strict(Lenient):
 
 
 class Autoscaling(_Strict):
-    """Named as in Serve."""
+    """The keys have the same names and meanings as in Serve's `autoscaling_config`."""
 
     min_replicas: NonNegativeInt = 1
     max_replicas: PositiveInt = 8
@@ -66,9 +69,10 @@ class Stages(_Strict):
 
 
 def serve_autoscaling(stage: str, given: Autoscaling) -> dict[str, Any]:
+    """Translate a stage's `autoscaling` setting into Serve's `autoscaling_config`."""
     config = {"target_ongoing_requests": _TARGETS[stage]} | given.model_dump(exclude_none=True)
     if stage == "Generate":
         targets = {key: config.pop(key) for key in ("target_kv_use", "target_waiting")}
         config["policy"] = {"policy_function": "deployments.generate.scaling:engine_load", "policy_kwargs": targets}
-    # Serve's 10 s would be too coarse for a short window.
+    # Serve's default of one sample every 10 s would be too coarse for a short look-back period.
     return config | ({"metrics_interval_s": given.look_back_period_s / 3} if given.look_back_period_s < 30 else {})

@@ -1,4 +1,4 @@
-"""The `store` setting. This module imports no database library."""
+"""Validates the URL in the `store` setting, and hides its password. This module imports no database library."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ _SQLITE = "sqlite:///"
 
 
 def normal_url(url: str) -> str:
-    """The URL without a driver's name and with an absolute path, or a `ValueError` that quotes no password."""
+    """Drop the driver's name from the URL and make a SQLite path absolute. A `ValueError` never quotes the password."""
     scheme, _, rest = url.strip().partition("://")
     scheme = scheme.partition("+")[0].lower()
     if scheme in ("postgresql", "postgres"):
@@ -31,28 +31,31 @@ def sqlite_file(url: str) -> Path | None:
 
 
 def shown(url: str) -> str:
-    """For messages: without the credentials, which may also be in the query."""
+    """The URL as it may appear in a message: without its credentials, and without the query, which may hold some."""
     if sqlite_file(url):
         return url
     place, _, query = url.removeprefix("postgresql://").partition("?")
-    # With an `@` after the `?`, either could be a part of the password.
+    # If an `@` follows the `?`, the text on either side of the `?` could be a part of the password.
     return f"postgresql://{'…' if '@' in query else place.rpartition('@')[2]}"
 
 
 def split_credentials(url: str) -> tuple[str, str]:
-    """A PostgreSQL URL's `USER:PASSWORD`, and what follows its `@`. As in libpq, they may hold a `?` or a `#`."""
+    """Split a PostgreSQL URL into `USER:PASSWORD` and the rest. As in libpq, credentials may hold a `?` or a `#`."""
     rest = url.removeprefix("postgresql://")
     match = re.fullmatch(r"(?![^@]*\?[\w.]+=)([^/@]*)@(.*)", rest, re.DOTALL)
     return (match[1], match[2]) if match else ("", rest)
 
 
 def censored(message: str, url: str) -> str:
-    """A password that lacks its percent-encoding is in part read as a host, a name or a setting, which errors quote."""
+    """Remove from an error message every word that could be a part of the URL's password.
+
+    If a password is not percent-encoded, parts of it are read as a host, a name or a setting, which errors then quote.
+    """
     if sqlite_file(url):
         return message
     credentials, rest = split_credentials(url)
     doubtful = rest.partition("password=")[2].partition("&")[2]
-    # An `@` in a user's name, as some services have it, is no sign of a password.
+    # Some services put an `@` in the user's name. That one does not mark the end of a password.
     before = re.sub(r"(?<=[?&])user=[^&]*", "", rest).rpartition("@")[0]
     doubtful += " " + (before if credentials else before.partition(":")[2])
     words = set(re.findall(r"\w+", f"{doubtful} {unquote(doubtful)}".lower()))

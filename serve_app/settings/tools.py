@@ -17,7 +17,7 @@ _RESERVED_HEADER = re.compile("host|connection|upgrade|te|accept.*|content-.*|tr
 
 
 def split_url(url: str) -> SplitResult:
-    """Or a `ValueError` that does not quote it, since it may hold a credential."""
+    """Split an HTTP URL, or raise a `ValueError`. The error does not quote the URL, which may hold a credential."""
     try:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and re.fullmatch("[!-~]+", url):
@@ -46,6 +46,8 @@ Headers = Annotated[dict[str, str], AfterValidator(_headers)]
 
 
 class ServerSettings(Lenient):
+    """One entry of `mcp_servers`."""
+
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     url: Url | None = None
@@ -66,7 +68,7 @@ class ServerSettings(Lenient):
         return self
 
     def expanded(self, label: str) -> dict[str, Any]:
-        """With each `${NAME}` taken from this process's environment."""
+        """The fields, with each `${NAME}` replaced by that variable from this process's environment."""
 
         def variable(match: re.Match[str]) -> str:
             if match[1] not in os.environ:

@@ -1,4 +1,4 @@
-"""Shared by settings and request bodies: nulls, and naming the place of an error."""
+"""Pydantic helpers for both settings and request bodies: they treat null as unset, and word validation errors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,10 @@ from pydantic_core import CoreSchema, ErrorDetails
 
 
 def _fail_fast(schema: Any) -> None:
-    """An error for each of a million wrong items would take gigabytes, and only the first is told."""
+    """Make every list and dict in a schema stop at its first invalid item.
+
+    Only the first error is reported, and collecting one for each of a million wrong items would take gigabytes.
+    """
     if isinstance(schema, dict):
         if schema.get("type") in ("list", "dict"):
             schema["fail_fast"] = True
@@ -36,7 +39,7 @@ class Lenient(BaseModel):
 
 
 def field_path(location: Sequence[str | int]) -> str:
-    """Such as `messages[0].role`."""
+    """Write the location of a Pydantic error as a path, such as `messages[0].role`."""
     parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in location if part != "[key]")
     return "".join(parts).removeprefix(".")
 

@@ -5,7 +5,8 @@ resources: [../../base]
 patches:
   - target: {kind: RayService}
     path: patch.yaml
-  # A replica ends with either of its pods. So neither pod of a single replica may go, and only one of two replicas' four.
+  # A replica stops if either of its two pods does. A minimum of 3 protects both pods of a single replica, and lets only
+  # one of two replicas' four pods be evicted at a time.
   - target: {kind: PodDisruptionBudget, name: baton-gpu}
     patch: |
       - {op: replace, path: /spec/minAvailable, value: 3}

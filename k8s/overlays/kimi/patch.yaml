@@ -7,8 +7,8 @@
         import_path: serve_app:build_app
         args:
           model_applications: model-*
-          store: postgresql://  # The PG* variables say where.
-          stages:  # Only the CPU group has the resource `front`.
+          store: postgresql://  # The PG* variables name the database.
+          stages:  # The resource `front`, which only the CPU group has, keeps these stages off the GPU pods.
             Ingress:
               autoscaling: {min_replicas: 2}
               actor_options: &front {num_cpus: 1, resources: {front: 1}}
@@ -33,8 +33,9 @@
 - op: replace
   path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/resources/limits
   value: {cpu: 64, memory: 1000Gi, nvidia.com/gpu: 8}
-# A replica's second pod has only vLLM's workers, and so no proxy. KubeRay's probe asks the proxy, and a pod that is
-# never Ready has no protection from eviction. So these pods are Ready with their Ray node, and take no requests.
+# A replica's second pod has only vLLM's workers, and so no Serve proxy. KubeRay's default probe asks the proxy, so that
+# pod would never be Ready, and a disruption budget protects only Ready pods. With these two changes, a GPU pod is Ready
+# as soon as its Ray node is, and gets no requests.
 - op: add
   path: /spec/rayClusterConfig/workerGroupSpecs/1/template/spec/containers/0/readinessProbe
   value: {httpGet: {path: /api/healthz, port: 52365}, periodSeconds: 5, timeoutSeconds: 5, failureThreshold: 10}

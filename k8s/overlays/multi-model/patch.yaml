@@ -7,8 +7,8 @@
         import_path: serve_app:build_app
         args:
           model_applications: model-*
-          store: postgresql://  # The PG* variables say where.
-          stages:  # Only the CPU group has the resource `front`.
+          store: postgresql://  # The PG* variables name the database.
+          stages:  # The resource `front`, which only the CPU group has, keeps these stages off the GPU pods.
             Ingress:
               autoscaling: {min_replicas: 2}
               actor_options: &front {num_cpus: 1, resources: {front: 1}}

@@ -1,1 +1,1 @@
-"""Connecting to PostgreSQL. Only `refusals` may be imported where the store is SQLite, since the rest loads libpq."""
+"""Connects to PostgreSQL. With a SQLite store, import only `refusals`, because the other modules load libpq."""

@@ -1,7 +1,8 @@
-"""Opening one connection.
+"""Opens a connection to PostgreSQL.
 
-psycopg's own `connect` loses the SQLSTATE of a failed login, without which a wrong password cannot be told from a full
-server in every language. So this module drives libpq's login itself, over the addresses that psycopg finds.
+psycopg's own `connect` loses the SQLSTATE of a failed login. Without that code, only the message tells a wrong password
+from a full server, and the server may write it in any language. So this module drives libpq's login itself, over the
+addresses that psycopg resolves.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ from deployments.contracts.errors import SettingsError
 from serve_app.store.postgresql.parameters import is_exposed, read_url
 from serve_app.store.postgresql.refusals import is_final_login
 
-# psycopg has no binding for this function. Its extension module leads to the libpq that it is linked with.
+# psycopg has no binding for this function. Loading its extension module finds the libpq that it is linked with.
 _library = ctypes.util.find_library("pq") if pq.__impl__ == "python" else inspect.getfile(pq.PGconn)
 _set_verbosity = ctypes.CDLL(_library).PQsetErrorVerbosity
 _set_verbosity.argtypes = [ctypes.c_void_p, ctypes.c_int]
@@ -32,7 +33,7 @@ _DEFAULT, _VERBOSE = 1, 2
 
 
 async def connect(url: str) -> psycopg.AsyncConnection[Any]:
-    """A `SettingsError` if it never can, a `ConnectionError` if it may later."""
+    """Connect, or raise a `SettingsError` if retrying cannot help and a `ConnectionError` if it may."""
     parameters, settings = await asyncio.to_thread(read_url, url)
     if key := await asyncio.to_thread(_private_copy, parameters.get("sslkey")):
         parameters["sslkey"] = f"/dev/fd/{key.fileno()}"
@@ -43,7 +44,7 @@ async def connect(url: str) -> psycopg.AsyncConnection[Any]:
             key.close()
         raise
     if key:
-        weakref.finalize(connection, key.close)  # A cancellation logs in again.
+        weakref.finalize(connection, key.close)  # Cancelling a query opens a connection, which needs the key.
     try:
         connection.prepare_threshold = None  # Behind a pooler, the next statement may reach another session.
         await connection.set_autocommit(True)  # `Database` begins transactions itself.
@@ -56,8 +57,11 @@ async def connect(url: str) -> psycopg.AsyncConnection[Any]:
 
 
 def _private_copy(key_file: str | None) -> IO[bytes] | None:
-    """libpq refuses a key that others can read, which is how Kubernetes mounts a secret. The copy has no name."""
-    with suppress(OSError):  # libpq says what is wrong with it.
+    """Copy a TLS key that others can read to an unnamed private file, or return None if no copy is needed.
+
+    libpq refuses such a key, but that is how Kubernetes mounts a secret.
+    """
+    with suppress(OSError):  # libpq will report an unreadable file.
         if key_file and is_exposed(Path(key_file)):
             content = Path(key_file).read_bytes()
             copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -68,6 +72,7 @@ def _private_copy(key_file: str | None) -> IO[bytes] | None:
 
 
 async def _first_login(parameters: dict[str, str]) -> PGconn:
+    """Try each of the server's addresses in turn, and return the first connection that logs in."""
     try:
         timeout = conninfo.timeout_from_conninfo({**parameters})
         async with asyncio.timeout(timeout):
@@ -96,6 +101,7 @@ async def _first_login(parameters: dict[str, str]) -> PGconn:
 
 
 async def _complete(login: PGconn) -> None:
+    """Drive libpq's login to its end. Verbose errors are on meanwhile, because they include the SQLSTATE."""
     _set_verbosity(login.pgconn_ptr, _VERBOSE)
     waits = {pq.PollingStatus.READING: anyio.wait_readable, pq.PollingStatus.WRITING: anyio.wait_writable}
     step = pq.PollingStatus.FAILED if login.status == pq.ConnStatus.BAD else pq.PollingStatus.WRITING
@@ -108,9 +114,9 @@ async def _complete(login: PGconn) -> None:
 
 
 def _failure(messages: list[str]) -> Exception:
-    """One address that refuses the login for good outweighs others that are down."""
+    """The error for a failed login. A permanent refusal from one address outweighs other addresses that are down."""
     refusals = list(filter(is_final_login, messages))
-    # Without libpq's guesses at the cause, and the place in the server's source.
+    # Leave out libpq's guesses at the cause, and the location in the server's source code.
     lines = [line for text in refusals or messages for line in text.splitlines() if not re.match(r"\t|LOCATION:", line)]
     reason = "; ".join(dict.fromkeys(" ".join(line.split()).rstrip(".") for line in lines))
     return SettingsError(reason) if refusals else ConnectionError(reason)

@@ -1,7 +1,8 @@
-"""From a URL to libpq's parameters.
+"""Translates the store's URL into libpq's connection parameters.
 
-libpq's own reader will not do, since Baton takes more: server settings in the query, `+` for a space, and `HOST:PORT`
-wherever a host goes. Where the two differ, a URL must go on naming the database that holds its data.
+libpq's own URL parser is not enough, because Baton accepts more: server settings in the query, `+` for a space, and
+`HOST:PORT` wherever a host goes. Where the two parsers differ, keep Baton's reading, so that an existing URL still
+leads to the database that holds its data.
 """
 
 import configparser
@@ -24,28 +25,29 @@ from serve_app.settings.store import split_credentials
 logger = logging.getLogger("ray.serve")
 
 _VARIABLES = {option.keyword.decode(): (option.envvar or b"").decode() for option in pq.Conninfo.parse(b"")}
-"""Every parameter that libpq has, and the variable that stands in for it."""
+"""Every libpq parameter, with the environment variable that supplies its default."""
 _LOCAL_HOSTS = "/run/postgresql,/var/run/postgresql,/tmp,/private/tmp,localhost"
 _CONNECT_TIMEOUT_S = 5
 _KEPT_BY_POOLER = {"timezone", "datestyle", "standard_conforming_strings"}
-"""PgBouncer keeps these for each client, but before 1.20 it refuses `options`. So they are set after the login."""
+"""Settings that PgBouncer tracks for each client. They are set after the login, as before 1.20 it refuses `options`."""
 _ALIASES = {("ssl", "true"): "require", ("requiressl", "1"): "require", ("requiressl", "0"): "prefer"}
 _SPELLINGS = {"sslmode": "-", "ssl_min_protocol_version": ".", "ssl_max_protocol_version": "."}
-"""What an underscore stands for, as in `verify_full` and `TLSv1_3`."""
+"""The character that an underscore stands for in each parameter's value, as in `verify_full` and `TLSv1_3`."""
 _BRACKETS = re.compile(r"\[(.+)](?::(.*))?")
 _SOCKET_FILE = re.compile(r"(/.*)/\.s\.PGSQL\.(\d+)")
 
 
 def read_url(url: str) -> tuple[dict[str, str], dict[str, str]]:
-    """libpq's parameters, and the settings to make after the login. It reads files and the PG* variables."""
+    """Return libpq's parameters, and the server settings to apply after the login. Reads files and `PG*` variables."""
     try:
         found, settings = _given(url)
         service = _service(found.get("service") or os.environ.get("PGSERVICE"))
-        # A service that is not in the user's file is left to libpq, where it must outrank variables and defaults.
+        # A service that is not in the user's file is left for libpq to find. Variables and defaults are then not filled
+        # in, because they would override the service's values.
         if service is not None:
             found = _completed(service | found)
     except ValueError:
-        # Its text may quote a part of the password.
+        # The original error is hidden, because it may quote a part of the password.
         raise SettingsError(
             "its URL is malformed. Check its hosts and ports, and percent-encode a password's @, /, & and %"
         ) from None
@@ -57,7 +59,7 @@ def read_url(url: str) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def _given(url: str) -> tuple[dict[str, str], dict[str, str]]:
-    """What the URL itself says, to libpq and to the server."""
+    """The libpq parameters and the server settings that the URL itself holds."""
     credentials, rest = split_credentials(url)
     parts = urlsplit(f"//{rest}")
     if "@" in parts.netloc or "\0" in unquote(url):
@@ -88,7 +90,10 @@ def _warn_of_repeat(name: str) -> None:
 
 
 def _service(name: str | None) -> dict[str, str] | None:
-    """Read here, because psycopg looks hosts up before libpq would read the file."""
+    """A service's parameters from the user's service file, or None if it is not there.
+
+    The file is read here because psycopg resolves host names before libpq would read it.
+    """
     if not name:
         return {}
     services = configparser.ConfigParser(interpolation=None, strict=False)
@@ -104,7 +109,7 @@ def _with_dbname(given: dict[str, str]) -> dict[str, str]:
 
 
 def _completed(given: dict[str, str]) -> dict[str, str]:
-    """With the variables, and the defaults that are not libpq's."""
+    """Fill in missing parameters from the `PG*` variables, and from Baton's defaults where they differ from libpq's."""
     found = {name: os.environ[variable] for name, variable in _VARIABLES.items() if os.environ.get(variable)} | given
     found.setdefault("connect_timeout", str(_CONNECT_TIMEOUT_S))
     with suppress(KeyError, OSError):  # A container's user may have no name.
@@ -113,13 +118,16 @@ def _completed(given: dict[str, str]) -> dict[str, str]:
         found |= _addresses(hosts, given.get("port", ""))
     if "password" not in found and found.get("host", "").startswith("/"):
         found |= _socket_password(found)
-    if "PGSERVICE" not in os.environ:  # Or libpq would turn to that one.
+    if "PGSERVICE" not in os.environ:  # Otherwise libpq would fall back to that service.
         found.pop("service", None)
     return found
 
 
 def _socket_password(found: dict[str, str]) -> dict[str, str]:
-    """In the password file, `localhost` stands for every socket. libpq takes it only for one in its default folder."""
+    """Look up the password for a Unix socket in the password file.
+
+    In Baton, `localhost` in that file matches every socket. libpq matches it only to a socket in its default folder.
+    """
     file = Path(found.get("passfile") or os.path.expanduser("~/.pgpass"))  # noqa: PTH111
     user = found.get("user")
     wanted = ("localhost", found["port"].partition(",")[0], found.get("dbname") or user, user)
@@ -132,12 +140,12 @@ def _socket_password(found: dict[str, str]) -> dict[str, str]:
 
 
 def is_exposed(file: Path) -> bool:
-    """Whether others than its owner have access."""
+    """Whether anyone but the file's owner has access to it."""
     return bool(file.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO))
 
 
 def _addresses(hosts: str, ports: str = "") -> dict[str, str]:
-    """`ports` outranks a port beside a host, which outranks PGPORT."""
+    """Split a list of hosts into `host` and `port`. `ports` wins over a `HOST:PORT`, which wins over PGPORT."""
     entries = [_address(entry) for entry in hosts.split(",")]
     fallbacks = (ports or os.environ.get("PGPORT") or "5432").split(",")
     if len(fallbacks) == 1:

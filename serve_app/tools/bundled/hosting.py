@@ -1,4 +1,4 @@
-"""What the bundled servers share: the end of a response, the key and the port."""
+"""What the bundled MCP servers share: freeing a response's state when it ends, the bearer key, and serving HTTP."""
 
 import asyncio
 import hmac
@@ -21,6 +21,7 @@ _END = "end_response"
 
 
 def meta_value(context: Context[Any, Any], key: str) -> Any:
+    """The value that Baton sent under `key` in the call's `_meta`, if any."""
     return dict(context.request_context.meta or {}).get(key)
 
 
@@ -29,6 +30,7 @@ def response_of(context: Context[Any, Any]) -> str | None:
 
 
 def tool_result(text: str, is_error: bool = False) -> types.CallToolResult:
+    """A text result, which also names the tool that Baton should call when the response ends."""
     return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error, _meta={meta.ON_END: _END})
 
 
@@ -42,7 +44,7 @@ class StatefulServer(MCPServer):
             states.end(response_of(context))
 
     async def list_tools(self) -> list[types.Tool]:
-        """Without the one that is not for models."""
+        """Hide the tool that ends a response, which is for Baton to call and not for models."""
         return [tool for tool in await super().list_tools() if tool.name != _END]
 
 

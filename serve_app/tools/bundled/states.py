@@ -1,4 +1,4 @@
-"""What a server remembers of each response."""
+"""The state that a bundled server keeps for each response, such as its open pages or its interpreter."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -28,7 +28,7 @@ class _Entry(Generic[State]):
 
 class States(Generic[State]):
     def __init__(self, make: Callable[[], State], max_states: int, idle_s: float) -> None:
-        """`idle_s` ends the state of a response whose replica never said that it was over."""
+        """A state expires after `idle_s` without a call, in case Baton never reports the end of its response."""
         self._make = make
         self._max_states = max_states
         self._idle_s = idle_s
@@ -39,7 +39,7 @@ class States(Generic[State]):
 
     @asynccontextmanager
     async def use(self, response: str | None) -> AsyncIterator[State]:
-        """A caller that names no response gets a state for this call alone."""
+        """Yield the response's state, creating it if needed. A call without a response gets one of its own."""
         key = response or object()
         if key not in self._entries:
             if len(self._entries) >= self._max_states:
@@ -53,7 +53,8 @@ class States(Generic[State]):
             yield entry.state
         finally:
             entry.users -= 1
-            # A response that is cancelled in its first call has not learnt how to say that it is over.
+            # An empty state is closed at once. If a response is cancelled during its first call, Baton has had no
+            # result that names the tool for ending it, and so will never call that tool.
             if not response or self._entries.get(key) is not entry or (entry.state.is_empty and not entry.users):
                 self._close(key, entry)
             elif not entry.users:

@@ -1,4 +1,4 @@
-"""A LoRA adapter on Transformers' model."""
+"""Applies a LoRA adapter to the Transformers model that computes real logits."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +17,7 @@ _PREFIX, _DOWN, _UP = "base_model.model.", ".lora_A.weight", ".lora_B.weight"
 
 class Adapter:
     def __init__(self, request: LoRARequest, config: VllmConfig) -> None:
-        """Its config is checked as on a GPU."""
+        """Load the adapter, and validate its config as vLLM does on a GPU."""
         assert config.lora_config is not None
         folder = get_adapter_absolute_path(request.lora_path)
         peft = PEFTHelper.from_local_dir(folder, config.model_config.max_model_len)

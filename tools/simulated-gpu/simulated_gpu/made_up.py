@@ -1,4 +1,4 @@
-"""Logits without weights: endless plain words, at almost no cost."""
+"""Makes up logits without weights. They give endless plain words, at almost no cost."""
 
 import re
 
@@ -12,7 +12,7 @@ from simulated_gpu.sequence import Sequence
 DECISIVE_LEAD = 50
 """A lead in logits that leaves the other tokens no chance."""
 
-# As byte-level and SentencePiece vocabularies spell them.
+# Words and whitespace, as byte-level and SentencePiece vocabularies spell them.
 _WORD = re.compile("[Ġ▁][a-z]{3,}")
 _BLANK = re.compile("[Ġ▁Ċĉč\\s]+")
 
@@ -22,17 +22,18 @@ class MadeUpModel:
         size = config.get_vocab_size()
         tokenizer = cached_tokenizer_from_config(config)
         pieces = {token: piece for piece, token in (tokenizer.get_vocab() if tokenizer else {}).items() if token < size}
-        # A word makes exactly one delta, and is neither a marker nor a stop token.
+        # Only whole words are used, since each gives exactly one streamed delta and is neither a marker nor a stop
+        # token.
         words = sorted(token for token, piece in pieces.items() if _WORD.fullmatch(piece))
         self._words: list[int] = words[:1000] or list(range(size // 2, size))
         self._noise = np.random.default_rng(0).standard_normal(size, dtype=np.float32)
-        # So that JSON under a grammar comes to an end.
+        # Avoid whitespace and favour closing characters, so that JSON under a grammar comes to an end.
         self._bias = np.zeros(size, dtype=np.float32)
         self._bias[[token for token, piece in pieces.items() if _BLANK.fullmatch(piece)]] = -20
         self._bias[[token for token, piece in pieces.items() if piece in ('"', "]", "}")]] = 10
 
     def certain_token(self, sequence: Sequence) -> int | None:
-        """The next token, if nothing in the request could change it."""
+        """The next token if nothing in the request could change it, so that sampling can be skipped. Otherwise None."""
         return self._word(sequence.tokens, len(sequence.tokens)) if sequence.is_plain else None
 
     def next_logits(self, sequence: Sequence) -> Logits:

@@ -1,4 +1,4 @@
-"""What vLLM learns about the device."""
+"""The platform class, which describes the simulated device to vLLM."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 class SimulatedPlatform(Platform):
     _enum = PlatformEnum.OOT
-    device_name = "cpu"  # Process groups make a torch device of it.
+    device_name = "cpu"  # Process groups use this name as a torch device.
     device_type = "cpu"
     dist_backend = "gloo"
     ray_device_key = "GPU"
@@ -37,11 +37,11 @@ class SimulatedPlatform(Platform):
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:
-        """There is only one."""
+        """There is only one device, so there is nothing to select."""
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        """Only KV connectors ask, for the cache's shape."""
+        """Only KV connectors use the backend, to learn the shape of the cache."""
         return "vllm.v1.attention.backends.cpu_attn.CPUAttentionBackend"
 
     @classmethod

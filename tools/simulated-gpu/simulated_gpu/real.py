@@ -50,7 +50,10 @@ class RealModel:
             return self._model(torch.tensor([tokens]), **options)
 
     def _shared_past(self, sequence: Sequence) -> Cache | None:
-        """What the last sequence read of this one. A reply that resumes under a grammar makes many such requests."""
+        """A copy of the previous sequence's KV cache for the prefix that it shares with this one.
+
+        This saves time when a reply resumes under a grammar, which sends many requests with the same prefix.
+        """
         if self._last is None or self._last.adapter_id != sequence.adapter_id or any(self._last.past.is_sliding):
             return None
         known = self._last.past.get_seq_length()

@@ -42,7 +42,7 @@ class ScriptedModel(MadeUpModel):
         return logits
 
     def _reply(self, prompt: list[int]) -> list[int]:
-        """That of the line whose `when` occurs latest in the prompt."""
+        """The token ids of the script's line whose `when` occurs latest in the prompt."""
         assert self._tokenizer is not None
         text = self._tokenizer.decode(prompt, skip_special_tokens=False)
         found = [line for line in self._lines if line.when in text]

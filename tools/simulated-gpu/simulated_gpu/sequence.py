@@ -1,4 +1,4 @@
-"""What the device remembers of a request."""
+"""The state that the simulated device keeps for each request."""
 
 import random
 from typing import Any

@@ -1,4 +1,4 @@
-"""The JSON object in `SIMULATED_GPU`, and over it one engine's `additional_config["simulated_gpu"]`."""
+"""The settings: the JSON object in `SIMULATED_GPU`, overridden by an engine's `additional_config["simulated_gpu"]`."""
 
 import os
 from typing import TYPE_CHECKING, Annotated, Any

@@ -1,4 +1,4 @@
-"""The calls that vLLM's engine core makes to a device."""
+"""The worker, which answers the calls that vLLM's engine core makes to a device."""
 
 from pathlib import Path
 
@@ -97,7 +97,7 @@ class SimulatedWorker(WorkerBase):
         return None
 
     def reset_encoder_cache(self) -> None:
-        """There is none."""
+        """The simulated device has no encoder cache."""
 
     def update_max_model_len(self, max_model_len: int) -> None:
         self.model_config.max_model_len = max_model_len

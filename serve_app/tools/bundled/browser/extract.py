@@ -1,4 +1,4 @@
-"""From a download to a page. This runs in a worker process, which is killed if it takes too long."""
+"""Turns a download into a page of text. This runs in a worker process, which is killed if it takes too long."""
 
 import codecs
 import re
@@ -33,7 +33,7 @@ def _decoded(download: Download) -> str:
 
 
 def _links(tree: Any, url: str) -> dict[str, str]:
-    """Makes them absolute, and gives each one's text."""
+    """Make the document's links absolute, and return the text of each by its URL."""
     found: dict[str, str] = {}
     with suppress(ValueError):
         url = urljoin(url, next(iter(tree.xpath("//base/@href")), ""))
@@ -64,7 +64,7 @@ def extract(download: Download, as_source: bool) -> WebPage:
     text = escape_markers(text[:_MAX_CHARACTERS])
     if tree is not None:
         text = _LINK.sub(lambda link: numbered(link[1], link[2]), text)
-        # The extractor takes any list of links for a menu, but on an index it is the content.
+        # Trafilatura drops any list of links as a menu, but on an index page that list is the content.
         shown = set(page.links)
         if others := [(label, url) for url, label in links.items() if url not in shown][:_MAX_OTHER_LINKS]:
             text += "\n\n# Other links\n" + "\n".join(numbered(*link) for link in others)

@@ -1,4 +1,4 @@
-"""Which addresses the browser may connect to."""
+"""Decides which addresses the browser may connect to, so that a model cannot reach private networks."""
 
 from collections.abc import Iterable, Sequence
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
@@ -8,7 +8,7 @@ Network = IPv4Network | IPv6Network
 _NAT64 = IPv6Network("64:ff9b::/96")
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NOT_THE_WEB = (IPv4Network("168.63.129.16/32"), IPv4Network("192.0.0.0/24"), IPv6Network("2001::/23"))
-"""Azure's host services, and ranges that older Pythons take for public. The last holds Teredo."""
+"""Azure's host services, and ranges that older Python versions consider public. The last range includes Teredo."""
 
 
 def may_connect(host: str, allowed: Iterable[Network]) -> bool:
@@ -23,6 +23,6 @@ def may_connect(host: str, allowed: Iterable[Network]) -> bool:
 
 
 def is_in_domains(host: str, domains: Sequence[str]) -> bool:
-    """No domains means any."""
+    """Whether the host is in one of the domains or their subdomains. An empty list allows every host."""
     names = [domain.lower().split("://")[-1].partition("/")[0].strip(". *") for domain in domains]
     return not names or any(f".{host.lower().rstrip('.')}".endswith(f".{name}") for name in names)

@@ -17,16 +17,17 @@ _MARKER_LOOKALIKES = str.maketrans("【】†", "〖〗‡")
 
 
 def plain_line(text: Any, max_length: int = 200) -> str:
-    """One line that cannot pass for a link or a citation."""
+    """Reduce untrusted text to one short line that cannot be mistaken for a link or a citation."""
     return " ".join(escape_markers(str(text or "")).split())[:max_length]
 
 
 def escape_markers(text: str) -> str:
+    """Replace the characters that mark links and citations with look-alikes, so that a page cannot forge them."""
     return text.translate(_MARKER_LOOKALIKES)
 
 
 def host_of(url: Any) -> str:
-    """Empty unless it is a URL that could be opened."""
+    """The URL's host, or an empty string if the browser could not open the URL."""
     try:
         parts = urlsplit(str(url))
     except ValueError:
@@ -50,12 +51,12 @@ class WebPage:
     url: str
     lines: list[str]
     links: list["str | tuple[WebPage, int]"] = field(default_factory=list)
-    """Each is a URL, or a line of another page."""
+    """The target of each numbered link: a URL, or a line of another page."""
     source: "WebPage | None" = None
-    """Of a list of matches."""
+    """If this page is a list of matches, the page that was searched."""
 
     def view(self, cursor: int, first: int, count: int) -> str:
-        """With a negative `count`, as many lines as fill a screen."""
+        """Show `count` lines from line `first`. If `count` is not positive, show as many as fit in one view."""
         shown, size = [], 0
         for number, line in enumerate(
             self.lines[first : first + min(count if count > 0 else _MAX_LINES, _MAX_LINES)], first
@@ -68,14 +69,14 @@ class WebPage:
         return "\n".join([f"[{cursor}] {self.title}{place}", extent, "", *shown])
 
     def matches(self, pattern: str) -> "WebPage":
-        """Without regard to case, markup or the ends of lines."""
+        """A page that lists where `pattern` occurs in this one, ignoring case, markup and line breaks."""
         found = WebPage(f"Matches of `{plain_line(pattern)}` in {self.title}", self.url, [], source=self)
         bare = list(map(_searchable, self.lines))
         text, ends, wanted, start = "".join(bare), list(accumulate(map(len, bare))), _searchable(pattern), 0
         while wanted and len(found.links) < _MAX_MATCHES and (start := text.find(wanted, start)) >= 0:
             number = bisect_right(ends, start)
             around = self.lines[max(number - 1, 0) : number + 3]
-            # The links there have the other page's numbers.
+            # Links in the quoted lines are escaped, because their numbers belong to the searched page.
             found.lines += [f"# 【{len(found.links)}†match at L{number}】", *map(escape_markers, around), ""]
             found.links.append((self, number))
             start = ends[number]

@@ -1,4 +1,4 @@
-"""The browser's three tools."""
+"""The browser's MCP server, with the tools `search`, `open` and `find`."""
 
 import asyncio
 import re
@@ -28,7 +28,7 @@ View = tuple[WebPage, int, int]
 
 
 class BrowsingHistory:
-    """The pages that one response has seen, by cursor."""
+    """The pages that one response has seen. Each view gets a number, its cursor, by which the model refers to it."""
 
     def __init__(self) -> None:
         self._pages: dict[int, WebPage] = {}

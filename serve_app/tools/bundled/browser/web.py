@@ -1,4 +1,4 @@
-"""Fetching pages and search results, within bounds."""
+"""Fetches pages and search results, with limits on size, redirects and addresses."""
 
 import asyncio
 import socket
@@ -36,7 +36,7 @@ class Web:
         refused: list[str] = []
 
         def guarded_socket(target: tuple[Any, ...]) -> socket.socket:
-            """Called with the very address that is connected to next, so no name or redirect gets round it."""
+            """Check each address just before connecting, so that no DNS answer or redirect avoids the check."""
             family, kind, protocol, _, (host, *_) = target
             if not may_connect(host, self.allowed):
                 refused.append(host)
@@ -62,7 +62,7 @@ class Web:
             raise ToolError(f"The page could not be fetched ({type(error).__name__}).") from None
 
     async def search(self, query: str) -> list[dict[str, Any]]:
-        """The operator named the endpoint, so it may be private."""
+        """Query SearXNG. Its address is not checked, because the operator chose it and it may well be private."""
         url = self.search_url.rstrip("/").removesuffix("/search") + "/search"
         try:
             async with aiohttp.ClientSession(headers=_HEADERS | {"accept": "application/json"}) as session:

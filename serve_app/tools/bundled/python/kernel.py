@@ -1,7 +1,8 @@
 """The program inside the sandbox. It is passed as text to an interpreter that may lack Baton, and is never imported.
 
-It reads one piece of code a line, and after each writes the line's mark to its output. Nothing that it
-says is trusted: the code can change all of it but the hard limits.
+Each line of its input holds a piece of code and a sentinel. It runs the code, and then writes the sentinel to show that
+the output is complete. Nothing that it writes is trusted, because the model's code can change everything here except
+the hard resource limits.
 """
 
 import ast
@@ -33,7 +34,7 @@ def restrict(memory: int, processes: int, cpu_s: int) -> None:
 
 
 def execute(code: str, name: str, variables: dict[str, Any]) -> None:
-    """As in a notebook, the value of a last expression is printed."""
+    """Run the code and, as a notebook does, print the value of its last expression."""
     linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
     tree = ast.parse(code, name)
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
@@ -66,7 +67,7 @@ def main() -> None:
                 frames = frames.tb_next
             traceback.print_exception(type(error), error, frames)
         signal.setitimer(signal.ITIMER_REAL, 0)
-        if os.getpid() != own_pid:  # A fork that ran to the end of the code.
+        if os.getpid() != own_pid:  # This is a child that the code forked, and it must not read commands.
             os._exit(0)
         with contextlib.suppress(Exception):
             sys.stdout.flush()

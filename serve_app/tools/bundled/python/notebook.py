@@ -1,4 +1,4 @@
-"""One response's interpreter."""
+"""Runs one response's code in a sandboxed interpreter, which keeps its variables between calls."""
 
 import asyncio
 import json
@@ -16,7 +16,7 @@ _LOST = "The interpreter was stopped, and its variables and files are lost."
 
 
 class _Output:
-    """The beginning and the end of any amount."""
+    """Collects output of any length, and keeps only its beginning and its end."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
@@ -61,7 +61,7 @@ class Notebook:
         return self._process is None
 
     async def run(self, code: str) -> tuple[str, bool]:
-        """The output, and whether the interpreter was lost."""
+        """Run the code. Returns its output, and whether the interpreter had to be stopped."""
         output, limits = _Output(self._sandbox.limits.output_bytes), self._sandbox.limits
         async with self._lock:
             has_ended = False
@@ -71,13 +71,13 @@ class Notebook:
             except TimeoutError:
                 self._kill_reason = f"The code ran for more than {limits.timeout_s:g} s. "
             finally:
-                if not has_ended:  # Also if the call was cancelled.
+                if not has_ended:  # This also covers a call that was cancelled.
                     self.close()
             reason, self._kill_reason = self._kill_reason, ""
             return (output.text(), False) if has_ended else (f"{output.text()}\n{reason}{_LOST}".lstrip(), True)
 
     def close(self) -> None:
-        """Every process inside dies with bubblewrap."""
+        """Kill bubblewrap, which ends every process in the sandbox."""
         process, self._process = self._process, None
         if process and process.stdin and self._watcher:
             self._watcher.cancel()
@@ -106,7 +106,7 @@ class Notebook:
             output.add(rest)
 
     async def _watch(self, process: asyncio.subprocess.Process) -> None:
-        """The kernel's limit holds for each process, and this one for their sum."""
+        """Kill the sandbox if its processes together exceed the memory limit. Linux limits only each one by itself."""
         limit = self._sandbox.limits.memory_mib
         while process.returncode is None:
             await asyncio.sleep(_WATCH_S if self._lock.locked() else 8 * _WATCH_S)

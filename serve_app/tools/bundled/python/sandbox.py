@@ -1,4 +1,4 @@
-"""Starting an interpreter under bubblewrap."""
+"""Starts a Python interpreter in a bubblewrap sandbox."""
 
 import asyncio
 import json
@@ -39,12 +39,15 @@ class SandboxLimits:
 
 
 def _run_as() -> dict[str, Any]:
-    """The kernel does not hold root to a limit on processes."""
+    """The subprocess options that switch from root to `nobody`, because Linux exempts root from the process limit."""
     return {"user": _NOBODY, "group": _NOBODY, "extra_groups": []} if os.geteuid() == 0 else {}
 
 
 def _program_mounts(program: Path) -> list[str]:
-    """A virtual environment's interpreter is a chain of links, and finds its library by way of them."""
+    """The bubblewrap options that mount the interpreter.
+
+    In a virtual environment it is a chain of symbolic links, which must be kept because it finds its library by them.
+    """
     if not program.is_symlink():
         return ["--ro-bind", str(program), str(program)]
     target = Path(os.path.normpath(program.parent / program.readlink()))
@@ -88,6 +91,6 @@ class Sandbox:
             cwd="/",
             **_run_as(),
         )
-        with suppress(OSError):  # When the machine runs out of memory, the sandboxes go first.
+        with suppress(OSError):  # If the machine runs out of memory, Linux should kill sandboxes first.
             Path(f"/proc/{process.pid}/oom_score_adj").write_text("1000")  # noqa: ASYNC240
         return process

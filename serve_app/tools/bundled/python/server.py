@@ -25,7 +25,7 @@ print(socket.gethostname(), os.path.exists("/etc/passwd"), forks())
 
 
 async def tested_sandbox(python: str, limits: SandboxLimits) -> Sandbox:
-    """Or a `SettingsError` that says why there is none."""
+    """Build a sandbox and test that it confines code, or raise a `SettingsError` that says why it does not."""
     sandbox = Sandbox(python, limits)
     notebook = Notebook(sandbox)
     try:
