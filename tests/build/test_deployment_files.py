@@ -9,32 +9,17 @@ import ray
 import yaml
 from jsonschema import Draft4Validator
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
-from ray.serve.schema import ServeDeploySchema
 
-import serve_app
 from deployments.contracts.errors import SettingsError
 from serve_app.build.application import DRAIN_S
 from serve_app.cli.launch import Launch
 from serve_app.settings.environment import FAST_PATH
 from tests.support import manifests
+from tests.support.configs import build
 from tests.support.local import LocalGraph
 from tests.support.metrics import promtool
-from tests.support.models import smol_folder
 from tests.support.scripted import scripted_model
 from tests.support.server import ROOT
-
-
-def build(config):
-    """Each application's last stage, with SmolLM2 in place of the models."""
-    Launch(config, print)
-    built = []
-    for app in ServeDeploySchema.model_validate(config).applications:
-        for model in app.args.get("models", [app.args] if "source" in app.args else []):
-            model["source"] = str(smol_folder())
-        root = getattr(serve_app, app.import_path.partition(":")[2])(app.args)._bound_deployment
-        built.append(root.init_args[0]._bound_deployment if "source" in app.args else root)
-    assert [deployment.name.partition("-")[0] for deployment in built] == ["Ingress"] + ["Generate"] * (len(built) - 1)
-    return built
 
 
 @pytest.mark.parametrize("file", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda file: file.name)

@@ -1,0 +1,25 @@
+# gpt-oss-120b on one GPU with 80 GB: serve run configs/gpt-oss.yaml
+http_options:
+  host: 127.0.0.1
+  port: 8000
+
+# Serve's fast path. The controller and the application each need it.
+controller_options:
+  runtime_env: &fast_path
+    env_vars:
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
+      # The second line lets HAProxy see that the client of an unstreamed request has left.
+      RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: "leastconn\n    no option splice-request"
+
+applications:
+  - name: baton
+    import_path: serve_app:build_app
+    runtime_env: *fast_path
+    args:
+      models:
+        - source: openai/gpt-oss-120b
+          name: gpt-oss
+          engine: vllm

@@ -1,0 +1,26 @@
+http_options: {host: 0.0.0.0, port: 8000}
+applications:
+  - name: baton
+    import_path: serve_app:build_app
+    args:
+      model_applications: model-*
+      store: postgresql://  # The PG* variables say where.
+      stages:  # Only the CPU group has the resource `front`.
+        Ingress:
+          autoscaling: {min_replicas: 2}
+          actor_options: &front {num_cpus: 1, resources: {front: 1}}
+        Preprocess: {autoscaling: {min_replicas: 2}, actor_options: *front}
+        Postprocess: {autoscaling: {min_replicas: 2}, actor_options: *front}
+    deployments:
+      - {name: Ingress, max_replicas_per_node: 1, user_config: {key_limits: {}}}
+      - {name: Preprocess, max_replicas_per_node: 1}
+      - {name: Postprocess, max_replicas_per_node: 1}
+  - name: model-qwen
+    import_path: serve_app:build_model
+    route_prefix: null
+    args:
+      source: Qwen/Qwen3-8B
+      name: qwen
+      engine: vllm
+      engine_args: {max_model_len: 32768}
+      autoscaling: {min_replicas: 1, max_replicas: 4}
