@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from deployments.contracts.errors import AlreadyDead, EngineDead, InvalidRequest, Unavailable
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, GenerateItem, Step
-from deployments.generate.engines import ENGINES
 from deployments.generate.engines.base import DEAD, Engine, Job
 from deployments.generate.grammar.cache import GrammarCache
 from deployments.generate.guided import guided
@@ -132,8 +131,7 @@ class Generator:
     def _needs_grammar(self, prompt: Prompt) -> bool:
         spec, constraints = self._model.spec, prompt.constraints
         is_limited = constraints.reasoning_budget is not None and prompt.start in ("either", "reasoning")
-        is_constrained = constraints.format is not None or is_limited or (spec.constrain_tools and bool(prompt.tools))
-        return is_constrained and ENGINES[spec.engine].enforces_grammars
+        return constraints.format is not None or is_limited or (spec.constrain_tools and bool(prompt.tools))
 
 
 def _job(prompt: Prompt, sequence: Sequence, stop_ids: frozenset[int], grammar: str | None, adapter: str | None) -> Job:

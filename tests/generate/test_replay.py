@@ -1,9 +1,15 @@
+import json
+
 import pytest
 
-from deployments.contracts.errors import SettingsError
+from deployments.contracts.errors import InvalidRequest, SettingsError
 from deployments.generate.engines import start_engine
+from deployments.generate.grammar.formats import either, text
+from deployments.generate.grammar.probe import probe
 from tests.support.jobs import job, steps_of, tokens_of
+from tests.support.local import LocalGraph
 from tests.support.models import load, write_script
+from tests.support.scripted import scripted_model
 
 LINES = [
     {"when": "ebb", "output": "low<|im_start|>water"},
@@ -66,3 +72,21 @@ def test_a_wrong_line_is_named(tmp_path, line):
     script.write_text('{"when": "a", "output": ""}\n' + line)
     with pytest.raises(SettingsError, match="Line 2 "):
         load(engine_args={"script": str(script)})
+
+
+async def test_a_faulty_grammar_is_refused_and_a_sound_one_changes_nothing(engine):
+    def grammar(*words):
+        return json.dumps({"type": "structural_tag", "format": either(*map(text, words))})
+
+    with pytest.raises(InvalidRequest, match="grammar cannot be compiled"):
+        await tokens_of(engine, job("flood", stop=[2], grammar=grammar()))
+    assert await tokens_of(engine, job("flood", stop=[2], grammar=grammar("ebb"))) == [100, 101, 2]
+
+
+async def test_only_a_request_that_needs_a_grammar_uses_the_probe():
+    graph = LocalGraph(scripted_model())
+    probe.stop()
+    await graph.chat()
+    assert probe._process is None
+    refusal = await graph.chat(structured_outputs={"regex": "(tide"}, status=400)
+    assert "cannot be compiled" in refusal["error"]["message"]

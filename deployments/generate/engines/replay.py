@@ -1,4 +1,8 @@
-"""An engine without weights, for reproducing a parser fault or load-testing the graph."""
+"""An engine without weights, for reproducing a parser fault or load-testing the graph.
+
+It plays a script, or else fixed words. A job's grammar is checked, so that a faulty one is refused as on a real engine,
+but it does not change what is played.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -10,6 +14,8 @@ from deployments.generate.engines.arguments import ReplayArgs
 from deployments.generate.engines.base import DEAD, Job, Load
 from deployments.generate.engines.replay_cache import ReplayCache
 from deployments.generate.engines.replay_script import Script
+from deployments.generate.grammar.builder import check_grammar
+from deployments.generate.grammar.cache import MAX_BYTES, BySize
 from deployments.generate.stop_tokens import end_token_ids
 from deployments.model.loading import Model
 
@@ -26,6 +32,8 @@ class ReplayEngine:
         self._words = model.tokenizer.encode(_WORDS)
         self._end = end_token_ids(model)[:1]
         self._cache = ReplayCache(args.max_cached_tokens)
+        self._checked: BySize[str, int] = BySize(MAX_BYTES, lambda length: length)
+        """The grammars that xgrammar has accepted, each with its length."""
         self._waiting: list[asyncio.Future[None]] = []
         self._running = 0
         self._most = args.max_num_seqs
@@ -37,6 +45,9 @@ class ReplayEngine:
 
     @asynccontextmanager
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
+        if job.grammar and self._checked.get(job.grammar) is None:
+            await asyncio.to_thread(check_grammar, job.grammar)
+            self._checked.offer(job.grammar, len(job.grammar))
         self.check_health()
         self._running += 1
         try:

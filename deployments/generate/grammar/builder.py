@@ -17,7 +17,8 @@ from deployments.model.loading import Model
 
 logger = logging.getLogger("ray.serve")
 
-_ALL_TRIALS_S = 120
+_ALL_PROBES_TIMEOUT_S = 120
+_OVERLOADED = "The model is overloaded with new schemas."
 _ANY_OBJECT = {"type": "object"}
 
 
@@ -33,7 +34,7 @@ def _fault(model: Model, form: Format, param: str, deadline: float) -> str | Non
     except TimeoutError:  # Also for a tool that is not strict: a request may have many.
         raise InvalidRequest(f"`{param}` cannot be compiled: it takes too long or too much memory.", param) from None
     except BlockingIOError:
-        raise Unavailable("The model is overloaded with new schemas.") from None
+        raise Unavailable(_OVERLOADED) from None
 
 
 def _answer(form: request.Format) -> Format:
@@ -71,7 +72,7 @@ def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str, de
 
 def build_grammar(model: Model, prompt: Prompt) -> str:
     """A structural tag. This can take long, so call it in a thread."""
-    constraints, deadline = prompt.constraints, time.monotonic() + _ALL_TRIALS_S
+    constraints, deadline = prompt.constraints, time.monotonic() + _ALL_PROBES_TIMEOUT_S
     answer = None
     if constraints.format is not None:
         answer = _answer(constraints.format)
@@ -95,3 +96,15 @@ def build_grammar(model: Model, prompt: Prompt) -> str:
     if model.family.layout == "channels" and prompt.start != "raw":
         return _tag(channels_grammar(model, prompt, arguments, answer))
     return _tag(InlineGrammar(model, prompt).build(arguments if prompt.tools else None, answer))
+
+
+def check_grammar(grammar: str) -> None:
+    """Have xgrammar parse a whole grammar, for an engine that never gives it to xgrammar itself. This blocks."""
+    try:
+        fault = probe.fault(grammar, None)
+    except TimeoutError:
+        fault = "it takes too long or too much memory."
+    except BlockingIOError:
+        raise Unavailable(_OVERLOADED) from None
+    if fault:
+        raise InvalidRequest(f"The reply's grammar cannot be compiled: {fault}")
