@@ -82,7 +82,8 @@ async def test_an_image_from_the_user_is_refused_or_replaced(replace_media):
         assert NOTICE in graph.last_prompt() if replace_media else "no images" in reply["error"]["message"]
 
 
-async def test_an_image_in_a_tool_result_is_always_replaced(graph):
+async def test_an_image_in_a_tool_result_is_always_replaced():
+    graph = LocalGraph(scripted_model())
     call = {"id": "c", "function": {"name": "f", "arguments": "{}"}}
     result = {"role": "tool", "tool_call_id": "c", "content": [{"type": "image_url"}]}
     await graph.chat(None, messages=[{"role": "assistant", "tool_calls": [call]}, result], max_tokens=1)
