@@ -20,7 +20,7 @@ State = TypeVar("State", bound=Closable)
 
 
 @dataclass
-class _Entry(Generic[State]):
+class _TrackedState(Generic[State]):
     state: State
     users: int = 0
     expiry: asyncio.TimerHandle | None = None
@@ -32,7 +32,7 @@ class States(Generic[State]):
         self._make = make
         self._max_states = max_states
         self._idle_s = idle_s
-        self._entries: dict[object, _Entry[State]] = {}
+        self._entries: dict[object, _TrackedState[State]] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -44,7 +44,7 @@ class States(Generic[State]):
         if key not in self._entries:
             if len(self._entries) >= self._max_states:
                 raise ToolError(f"The tool is busy with {self._max_states} other responses. Try again later.")
-            self._entries[key] = _Entry(self._make())
+            self._entries[key] = _TrackedState(self._make())
         entry = self._entries[key]
         entry.users += 1
         if entry.expiry:
@@ -64,7 +64,7 @@ class States(Generic[State]):
         if entry := self._entries.get(response):
             self._close(response, entry)
 
-    def _close(self, key: object, entry: _Entry[State]) -> None:
+    def _close(self, key: object, entry: _TrackedState[State]) -> None:
         if self._entries.get(key) is entry:
             del self._entries[key]
         if entry.expiry:
