@@ -17,6 +17,7 @@ from tests.support.models import (
     KIMI,
     REFERENCE_MODELS,
     gpt_oss_in,
+    has_reference,
     load,
     smol_folder,
     smol_weights,
@@ -30,7 +31,7 @@ from tests.support.vllm import RANDOM_WEIGHTS, simulated, two_layers
 INSTALLED = ROOT / ".clients"
 KEY = "tide-table"
 CONTEXT = 131072
-HAS_KIMI = (REFERENCE_MODELS / KIMI).is_dir()
+HAS_KIMI = has_reference(REFERENCE_MODELS / KIMI)
 
 
 @pytest.fixture(scope="session")

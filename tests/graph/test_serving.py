@@ -14,7 +14,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.cases import REQUESTS, check_request
-from tests.support.models import KIMI, REFERENCE_MODELS, SMOL, reference, write_script
+from tests.support.models import KIMI, REFERENCE_MODELS, SMOL, has_reference, reference, write_script
 from tests.support.server import Server
 
 MODELS = [
@@ -39,7 +39,7 @@ KIMI_SCRIPT = [
 def server(tmp_path_factory):
     config = tmp_path_factory.mktemp("graph") / "config.yaml"
     models = list(MODELS)
-    if (REFERENCE_MODELS / KIMI).is_dir():
+    if has_reference(REFERENCE_MODELS / KIMI):
         script = write_script(config.with_name("script.jsonl"), KIMI_SCRIPT)
         models.append(
             {

@@ -20,8 +20,15 @@ REFERENCE_MODELS = Path(os.environ.get("BATON_TEST_MODELS") or Path(__file__).pa
 """Publishers' templates and vocabularies, which this repository may not hold."""
 
 
+def has_reference(path):
+    """Whether a file or folder of publishers' data exists. With `BATON_TEST_REFERENCE=required` it must."""
+    if not path.exists() and os.environ.get("BATON_TEST_REFERENCE") == "required":
+        pytest.fail(f"{path} is missing: see BATON_TEST_MODELS in docs/development.md")
+    return path.exists()
+
+
 def reference(name):
-    if not (REFERENCE_MODELS / name).is_dir():
+    if not has_reference(REFERENCE_MODELS / name):
         pytest.skip("needs publishers' model files: see BATON_TEST_MODELS in docs/development.md")
     return REFERENCE_MODELS / name
 

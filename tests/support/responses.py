@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.support.models import REFERENCE_MODELS
+from tests.support.models import REFERENCE_MODELS, has_reference
 
 SPEC = REFERENCE_MODELS.parent / "specs" / "openresponses-2026-04-24.openapi.json"
 TERMINAL = ("response.completed", "response.incomplete", "response.failed")
@@ -85,7 +85,7 @@ def check_stream(events):
 
 @cache
 def _validator(name):
-    if not SPEC.is_file():
+    if not has_reference(SPEC):
         pytest.skip("needs the Open Responses schema: see BATON_TEST_MODELS in docs/development.md")
     components = json.loads(SPEC.read_bytes())["components"]
     for title, schema in components["schemas"].items():
