@@ -20,7 +20,8 @@ from tests.support.vllm import EXACT, engine_cores, started
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
-ARGS = {"replay": {"step_ms": 2}, "transformers": {}, "vllm": EXACT}
+REPLAY_SLOTS = 4
+ARGS = {"replay": {"step_ms": 2, "max_num_seqs": REPLAY_SLOTS}, "transformers": {}, "vllm": EXACT}
 END = 2
 
 
@@ -113,18 +114,29 @@ async def test_jobs_that_join_and_leave_do_not_disturb_each_other(engine):
 
 
 async def test_a_short_job_does_not_wait_for_a_long_one(engine):
-    async with engine.run(job(max_tokens=1900)):
+    async def read_all(steps):
+        return [step async for step in steps]
+
+    async with engine.run(job(max_tokens=1900)) as steps:
+        await anext(steps)
+        long = asyncio.create_task(read_all(steps))  # On the replay engine, a job advances only while it is read.
         await tokens_of(engine, job(max_tokens=2))
+        assert not long.done()
         await until(lambda: engine.running() == 1)
+        long.cancel()
+        await asyncio.wait([long])
 
 
 @pytest.mark.parametrize("steps_read", [0, 1])
 async def test_leaving_frees_the_slot(engine, steps_read):
     await until(lambda: engine.running() == 0)
-    async with engine.run(job(max_tokens=1900)) as steps:
-        for _ in range(steps_read):
-            await anext(steps)
-    await tokens_of(engine, job(max_tokens=2))
+    left = []  # The references keep the garbage collector from freeing a slot that the engine forgot.
+    for _ in range(REPLAY_SLOTS):
+        async with engine.run(job(max_tokens=1900)) as steps:
+            left.append(steps)
+            for _ in range(steps_read):
+                await anext(steps)
+    await asyncio.wait_for(tokens_of(engine, job(max_tokens=2)), 60)
     await until(lambda: engine.running() == 0, seconds=1)
 
 
