@@ -4,8 +4,10 @@ import re
 import sys
 import threading
 from array import array
-from collections import OrderedDict
 from collections.abc import Iterable
+from operator import itemgetter
+
+from cachetools import LRUCache
 
 from deployments.model.tokenizer import Tokenizer
 from deployments.preprocess.words import any_of
@@ -31,8 +33,8 @@ class CachedEncoder:
     def __init__(self, tokenizer: Tokenizer, most_bytes: int = MAX_BYTES) -> None:
         self._tokenizer = tokenizer
         self._border = re.compile(any_of(_borders(tokenizer)))
-        self._pieces: OrderedDict[tuple[str, bool], array[int]] = OrderedDict()
-        self._room = most_bytes
+        self._pieces: LRUCache[tuple[str, bool], tuple[array[int], int]] = LRUCache(most_bytes, itemgetter(1))
+        """The ids of each piece, with the bytes that the entry takes."""
         self._largest = most_bytes // 8
         self._lock = threading.Lock()
 
@@ -53,18 +55,15 @@ class CachedEncoder:
     def _piece(self, text: str, is_literal: bool) -> "array[int]":
         key = text, is_literal
         with self._lock:
-            if (token_ids := self._pieces.get(key)) is not None:
-                self._pieces.move_to_end(key)
-                return token_ids
+            try:
+                return self._pieces[key][0]
+            except KeyError:
+                pass
         check_deadline()
         token_ids = array("i", self._tokenizer.encode_literal(text) if is_literal else self._tokenizer.encode(text))
-        with self._lock:
-            if key not in self._pieces and (size := _size(text, token_ids)) <= self._largest:
-                self._room -= size
-                self._pieces[key] = token_ids
-                while self._room < 0 and self._pieces:
-                    (old, _), old_ids = self._pieces.popitem(last=False)
-                    self._room += _size(old, old_ids)
+        if (size := _size(text, token_ids)) <= self._largest:
+            with self._lock:
+                self._pieces[key] = token_ids, size
         return token_ids
 
 

@@ -1,37 +1,40 @@
-"""The replay engine's prefix cache. It saves nothing, and only tells what a real one of its size would have held."""
+"""The replay engine's prefix cache. It saves no work, and only reports what a real one of its size would have held."""
 
-from collections import OrderedDict
 from itertools import takewhile
+
+from cachetools import LRUCache
 
 from deployments.generate.engines.base import Job
 from deployments.routing.block_hashes import BLOCK, hash_blocks, hash_text
 
 
-def _block_hashes(job: Job, token_ids: list[int]) -> list[int]:
-    return hash_blocks(token_ids, hash_text(job.adapter, job.decoding.cache_salt))
-
-
 class ReplayCache:
-    """As in vLLM: whole blocks, and the end of the sequence that was used longest ago goes first."""
+    """Follows vLLM's rules: it holds whole blocks, and evicts from the end of the least recently used sequence."""
 
-    def __init__(self, most_tokens: int) -> None:
-        self._most = most_tokens // BLOCK
-        self._blocks: OrderedDict[int, None] = OrderedDict()
+    def __init__(self, max_tokens: int) -> None:
+        self._blocks: LRUCache[int, None] = LRUCache(max_tokens // BLOCK)
 
     def look_up(self, job: Job) -> int:
-        """The prompt's last token is always computed."""
-        if not self._most:
+        """Return how many of the job's tokens are cached, and cache them all."""
+        if not self._blocks.maxsize:
             return 0
-        block_hashes = _block_hashes(job, (job.sequence.prompt_ids + job.sequence.generated_ids)[:-1])
-        count = BLOCK * len(list(takewhile(self._blocks.__contains__, block_hashes)))
-        self.add(job, [])
+        sequence, block_hashes = job.sequence, _block_hashes(job, [])
+        # An engine always computes the last token, because it needs that token's logits.
+        reusable = (sequence.prompt_length + len(sequence.generated_ids) - 1) // BLOCK
+        count = BLOCK * len(list(takewhile(self._blocks.__contains__, block_hashes[:reusable])))
+        self._touch(block_hashes)
         return count
 
     def add(self, job: Job, new_ids: list[int]) -> None:
-        if not self._most:
-            return
-        for block_hash in reversed(_block_hashes(job, job.sequence.prompt_ids + job.sequence.generated_ids + new_ids)):
+        if self._blocks.maxsize:
+            self._touch(_block_hashes(job, new_ids))
+
+    def _touch(self, block_hashes: list[int]) -> None:
+        for block_hash in reversed(block_hashes):
             self._blocks[block_hash] = None
-            self._blocks.move_to_end(block_hash)
-        while len(self._blocks) > self._most:
-            self._blocks.popitem(last=False)
+
+
+def _block_hashes(job: Job, new_ids: list[int]) -> list[int]:
+    token_ids = job.sequence.prompt_ids
+    token_ids += job.sequence.generated_ids + new_ids
+    return hash_blocks(token_ids, hash_text(job.adapter, job.decoding.cache_salt))

@@ -1,8 +1,12 @@
 """Keys and values of one sequence, and their reuse by later ones."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
+from cachetools import FIFOCache
+
+_SPARE_POSITIONS = 64
+"""The least room that a sequence's tensors have to grow into."""
 
 
 class KeyValues:
@@ -17,7 +21,7 @@ class KeyValues:
         end = self.length + keys.shape[2]
         all_keys, all_values = self._layers.get(layer) or (keys[:, :, :0], values[:, :, :0])
         if all_keys.shape[2] < end:
-            capacity = end + max(64, end // 4)
+            capacity = end + max(_SPARE_POSITIONS, end // 4)
             all_keys, all_values = self._grown(all_keys, capacity), self._grown(all_values, capacity)
             self._layers[layer] = all_keys, all_values
         all_keys[:, :, self.length : end] = keys
@@ -37,18 +41,7 @@ class KeyValues:
         return grown
 
 
-@dataclass(eq=False)
-class _Entry:
-    salt: str | None
-    token_ids: list[int]
-    state: KeyValues
-
-    @property
-    def size(self) -> int:
-        return len(self.token_ids) + 64  # With the least spare room that its tensors have.
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
+def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(
         (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
     )
@@ -58,21 +51,21 @@ class PrefixCache:
     """The most recently ended sequences, up to a number of tokens."""
 
     def __init__(self, max_tokens: int) -> None:
-        self._max_tokens = max_tokens
-        self._entries: list[_Entry] = []
+        self._states: FIFOCache[tuple[str | None, tuple[int, ...]], KeyValues] = FIFOCache(
+            max_tokens, lambda state: state.length + _SPARE_POSITIONS
+        )
 
     def find(self, salt: str | None, token_ids: list[int]) -> KeyValues:
         """The state for the longest known start of `token_ids`."""
-        matches = [(_common_length(e.token_ids, token_ids), e) for e in self._entries if e.salt == salt]
-        length, entry = max(matches, key=lambda match: match[0], default=(0, None))
-        return entry.state.prefix(length) if entry and length else KeyValues()
+        matches = [(_common_length(key[1], token_ids), state) for key, state in self._states.items() if key[0] == salt]
+        length, state = max(matches, key=lambda match: match[0], default=(0, None))
+        return state.prefix(length) if state and length else KeyValues()
 
     def add(self, salt: str | None, token_ids: list[int], state: KeyValues) -> None:
-        new = _Entry(salt, token_ids[: state.length], state)
-        if not new.token_ids or new.size > self._max_tokens:
+        """Keep the state, in place of any that covers only a prefix of its tokens."""
+        covered = tuple(token_ids[: state.length])
+        if not covered or self._states.getsizeof(state) > self._states.maxsize:
             return
-        self._entries = [e for e in self._entries if e.salt != salt or e.token_ids != new.token_ids[: len(e.token_ids)]]
-        self._entries.append(new)
-        size = sum(entry.size for entry in self._entries)
-        while size > self._max_tokens:
-            size -= self._entries.pop(0).size
+        for key in [key for key in self._states if key == (salt, covered[: len(key[1])])]:
+            del self._states[key]
+        self._states[salt, covered] = state
