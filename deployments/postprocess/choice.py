@@ -14,6 +14,14 @@ from deployments.postprocess.parser import Parser
 from deployments.postprocess.parser.parts import Call
 
 
+def _widened(packed_ids: bytes) -> "array[int]":
+    """Packed token ids as the bytes of 64-bit integers, from which call ids are hashed. It makes no list of them."""
+    narrow = array("i", packed_ids)
+    wide = array("i", bytes(2 * len(packed_ids)))
+    wide[::2] = narrow  # No id is negative, so each upper half stays zero.
+    return wide
+
+
 class Choice:
     """Synchronous, and a function of the prompt and the tokens alone."""
 
@@ -109,7 +117,7 @@ class Choice:
         """A call's id comes from all the tokens before it, so that a resumed reply gives the same one."""
         if not self._prompt_is_hashed:
             self._prompt_is_hashed = True
-            self._hash.update(array("q", self._sequence.prompt_ids))
+            self._hash.update(_widened(self._sequence.packed_prompt))
         self._hash.update(self._unhashed)
         self._unhashed = array("q")
         return self._hash.digest()

@@ -64,6 +64,8 @@ class Preprocessor:
             max_tokens = self._max_tokens(
                 token_ids, request, "messages" if isinstance(item, Conversation) else "prompt"
             )
+            if not sequences:
+                affinity = _affinity(request, token_ids)
             packed = pack_ids(token_ids)
             for copy in range(request.n):
                 seed = None if request.seed is None else (request.seed + copy) % 2**63
@@ -83,7 +85,7 @@ class Preprocessor:
             tools=[replace(tool, description="") for tool in conversation.tools],
             start=start,
             past_calls=next_call_index(conversation.messages),
-            affinity=_affinity(request, sequences[0].prompt_ids),
+            affinity=affinity,
         )
 
     def render(self, conversation: Conversation) -> str:

@@ -1,3 +1,6 @@
+import hashlib
+import struct
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -110,3 +113,12 @@ def test_logprobs_have_bytes_and_offsets():
     assert [entry.offset for entry in batch.logprobs] == [0, *[1] * (len(token_ids) - 2), 2]
     assert batch.logprobs[0].top[0].data == b"<|im_end|>"
     assert batch.events[-1].usage == Usage(3, 2, len(token_ids))
+
+
+def test_a_call_id_is_hashed_from_the_tokens_as_64_bit_integers():
+    """A reply that an earlier release began must keep its call ids when it is resumed."""
+    prompt_ids = [0, 7, 49_151, 200_000]
+    sequence = Sequence(choice=3, packed_prompt=pack_ids(prompt_ids), max_tokens=9)
+    choice = Choice(load(), Prompt(model="m", sequences=[sequence]), sequence)
+    choice.feed(Step(3, [500]))
+    assert choice._salt() == hashlib.sha256(struct.pack("<6q", *prompt_ids, 3, 500)).digest()

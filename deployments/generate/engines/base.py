@@ -30,6 +30,12 @@ class Job:
     adapter: str | None = None
     trace: dict[str, str] = field(default_factory=dict)
 
+    def token_ids(self) -> list[int]:
+        """A new list of the prompt's ids and those generated before. It unpacks the whole prompt, so call it once."""
+        token_ids = self.sequence.prompt_ids
+        token_ids += self.sequence.generated_ids
+        return token_ids
+
     def bias_with_past_penalties(self) -> dict[int, float]:
         """For an engine that takes a resumed sequence as a longer prompt, and so would forget its penalties."""
         bias, sampling = dict(self.decoding.logit_bias), self.sampling

@@ -27,7 +27,9 @@ class Sampler:
         self._job = job
         self._matcher = matcher
         self._counts = Counter(job.sequence.generated_ids)
-        self._seen = {*job.sequence.prompt_ids, *job.sequence.generated_ids}
+        self._seen = set(job.sequence.generated_ids)
+        if job.sampling.repetition_penalty != 1:  # Only this penalty counts the prompt's tokens.
+            self._seen.update(job.sequence.prompt_ids)
         self._seed = random.getrandbits(63) if job.sequence.seed is None else job.sequence.seed
 
     def draw(self, logits: torch.Tensor) -> int:
@@ -73,10 +75,10 @@ class Sampler:
             weights, token_ids = weights.topk(sampling.top_k)
         elif sampling.top_p < 1:
             weights, token_ids = weights.sort(descending=True)
-        aggregator = weights.cumsum(0)
+        cumulative = weights.cumsum(0)
         if sampling.top_p < 1:
-            aggregator = aggregator[: int(torch.searchsorted(aggregator, sampling.top_p * aggregator[-1])) + 1]
+            cumulative = cumulative[: int(torch.searchsorted(cumulative, sampling.top_p * cumulative[-1])) + 1]
         # Chance depends only on the seed and the position, so neither batching nor resuming changes a draw.
         chance = random.Random(f"{self._seed}:{self._counts.total()}").random()
-        index = int(torch.searchsorted(aggregator, chance * aggregator[-1], right=True))
+        index = int(torch.searchsorted(cumulative, chance * cumulative[-1], right=True))
         return index if token_ids is None else int(token_ids[index])

@@ -24,7 +24,7 @@ class Slot:
         self.job = job
         self.abandoned = False
         """Set from another thread. The slot is freed before the next pass."""
-        self.token_ids = job.sequence.prompt_ids + job.sequence.generated_ids
+        self.token_ids = job.token_ids()
         self.state: Any = None
         self.computed = 0
         self.cached = 0

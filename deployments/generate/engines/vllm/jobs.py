@@ -17,7 +17,7 @@ _REASONS: dict[str | None, FinishReason | None] = {None: None, "stop": "stop", "
 
 
 def prompt_of(job: Job) -> TokensInput:
-    prompt = TokensInput(type="token", prompt_token_ids=job.sequence.prompt_ids + job.sequence.generated_ids)
+    prompt = TokensInput(type="token", prompt_token_ids=job.token_ids())
     if job.decoding.cache_salt:
         prompt["cache_salt"] = job.decoding.cache_salt
     return prompt
