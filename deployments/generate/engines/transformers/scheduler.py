@@ -116,9 +116,12 @@ class Scheduler:
 
     def _has_twin(self, slot: Slot) -> bool:
         """Whether another choice is reading the same long prompt, which this one can then take from the cache."""
-        sequence = slot.job.sequence
+        sequence, salt = slot.job.sequence, slot.job.decoding.cache_salt
         return sequence.prompt_length > self._max_prompt_tokens and any(
-            other.pending > 1 and other.job.sequence.packed_prompt is sequence.packed_prompt for other in self._active
+            other.pending > 1
+            and other.job.sequence.packed_prompt == sequence.packed_prompt
+            and other.job.decoding.cache_salt == salt
+            for other in self._active
         )
 
     def _plan(self) -> list[tuple[Slot, int]]:
