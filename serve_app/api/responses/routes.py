@@ -120,7 +120,7 @@ class ResponseRoutes:
                 session.close(has_ended=True)
             request = loop.request()
         if request.truncation:
-            count = len((await prepare(self._pipeline, request)).sequences[0].prompt_ids)
+            count = (await prepare(self._pipeline, request)).sequences[0].prompt_length
         else:
             count = len((await self._pipeline.tokenize(request.model, request.inputs[0], False, False)).token_ids)
         return Json({"object": "response.input_tokens", "input_tokens": count})
