@@ -1,12 +1,19 @@
-"""The bodies of `/tokenize` and `/detokenize`, as vLLM has them."""
+"""The routes `/tokenize` and `/detokenize`, with vLLM's request and response bodies."""
 
+from functools import partial
 from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Input
 from serve_app.api.chat.reader import ConversationFields
 from serve_app.api.common.unsupported import refuse_unsupported
-from serve_app.http.body import validated
+from serve_app.http.body import read_body, validated
+from serve_app.http.replies import Json
+from serve_app.pipeline.client import Pipeline
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient
 
@@ -42,3 +49,30 @@ def read_tokenize(data: dict[str, Any], settings: Settings) -> TokenizeText | To
     if data.get("prompt") is None:
         raise InvalidRequest("`prompt` or `messages` is required.", "prompt")
     return validated(TokenizeText, data)
+
+
+def token_routes(pipeline: Pipeline, settings: Settings) -> list[BaseRoute]:
+    async def tokenize(http: Request) -> Response:
+        body = await read_body(http, partial(read_tokenize, settings=settings))
+        model = pipeline.model(body.model)
+        result = await pipeline.tokenize(model.name, body.input(), body.add_special_tokens, body.return_token_strs)
+        return Json(
+            {
+                "count": len(result.token_ids),
+                "max_model_len": model.max_model_len,
+                "tokens": result.token_ids,
+                "token_strs": result.spellings,
+            }
+        )
+
+    async def detokenize(http: Request) -> Response:
+        body = await read_body(http, partial(validated, DetokenizeBody))
+        model = pipeline.model(body.model).name
+        reply: dict[str, Any] = {"prompt": await pipeline.detokenize(model, body.tokens)}
+        if body.return_pieces:
+            reply["pieces"] = [
+                {"text": text, "control": mark} for text, mark in await pipeline.pieces(model, body.tokens)
+            ]
+        return Json(reply)
+
+    return [Route("/tokenize", tokenize, methods=["POST"]), Route("/detokenize", detokenize, methods=["POST"])]

@@ -6,7 +6,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.contracts.errors import Unavailable
 from serve_app.http.errors import error_response
-from serve_app.http.sending import Writes
+from serve_app.http.sending import WriteTracker
 
 BLOCKED_S = 60.0
 """A client is dropped if one write to it takes between this and twice as long."""
@@ -15,7 +15,7 @@ BLOCKED_S = 60.0
 class ActiveRequests:
     def __init__(self) -> None:
         self._is_closed = False
-        self._running: set[Writes] = set()
+        self._running: set[WriteTracker] = set()
 
     async def drain(self) -> None:
         """Refuse new requests from now on, and return once the others have ended."""
@@ -39,7 +39,7 @@ class ActiveRequests:
             elif self._is_closed:
                 await error_response(scope, Unavailable("The server is shutting down."))(scope, receive, send)
             else:
-                self._running.add(running := Writes(scope, send))
+                self._running.add(running := WriteTracker(scope, send))
                 try:
                     await app(scope, receive, running.send)
                 finally:

@@ -8,8 +8,8 @@ from deployments.contracts.errors import Unavailable
 from serve_app.access.quotas import Quotas
 from serve_app.errors import RateLimited
 from serve_app.http.auth import owner_in
-from serve_app.http.errors import error_response, route_path
-from serve_app.telemetry.request_log import GENERATING_APIS
+from serve_app.http.errors import error_response
+from serve_app.http.paths import GENERATING_APIS, route_path
 
 _SLOT = "baton.slot"
 

@@ -1,12 +1,13 @@
 """Checking the API key, and telling the routes whose request it is."""
 
-from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from serve_app.access.keys import ANYONE, Keys
 from serve_app.errors import Unauthorized
-from serve_app.http.errors import error_response, route_path
+from serve_app.http.errors import error_response
+from serve_app.http.headers import header
+from serve_app.http.paths import route_path
 from serve_app.telemetry import request_log
 
 _OWNER = "baton.owner"
@@ -23,9 +24,8 @@ def owner_in(scope: Scope) -> str:
 
 def _secrets(scope: Scope) -> list[str]:
     """Claude Code can send both headers, with a placeholder in one."""
-    headers = Headers(scope=scope)
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    scheme, _, token = (header(scope, b"authorization") or "").partition(" ")
+    given = [token if scheme.lower() == "bearer" else "", header(scope, b"x-api-key") or ""]
     return [secret.strip() for secret in given if secret.strip()]
 
 

@@ -6,11 +6,12 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from pydantic import AfterValidator, BaseModel, ValidationError, ValidationInfo
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from deployments.contracts.errors import InvalidRequest, RequestTooLarge, Unavailable
 from deployments.contracts.json_text import check_depth, read_json
 from serve_app.errors import TooSlow
+from serve_app.http.headers import header
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import field_path, problem
 
@@ -51,11 +52,15 @@ def _too_large() -> RequestTooLarge:
 
 
 async def _receive(request: Request, raw: bytearray) -> None:
-    if (declared := request.headers.get("content-length", "")).isdecimal() and int(declared[:20]) > MAX_BODY_BYTES:
+    if (declared := header(request.scope, b"content-length") or "").isdecimal() and int(declared[:20]) > MAX_BODY_BYTES:
         raise _too_large()
     try:
         async with asyncio.timeout(BODY_TIMEOUT_S):
-            async for chunk in request.stream():
+            has_more = True
+            while has_more:
+                if (message := await request.receive())["type"] == "http.disconnect":
+                    raise ClientDisconnect
+                chunk, has_more = message.get("body", b""), message.get("more_body", False)
                 raw += chunk
                 _Arriving.size += len(chunk)
                 if len(raw) > MAX_BODY_BYTES:

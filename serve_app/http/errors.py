@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Scope
 
@@ -10,7 +9,10 @@ from deployments.contracts.errors import BatonError, ModelNotFound, Poisonous
 from serve_app.errors import Starting, TooSlow
 from serve_app.http import anthropic_errors as anthropic
 from serve_app.http import openai_errors as openai
+from serve_app.http.headers import header
+from serve_app.http.paths import route_path
 from serve_app.http.replies import Json
+from serve_app.http.statuses import error_status
 from serve_app.telemetry import request_log
 
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
@@ -21,23 +23,17 @@ _OWN_HEADERS: dict[type, dict[str, str]] = {
 }
 
 
-def route_path(scope: Scope) -> str:
-    """Without the application's `route_prefix`."""
-    path: str = scope["path"].removeprefix(scope.get("root_path", ""))
-    return path
-
-
 def error_response(
     scope: Scope, error: BatonError, status: int | None = None, headers: Mapping[str, str] | None = None
 ) -> Response:
     path = route_path(scope)
     if isinstance(error, ModelNotFound) and path.startswith("/v1/responses"):
         status = 400  # There a 404 means that a stored response is missing.
-    status = status or openai.error_status(error)
+    status = status or error_status(error)
     headers = headers or _OWN_HEADERS.get(type(error)) or _HEADERS.get(status)
     request_log.note_error(error)
     if path.startswith("/v1/messages") or (
-        path.startswith("/v1/models") and "anthropic-version" in Headers(scope=scope)
+        path.startswith("/v1/models") and header(scope, b"anthropic-version") is not None
     ):
         body = anthropic.error_body(error, status) | {"request_id": request_log.request_id()}
         return Json(body, anthropic.OVERLOADED if status == 503 else status, headers)

@@ -7,7 +7,6 @@ from contextlib import suppress
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -15,6 +14,7 @@ from deployments.contracts.errors import SettingsError
 from serve_app.access.keys import API_KEYS, API_KEYS_FILE, Keys
 from serve_app.errors import Forbidden
 from serve_app.http.errors import error_response
+from serve_app.http.headers import header
 from serve_app.settings.application import Settings
 
 
@@ -32,13 +32,13 @@ def refuse_exposure(host: str | None, keys: Keys, settings: Settings) -> None:
         )
 
 
-def _is_own(origin: str, headers: Headers, is_private: bool) -> bool:
+def _is_own(origin: str, scope: Scope, is_private: bool) -> bool:
     try:
         parts = urlsplit(origin)
     except ValueError:
         return False
     # A proxy may rewrite `Host`, but no page can set `Sec-Fetch-Site`.
-    is_same = parts.netloc == headers.get("host") or headers.get("sec-fetch-site") == "same-origin"
+    is_same = parts.netloc == header(scope, b"host") or header(scope, b"sec-fetch-site") == "same-origin"
     return is_same and (not is_private or is_loopback(parts.hostname or ""))
 
 
@@ -49,8 +49,8 @@ def check_origin(app: ASGIApp, allowed: list[str], is_private: bool) -> ASGIApp:
         app = CORSMiddleware(app, allowed, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        origin = Headers(scope=scope).get("origin") if scope["type"] == "http" else None
-        if origin is None or origin in allowed or "*" in allowed or _is_own(origin, Headers(scope=scope), is_private):
+        origin = header(scope, b"origin") if scope["type"] == "http" else None
+        if origin is None or origin in allowed or "*" in allowed or _is_own(origin, scope, is_private):
             await app(scope, receive, send)
         else:
             refusal = Forbidden(f"The origin {origin[:100]!r} is not in this server's `cors_origins`.")

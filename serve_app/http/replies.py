@@ -1,93 +1,84 @@
-"""Sending replies, whole or as server-sent events. The API's `Writer` decides what the bytes are."""
+"""Sending a generated reply, either as server-sent events or collected into one JSON body."""
 
 import asyncio
 import logging
-from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
-import msgspec
 from starlette.responses import JSONResponse, Response
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from deployments.contracts.errors import BatonError
-from deployments.contracts.events import Batch
+from deployments.contracts.events import Batch, PartDelta
 from deployments.contracts.prompt import Prompt
-from serve_app.http.sending import body_sender, on_its_own
+from serve_app.events import KEEP_ALIVE_S, ApiEvent, Fields, encode_json
+from serve_app.http.sse import EventStream
 from serve_app.pipeline.client import Pipeline, ReplyStream
 from serve_app.telemetry import request_log
 
 logger = logging.getLogger("ray.serve")
 
-KEEP_ALIVE_S = 7.5
-"""A keep-alive follows each such period in which nothing was sent, so no silence is twice as long."""
-
-HOLE = "\0hole"
-
-_INLINE_BATCHES = 2000
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-
-
-_encode = msgspec.json.Encoder().encode
-
-
-def stream_start() -> Message:
-    return {"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)}
-
-
-def named_frame(event: dict[str, Any]) -> bytes:
-    """A server-sent event that is named after its `type`."""
-    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), _encode(event))
-
-
-def around_hole(frame: bytes) -> tuple[bytes, bytes]:
-    """Most events differ from the one before only in their text, and are written by putting it between these two."""
-    before, _, after = frame.rpartition(_encode(HOLE))
-    return before, after
-
-
-def filled(form: tuple[bytes, bytes], text: str) -> bytes:
-    return form[0] + _encode(text) + form[1]
+_MAX_INLINE_BATCHES = 2000
+"""A longer reply is collected in a thread."""
 
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return _encode(content)
+        return encode_json(content)
 
 
 class Writer(Protocol):
-    """Writes one reply in one API."""
+    """Turns the neutral batches of one reply into the events of one API."""
 
-    def open(self) -> bytes: ...
+    ends_with_done: ClassVar[bool]
+    """Whether the API's server-sent events end with a `[DONE]` line."""
 
-    def write(self, batch: Batch) -> bytes: ...
+    def open(self) -> list[ApiEvent]: ...
 
-    def keep_alive(self) -> bytes: ...
+    def write(self, batches: list[Batch]) -> list[ApiEvent]: ...
 
-    def close(self, error: BatonError | None) -> bytes: ...
+    def keep_alive(self) -> list[ApiEvent]: ...
 
-    def whole(self, batches: list[Batch]) -> Mapping[str, Any]:
-        """The same reply, not streamed."""
+    def close(self, error: BatonError | None) -> list[ApiEvent]: ...
+
+    def collect(self, events: list[ApiEvent]) -> Fields:
+        """Folds the events from `open` and `write` into the body of an unstreamed reply."""
 
 
 async def respond(pipeline: Pipeline, prompt: Prompt, writer: Writer, stream: bool) -> Response:
-    return StreamedReply(pipeline, prompt, writer) if stream else await _whole_reply(pipeline, prompt, writer)
+    return StreamedReply(pipeline, prompt, writer) if stream else await _collected_reply(pipeline, prompt, writer)
 
 
-async def _whole_reply(pipeline: Pipeline, prompt: Prompt, writer: Writer) -> Response:
+def _coalesced(batches: list[Batch]) -> list[Batch]:
+    """Joins each choice's consecutive batches of plain deltas, so that a writer handles a whole text at once."""
+    groups: list[tuple[Batch, list[str]]] = []
+    open_groups: dict[int, tuple[Batch, list[str]]] = {}
+    for batch in batches:
+        if len(batch.events) == 1 and batch.logprobs is None and type(delta := batch.events[0]) is PartDelta:
+            if (group := open_groups.get(batch.choice)) is None:
+                groups.append(group := (Batch(batch.choice, [], []), []))
+                open_groups[batch.choice] = group
+            group[0].token_ids += batch.token_ids
+            group[1].append(delta.text)
+        else:
+            open_groups.pop(batch.choice, None)
+            groups.append((batch, []))
+    for batch, texts in groups:
+        if texts:
+            batch.events.append(PartDelta("".join(texts)))
+    return [batch for batch, _ in groups]
+
+
+async def _collected_reply(pipeline: Pipeline, prompt: Prompt, writer: Writer) -> Response:
     batches: list[Batch] = []
     async with pipeline.reply(prompt) as reply:
         while (more := await reply.take()) is not None:
             batches += more
 
-    def write() -> Response:
-        return Json(writer.whole(batches))
+    def collect() -> Response:
+        return Json(writer.collect(writer.open() + writer.write(_coalesced(batches))))
 
-    is_large = len(batches) > _INLINE_BATCHES or prompt.decoding.logprobs is not None
-    return await asyncio.to_thread(write) if is_large else write()
+    is_large = len(batches) > _MAX_INLINE_BATCHES or prompt.decoding.logprobs is not None
+    return await asyncio.to_thread(collect) if is_large else collect()
 
 
 class StreamedReply(Response):
@@ -106,10 +97,12 @@ class StreamedReply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._pipeline.reply(self._prompt) as reply:
-            await send(stream_start())
+            stream = EventStream(scope, send)
+            await stream.start()
             error = None
             try:
-                await on_its_own(self._stream(reply, body_sender(scope)))
+                # Without a task of its own, each token's wake-up would resume every middleware's frame.
+                await asyncio.create_task(self._forward(reply, stream))
             except BatonError as failure:
                 error = failure
             except Exception:
@@ -119,21 +112,21 @@ class StreamedReply(Response):
                 if self._timer is not None:
                     self._timer.cancel()
             request_log.note_error(error)
-            await send({"type": "http.response.body", "body": self._writer.close(error)})
+            await stream.close(self._writer.close(error), with_done=self._writer.ends_with_done)
 
-    async def _stream(self, reply: ReplyStream, send: Send) -> None:
+    async def _forward(self, reply: ReplyStream, stream: EventStream) -> None:
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_S, self._tick, reply)
-        data = self._writer.open()
+        events = self._writer.open()
         while True:
             if self._keep_alive_due:
                 self._keep_alive_due = False
-                data = data or self._writer.keep_alive()
-            if data:
+                events = events or self._writer.keep_alive()
+            if events:
                 self._sent = True
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+                await stream.send(events)
             if (batches := await reply.take()) is None:
                 return
-            data = self._writer.write(batches[0]) if len(batches) == 1 else b"".join(map(self._writer.write, batches))
+            events = self._writer.write(batches)
 
     def _tick(self, reply: ReplyStream) -> None:
         if not self._sent:

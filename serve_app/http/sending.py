@@ -1,50 +1,41 @@
-"""A request's writes to its client: whether one is blocked, and a short way for a stream's tokens."""
+"""Tracking a request's writes, so that a client that has stopped reading can be dropped."""
 
 import asyncio
-from collections.abc import Awaitable, Coroutine
-from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_SERVERS_SEND = "baton.send"
-_WRITES = "baton.writes"
+_SERVER_SEND = "baton.send"
+_TRACKER = "baton.writes"
 
 
-def keep_servers_send(app: ASGIApp) -> ASGIApp:
-    """Goes around all other middleware."""
+def keep_server_send(app: ASGIApp) -> ASGIApp:
+    """Saves the server's own `send` in the scope. It must wrap all other middleware."""
 
     async def kept(scope: Scope, receive: Receive, send: Send) -> None:
-        scope[_SERVERS_SEND] = send
+        scope[_SERVER_SEND] = send
         await app(scope, receive, send)
 
     return kept
 
 
-class Writes:
+class WriteTracker:
+    """Records whether a request is inside a write. A timeout around each write would add to the cost of every token."""
+
     def __init__(self, scope: Scope, send: Send) -> None:
-        scope[_WRITES] = self
+        scope[_TRACKER] = self
         self.task = asyncio.current_task()
         self.checks_in_write: int | None = None
+        """How many periodic checks have seen the current write. None between writes."""
+        self.server_send: Send = scope[_SERVER_SEND]
+        """Bypasses all middleware. Its caller sets `checks_in_write` as `send` does."""
         self._send = send
-        self._servers_send: Send = scope[_SERVERS_SEND]
 
     async def send(self, message: Message) -> None:
-        self.checks_in_write = 0  # A timeout for each write would cost every token something.
+        self.checks_in_write = 0
         await self._send(message)
         self.checks_in_write = None
 
-    async def send_body(self, message: Message) -> None:
-        self.checks_in_write = 0
-        await self._servers_send(message)
-        self.checks_in_write = None
 
-
-def body_sender(scope: Scope) -> Send:
-    """For a stream's pieces after its headers. It passes by the middleware, which cares only for those."""
-    writes: Writes = scope[_WRITES]
-    return writes.send_body
-
-
-def on_its_own(loop: Coroutine[Any, Any, None]) -> Awaitable[None]:
-    """For a loop that wakes for every token. Each waking would otherwise pass through all the middleware's frames."""
-    return asyncio.create_task(loop)
+def write_tracker(scope: Scope) -> WriteTracker:
+    tracker: WriteTracker = scope[_TRACKER]
+    return tracker

@@ -12,12 +12,12 @@ import msgspec
 
 from deployments.contracts.errors import BatonError, Unavailable
 from serve_app.access.quotas import Quotas
-from serve_app.access.sealing import Sealer
 from serve_app.pipeline.client import Pipeline
-from serve_app.runs.following import EventLogPoller
+from serve_app.runs.event_log import EventLogPoller
 from serve_app.runs.journal import model_key
 from serve_app.runs.leases import GONE, LeasedRun, LeaseKeeper
 from serve_app.runs.run import HandedOver, Run, Stopped
+from serve_app.runs.writer import WriterFactory
 from serve_app.store import responses, runs
 from serve_app.store.database import Database, StoreDown
 from serve_app.store.records import Claim, Lease, NewResponse
@@ -45,13 +45,18 @@ FOREGROUND_TIMEOUT_S = 5
 
 class RunManager:
     def __init__(
-        self, database: Database, pipeline: Pipeline, sealer: Sealer, registry: ServerRegistry, keep_s: float
+        self,
+        database: Database,
+        pipeline: Pipeline,
+        make_writer: WriterFactory,
+        registry: ServerRegistry,
+        keep_s: float,
     ) -> None:
         self.poller = EventLogPoller(database)
         self.keep_s = keep_s
         self._database = database
         self._pipeline = pipeline
-        self._sealer = sealer
+        self._make_writer = make_writer
         self._registry = registry
         self._leases = LeaseKeeper(database, LEASE_S, self.poller.wake)
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -160,7 +165,7 @@ class RunManager:
         response = run.writer.final(error)
         if run.is_background:
             run.writer.close(response, error)
-        progress, ending = leased.progress(), run.ending(response, self.keep_s)
+        progress, ending = leased.progress(), run.final_record(response, self.keep_s)
         deadline = time.monotonic() + FOREGROUND_TIMEOUT_S
         while True:
             try:
@@ -222,7 +227,7 @@ class RunManager:
             self._spawn(self._drive(leased, {}))
 
     async def _restore(self, claim: Claim) -> Run:
-        return await asyncio.to_thread(Run.restored, claim, self._sealer)
+        return await asyncio.to_thread(Run.restored, claim, self._make_writer)
 
 
 def _detached(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

@@ -11,18 +11,16 @@ import msgspec
 from msgspec.structs import replace
 
 from deployments.contracts.errors import BatonError, ContextOverflow, InvalidRequest
-from deployments.contracts.events import Batch
+from deployments.contracts.events import Batch, Finish
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Request
 from deployments.contracts.steps import Accepted
-from serve_app.access.sealing import Sealer
-from serve_app.api.responses.items import as_history
-from serve_app.api.responses.writer import ResponseWriter
-from serve_app.http.replies import KEEP_ALIVE_S
-from serve_app.http.sending import on_its_own
+from serve_app.events import KEEP_ALIVE_S, EncodedEvent
 from serve_app.pipeline.client import Pipeline, ReplyStream
 from serve_app.runs import journal
+from serve_app.runs.event_log import encode_events
 from serve_app.runs.plan import Plan, RunStep
+from serve_app.runs.writer import WriterFactory
 from serve_app.store.records import Checkpoint, Claim, FinalRecord
 from serve_app.telemetry import request_log
 from serve_app.tools.loop import ToolLoop
@@ -50,14 +48,15 @@ async def _no_flush() -> None:
 
 
 class Run:
-    def __init__(self, plan: Plan, sealer: Sealer, *, has_events: bool) -> None:
+    def __init__(self, plan: Plan, make_writer: WriterFactory, *, has_events: bool) -> None:
         self.plan = plan
         self.id: str = plan.envelope["id"]
         self.is_background: bool = plan.envelope["background"]
         self.loop = ToolLoop(plan.loop) if plan.loop else None
         self.session: ToolSession | None = None
         """Set by whoever drives a run that has a loop."""
-        self.writer = ResponseWriter(plan.envelope, plan.client_tools, sealer, self.loop, has_events=has_events)
+        self.writer = make_writer(plan, self.loop)
+        self.writer.has_events = has_events
         self.token_count = 0
         self.has_called_tools = False
         self._round_ids: list[int] = []
@@ -70,12 +69,12 @@ class Run:
         self._stop: BatonError | None = None
 
     @classmethod
-    def restored(cls, claim: Claim, sealer: Sealer) -> "Run":
+    def restored(cls, claim: Claim, make_writer: WriterFactory) -> "Run":
         """A run whose steps are missing or unreadable comes back without a prompt."""
-        run = cls(Plan(msgspec.json.decode(claim.stored.body)), sealer, has_events=False)
+        run = cls(Plan(msgspec.json.decode(claim.stored.body)), make_writer, has_events=False)
         if claim.steps:
             try:
-                replayed = cls(journal.decode_plan(claim.steps[0]), sealer, has_events=False)
+                replayed = cls(journal.decode_plan(claim.steps[0]), make_writer, has_events=False)
                 for steps in claim.steps[1:]:
                     for step in journal.decode_steps(steps):
                         replayed._apply(step)
@@ -125,28 +124,28 @@ class Run:
                 with suppress(RuntimeError):
                     self._scope.reschedule(0)
 
-    def frames(self) -> bytes:
-        """The new events. If there have been none for long, a keep-alive."""
-        now = time.monotonic()
-        if not (frames := self.writer.take()) and now - self._last_event_at >= KEEP_ALIVE_S and not self.writer.ending:
+    def take_events(self) -> list[EncodedEvent]:
+        """Returns the events since the last call, or a keep-alive if there have been none for `KEEP_ALIVE_S`."""
+        if not (events := self.writer.take()):
+            if time.monotonic() - self._last_event_at < KEEP_ALIVE_S or self.writer.ending:
+                return events
             self.writer.keep_alive()
-            frames = self.writer.take()
-        if frames:
-            self._last_event_at = now
-        return frames
+            events = self.writer.take()
+        self._last_event_at = time.monotonic()
+        return events
 
     def checkpoint(self) -> list[Checkpoint]:
         """What is new since the last one, if anything is. The first holds the plan."""
-        frames = self.frames()
-        if self._position and not frames and not self._steps:
+        events = self.take_events()
+        if self._position and not events and not self._steps:
             return []
         steps = journal.encode_steps(self._steps) if self._position else journal.encode_plan(self.plan)
         self._steps.clear()
         self._position += 1
-        return [Checkpoint(self._position - 1, steps, self.writer.last_sequence, frames)]
+        return [Checkpoint(self._position - 1, steps, self.writer.last_sequence, encode_events(events))]
 
-    def ending(self, response: dict[str, Any], keep_s: float) -> FinalRecord:
-        output = list(map(as_history, response["output"]))
+    def final_record(self, response: dict[str, Any], keep_s: float) -> FinalRecord:
+        output = self.writer.history_items(response)
         joins = response["conversation"] and response["status"] in ("completed", "incomplete")
         return FinalRecord(
             response["status"],
@@ -192,7 +191,8 @@ class Run:
         async with pipeline.reply(prompt, waits_for_start=self.is_background) as reply:
             self._apply(Accepted())
             await flush()
-            await on_its_own(self._follow(reply, flush))
+            # Without a task of its own, each token's wake-up would resume the frames of all callers.
+            await asyncio.create_task(self._follow(reply, flush))
 
     async def _follow(self, reply: ReplyStream, flush: Flush) -> None:
         while (batches := await reply.take()) is not None:
@@ -225,7 +225,7 @@ class Run:
             writer.write(step)
             self.token_count += len(step.token_ids)
             self._round_ids += step.token_ids
-            if finish := step.finish:
+            if step.events and type(finish := step.events[-1]) is Finish:  # `step.finish`, without the call.
                 self._round_ids, ending = [], finish.reason
         else:
             writer.begin()

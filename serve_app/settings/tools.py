@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_v
 
 from deployments.contracts.errors import SettingsError
 from serve_app.settings.validation import Lenient
-from serve_app.tools.records import BuiltIn
+
+BuiltIn = Literal["web_search", "code_interpreter"]
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)

@@ -2,16 +2,14 @@
 
 import asyncio
 import logging
-import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
+from time import monotonic
 from typing import Any
 
 import msgspec
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.contracts.errors import BatonError
 from deployments.contracts.events import Batch, Finish
@@ -27,12 +25,9 @@ BACKGROUND = "RUN"
 _UNCOUNTED_TOKENS = 64
 """How far the counter of output tokens may lag behind a running reply."""
 
-GENERATING_APIS = {
-    "/v1/chat/completions": "chat",
-    "/v1/completions": "completions",
-    "/v1/responses": "responses",
-    "/v1/messages": "messages",
-}
+# `labels` takes a lock and converts its arguments on every call. No label comes from a client, so these stay small.
+_token_counter = cache(metrics.TOKENS.labels)
+_request_counter = cache(metrics.REQUESTS.labels)
 
 
 class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -65,7 +60,7 @@ class Entry:
         self.line = line
         self.trace = trace
         self._with_ids = with_ids
-        self._started = self._stage_began = time.monotonic()
+        self._started = self._stage_began = monotonic()
         self._stage = "ingress"
         self._seconds: dict[str, float] = {}
         self._first_choice = 0
@@ -74,7 +69,7 @@ class Entry:
         self._counted_tokens = 0
 
     def enter(self, stage: str) -> None:
-        now = time.monotonic()
+        now = monotonic()
         self._seconds[self._stage] = self._seconds.get(self._stage, 0) + now - self._stage_began
         self._stage, self._stage_began = stage, now
 
@@ -94,42 +89,42 @@ class Entry:
         self._prompt_choices, self._token_at = {sequence.choice for sequence in distinct}, {}
         count = sum(sequence.prompt_length for sequence in distinct)
         self.line.prompt_tokens += count
-        metrics.TOKENS.labels(prompt.model, "prompt").inc(count)
-        self._gaps = metrics.BETWEEN_TOKENS.labels(prompt.model)
+        _token_counter(prompt.model, "prompt").inc(count)
+        self._observe_gap = metrics.BETWEEN_TOKENS.labels(prompt.model).observe
 
     def add_batch(self, batch: Batch, finish: Finish | None) -> None:
-        line, now, count = self.line, time.monotonic(), len(batch.token_ids)
-        if (last := self._token_at.get(batch.choice)) is not None:
-            self._gaps.observe((now - last) / (count or 1))
+        line, now, count, choice = self.line, monotonic(), len(batch.token_ids), batch.choice
+        if choice in (token_at := self._token_at):
+            self._observe_gap((now - token_at[choice]) / (count or 1))
         elif self._stage == "prefill":
             self.enter("decode")
             if line.first_token_ms is None:
                 line.first_token_ms = round((now - self._started) * 1000)
                 metrics.FIRST_TOKEN.labels(line.model).observe(now - self._started)
-        self._token_at[batch.choice] = now
-        line.output_tokens += count
-        if line.output_tokens >= self._counted_tokens + _UNCOUNTED_TOKENS:
+        token_at[choice] = now
+        line.output_tokens = total = line.output_tokens + count
+        if total - self._counted_tokens >= _UNCOUNTED_TOKENS:
             self._count_tokens()
         if finish is not None:
             cached = finish.usage.cached_tokens if batch.choice in self._prompt_choices else 0
             line.cached_tokens += cached
             line.reasoning_tokens += finish.usage.reasoning_tokens
-            metrics.TOKENS.labels(line.model, "cached").inc(cached)
-            metrics.TOKENS.labels(line.model, "reasoning").inc(finish.usage.reasoning_tokens)
+            _token_counter(line.model, "cached").inc(cached)
+            _token_counter(line.model, "reasoning").inc(finish.usage.reasoning_tokens)
             self._seconds["postprocess"] = self._seconds.get("postprocess", 0) + batch.work_us / 1e6
         if self._with_ids:
             line.output_ids[self._first_choice + batch.choice] += batch.token_ids
 
     def _count_tokens(self) -> None:
-        metrics.TOKENS.labels(self.line.model, "output").inc(self.line.output_tokens - self._counted_tokens)
+        _token_counter(self.line.model, "output").inc(self.line.output_tokens - self._counted_tokens)
         self._counted_tokens = self.line.output_tokens
 
     def end(self, api: str) -> None:
-        line, seconds = self.line, time.monotonic() - self._started
+        line, seconds = self.line, monotonic() - self._started
         line.status, line.ms = line.status or 500, round(seconds * 1000)
         line.trace_id = self.trace.get("traceparent", "")[3:35]
         if line.method != BACKGROUND:
-            metrics.REQUESTS.labels(api, line.model, line.status).inc()
+            _request_counter(api, line.model, line.status).inc()
         if line.error:
             metrics.ERRORS.labels(api, line.model, line.error).inc()
         if line.prompt_tokens:
@@ -189,27 +184,3 @@ def logging_as(line: Line, api: str, parent: tracing.Carrier, with_ids: bool = F
                 "gen_ai.usage.output_tokens": line.output_tokens,
                 **({"error.type": line.error} if line.error else {}),
             }
-
-
-def logged(app: ASGIApp, with_ids: bool) -> ASGIApp:
-    async def run(scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
-        if scope["type"] == "lifespan" or path in ("/health", "/metrics"):
-            await app(scope, receive, send)
-            return
-        headers = Headers(scope=scope)
-        # Serve makes one unless the client did, and returns it as `x-request-id`.
-        given = headers.get("x-request-id") or uuid.uuid4().hex
-        line = Line(id=given[:200], method=scope.get("method", "GET"), path=scope["path"][:200])
-        parent = {name: headers[name][:512] for name in ("traceparent", "tracestate") if name in headers}
-
-        async def watch(message: Message) -> None:
-            if message["type"].endswith("http.response.start"):  # Also that of a refused WebSocket.
-                line.status = message["status"]
-                message["headers"] = [*message["headers"], (b"request-id", line.id.encode("latin-1"))]  # Anthropic's.
-            await send(message)
-
-        with logging_as(line, GENERATING_APIS.get(path, "other"), parent, with_ids):
-            await app(scope, receive, watch)
-
-    return run

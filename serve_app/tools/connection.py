@@ -18,8 +18,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
 
 from deployments.contracts.json_text import check_depth
-from serve_app.api.common.content import media_notice
 from serve_app.tools.address import Address, ToolFailed
+from serve_app.tools.media import media_notice
 from serve_app.tools.records import Failure, ListedTool
 
 Reply = TypeVar("Reply")

@@ -5,8 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from deployments.contracts.request import Request
-
-BuiltIn = Literal["web_search", "code_interpreter"]
+from serve_app.settings.tools import BuiltIn
 
 
 class ClientTool(Struct):

@@ -5,7 +5,7 @@ import pytest
 
 from deployments.contracts.errors import InvalidRequest, Unavailable
 from deployments.contracts.request import Decoding, Request, Sampling
-from serve_app.http import replies as replies
+from serve_app.http import replies
 from tests.support.local import LocalGraph, until
 from tests.support.models import load
 

@@ -9,15 +9,16 @@ from deployments.contracts.request import Constraints, Conversation, Request
 from serve_app.api.chat.messages import ChatMessage, ChatTool
 from serve_app.api.chat.tool_choice import ToolChoice
 from serve_app.api.common.calls import check_choice
-from serve_app.api.common.openai.fields import MAX_LOGPROBS, Effort, GenerationFields, TemplateVariables
+from serve_app.api.common.field_types import Effort, TemplateVariables
+from serve_app.api.common.openai.fields import COMMON_UNSUPPORTED, MAX_LOGPROBS, GenerationFields
 from serve_app.api.common.openai.formats import ResponseFormat
-from serve_app.api.common.unsupported import COMMON, Unsupported, refuse_unsupported
+from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
 from serve_app.http.body import MAX_TOOLS, validated
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient
 
 UNSUPPORTED: Unsupported = {
-    **COMMON,
+    **COMMON_UNSUPPORTED,
     "audio": (),
     "chat_template": (),
     "function_call": ("none", "auto"),

@@ -1,15 +1,16 @@
-"""The names that clients give their conversations."""
+"""The key by which a client identifies a conversation, so that its turns can be routed to the same replicas."""
 
 from msgspec.structs import replace
-from starlette.datastructures import Headers
+from starlette.types import Scope
 
 from deployments.contracts.request import Request
+from serve_app.http.headers import header
 
-_HEADERS = ("x-claude-code-session-id", "x-session-id", "session-id", "session_id")
+_HEADERS = (b"x-claude-code-session-id", b"x-session-id", b"session-id", b"session_id")
 
 
-def with_session(request: Request, headers: Headers) -> Request:
-    """The body's `prompt_cache_key` goes before a header."""
+def with_session(request: Request, scope: Scope) -> Request:
+    """Takes the key from a session header, unless the body's `prompt_cache_key` has set one."""
     if request.cache_key:
         return request
-    return replace(request, cache_key=next(filter(None, map(headers.get, _HEADERS)), None))
+    return replace(request, cache_key=next(filter(None, [header(scope, name) for name in _HEADERS]), None))

@@ -2,15 +2,9 @@
 
 from typing import Any
 
+from serve_app.tools.media import MEDIA, media_notice
+
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_MEDIA = {
-    "image": "An image",
-    "screenshot": "An image",
-    "audio": "A recording",
-    "video": "A video",
-    "file": "A file",
-    "document": "A document",
-}
 
 
 def part_text(part: Any, replace_media: bool) -> str:
@@ -19,21 +13,16 @@ def part_text(part: Any, replace_media: bool) -> str:
         return part
     if not isinstance(part, dict):
         raise ValueError("each part must be an object")
-    kind = str(part.get("type") or next((key for key in part if key.startswith(tuple(_MEDIA))), "text"))[:40]
+    kind = str(part.get("type") or next((key for key in part if key.startswith(tuple(MEDIA))), "text"))[:40]
     if kind in _TEXT_KEYS:
         if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
             raise ValueError(f"a part of the type {kind!r} needs a string in `{_TEXT_KEYS[kind]}`")
         return text
-    if not any(medium in kind for medium in _MEDIA):
+    if not any(medium in kind for medium in MEDIA):
         raise ValueError(f"it has a part of the unknown type {kind!r}")
     if not replace_media:
         raise ValueError(f"it has a part of the type {kind!r}, and Baton reads only text: no images, audio or files")
     return media_notice(kind)
-
-
-def media_notice(kind: str) -> str:
-    what = next(what for medium, what in _MEDIA.items() if medium in kind)
-    return f"[{what} was left out here, because this model reads only text.]"
 
 
 def parts_of(content: Any) -> list[Any]:

@@ -6,11 +6,11 @@ from pydantic import Field, PlainValidator
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Request
-from serve_app.api.common.openai.fields import MAX_LOGPROBS, GenerationFields
-from serve_app.api.common.unsupported import COMMON, Unsupported, refuse_unsupported
+from serve_app.api.common.openai.fields import COMMON_UNSUPPORTED, MAX_LOGPROBS, GenerationFields
+from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
 from serve_app.http.body import validated
 
-UNSUPPORTED: Unsupported = {**COMMON, "prompt_embeds": (), "suffix": ("",), "thinking_token_budget": (-1,)}
+UNSUPPORTED: Unsupported = {**COMMON_UNSUPPORTED, "prompt_embeds": (), "suffix": ("",), "thinking_token_budget": (-1,)}
 _DEFAULT_MAX_TOKENS = 16
 
 

@@ -2,8 +2,9 @@
 
 from deployments.contracts.events import Batch, Candidate, Echo, PartDelta, TokenLogprob
 from deployments.contracts.prompt import Prompt
-from serve_app.api.common.openai.choices_writer import ChoicesWriter, Fields
+from serve_app.api.common.openai.choices_writer import ChoicesWriter
 from serve_app.api.completions.reader import CompletionsBody
+from serve_app.events import ApiEvent, Fields
 from serve_app.settings.application import Settings
 
 
@@ -17,16 +18,20 @@ class CompletionsWriter(ChoicesWriter):
         self._offsets: dict[int, int] = {}
         """For each choice that has begun, where its generated text starts."""
 
-    def open(self) -> bytes:
-        return b""
+    def open(self) -> list[ApiEvent]:
+        return []
 
-    def keep_alive(self) -> bytes:
-        return self.chunk(self.choice(Batch(0, [], []), None, None, text=""))
+    def keep_alive(self) -> list[ApiEvent]:
+        return [self.chunk(self.choice(Batch(0, [], []), None, None, text=""))]
 
     def chunk_choices(self, batch: Batch) -> list[Fields]:
-        return [self.whole_choice(batch)] if batch.events or batch.logprobs or self.body.return_token_ids else []
+        return [self._chunk_choice(batch)] if batch.events or batch.logprobs or self.body.return_token_ids else []
 
-    def whole_choice(self, batch: Batch) -> Fields:
+    def joined_content(self, parts: list[Fields]) -> Fields:
+        prompt_ids = {"prompt_token_ids": parts[0]["prompt_token_ids"]} if self.body.return_token_ids else {}
+        return {"text": "".join(part["text"] for part in parts), **prompt_ids}
+
+    def _chunk_choice(self, batch: Batch) -> Fields:
         extra = {}
         if batch.choice not in self._offsets:
             self._offsets[batch.choice] = 0

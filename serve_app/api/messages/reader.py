@@ -10,7 +10,7 @@ from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Conversation, Decoding, Format, Output, Request, Tool
 from serve_app.access.sealing import Sealer
 from serve_app.api.common.calls import check_choice, schema_or_empty
-from serve_app.api.common.openai.fields import Effort, StopString, TemplateVariables
+from serve_app.api.common.field_types import Effort, StopString, TemplateVariables
 from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
 from serve_app.api.messages.blocks import Transcript, Turn
 from serve_app.http.body import MAX_TOOLS, JsonObject, Schema, validated

@@ -32,7 +32,7 @@ class MessageRoutes:
     async def create(self, http: Request) -> Response:
         body, conversation = await read_body(http, self._read_messages)
         request = body.request(self._pipeline.model(body.model).name, conversation)
-        prompt = await self._pipeline.prepare(with_session(request, http.headers))
+        prompt = await self._pipeline.prepare(with_session(request, http.scope))
         return await respond(self._pipeline, prompt, MessagesWriter(body, prompt, self._sealer), body.stream)
 
     async def count_tokens(self, http: Request) -> Response:

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import ClassVar
 
 from pydantic_core import from_json
 
@@ -12,11 +12,9 @@ from deployments.contracts.prompt import Prompt
 from serve_app.access.sealing import Sealer
 from serve_app.api.messages.reader import MessagesBody
 from serve_app.api.messages.tool_input import ToolInput
+from serve_app.events import PLACEHOLDER, ApiEvent, Fields, encode_json, fields_of, named, split_at_placeholder
 from serve_app.http.anthropic_errors import error_body
-from serve_app.http.openai_errors import error_status
-from serve_app.http.replies import HOLE, around_hole, filled, named_frame
-
-Fields = dict[str, Any]
+from serve_app.http.statuses import error_status
 
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -39,6 +37,8 @@ def _usage(usage: Usage) -> Fields:
 
 
 class MessagesWriter:
+    ends_with_done: ClassVar[bool] = False
+
     def __init__(self, body: MessagesBody, prompt: Prompt, sealer: Sealer) -> None:
         [sequence] = prompt.sequences
         self._sealer = sealer
@@ -60,29 +60,33 @@ class MessagesWriter:
         self._open: PartKind | None = None
         self._thoughts: list[str] = []
         self._input = ToolInput()
-        self._form: tuple[bytes, bytes] | None = None
+        self._is_streamed = body.stream
+        self._template: tuple[bytes, bytes] | None = None
+        """The JSON around more text in the open block."""
 
-    def open(self) -> bytes:
-        return named_frame({"type": "message_start", "message": self._message})
+    def open(self) -> list[ApiEvent]:
+        return [named({"type": "message_start", "message": self._message})]
 
-    def write(self, batch: Batch) -> bytes:
-        if len(batch.events) == 1 and isinstance(event := batch.events[0], PartDelta):
-            if not (text := self._shown(event.text)) or not self._open:
-                return b""
-            self._form = self._form or around_hole(named_frame(next(self._delta(HOLE))))
-            return filled(self._form, text)
-        return b"".join(map(named_frame, self._events(batch)))
+    def write(self, batches: list[Batch]) -> list[ApiEvent]:
+        events: list[ApiEvent] = []
+        for batch in batches:
+            if len(batch.events) != 1 or type(delta := batch.events[0]) is not PartDelta or not self._is_streamed:
+                events += map(named, self._events(batch))
+            elif self._open and (text := delta.text if self._open == "text" else self._shown(delta.text)):
+                before, after = self._template or self._new_template()
+                events.append((b"content_block_delta", before + encode_json(text) + after))
+        return events
 
-    def keep_alive(self) -> bytes:
-        return named_frame({"type": "ping"})
+    def keep_alive(self) -> list[ApiEvent]:
+        return [named({"type": "ping"})]
 
-    def close(self, error: BatonError | None) -> bytes:
-        return named_frame(error_body(error, error_status(error)) if error else {"type": "message_stop"})
+    def close(self, error: BatonError | None) -> list[ApiEvent]:
+        return [named(error_body(error, error_status(error)) if error else {"type": "message_stop"})]
 
-    def whole(self, batches: list[Batch]) -> Fields:
+    def collect(self, events: list[ApiEvent]) -> Fields:
         message = dict(self._message)
         blocks: list[tuple[Fields, dict[str, list[str]]]] = []
-        for event in (event for batch in batches for event in self._events(batch)):
+        for event in map(fields_of, events):
             if event["type"] == "content_block_start":
                 blocks.append((event["content_block"], {}))
             elif event["type"] == "content_block_delta":
@@ -95,6 +99,10 @@ class MessagesWriter:
             if arguments := block.pop("partial_json", None):
                 block["input"] = from_json(arguments, allow_partial=True)  # As the SDKs read a call that was cut off.
         return message
+
+    def _new_template(self) -> tuple[bytes, bytes]:
+        self._template = split_at_placeholder(encode_json(next(self._delta(PLACEHOLDER))))
+        return self._template
 
     def _events(self, batch: Batch) -> Iterator[Fields]:
         for index, event in enumerate(batch.events):
@@ -116,7 +124,7 @@ class MessagesWriter:
 
     def _start(self, start: PartStart) -> Fields:
         self._index += 1
-        self._form = None
+        self._template = None
         self._open, self._thoughts, self._input = start.kind, [], ToolInput()
         block: Fields = {"type": "text", "text": ""}
         if start.kind == "reasoning":
@@ -126,9 +134,9 @@ class MessagesWriter:
             block = {"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex[:24]}", "name": start.name, "input": {}}
         return {"type": "content_block_start", "index": self._index, "content_block": block}
 
-    def _delta(self, text: str, form: tuple[str, str] | None = None) -> Iterator[Fields]:
+    def _delta(self, text: str, names: tuple[str, str] | None = None) -> Iterator[Fields]:
         if text and self._open:
-            kind, key = form or _DELTAS[self._open]
+            kind, key = names or _DELTAS[self._open]
             yield {"type": "content_block_delta", "index": self._index, "delta": {"type": kind, key: text}}
 
     def _stop(self, was_cut: bool) -> Iterator[Fields]:

@@ -1,10 +1,12 @@
 """What the Responses and Conversations routes know between requests."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from deployments.contracts.errors import InvalidRequest
 from serve_app.access.sealing import Sealer
 from serve_app.api.responses.ids import checked_id, not_found, response_of
+from serve_app.api.responses.writer import ResponseWriter
 from serve_app.errors import PreviousResponseNotFound
 from serve_app.pipeline.client import Pipeline
 from serve_app.runs.manager import RunManager
@@ -23,9 +25,10 @@ class ResponsesBackend:
     ) -> None:
         self.sealer = Sealer(sealing_keys, (lambda: database.facts.get("sealing_key")) if database else None)
         self.registry = ServerRegistry(settings)
+        self.make_writer = partial(ResponseWriter, sealer=self.sealer)
         keep_s = settings.response_ttl_days * 86400
         self._store = (
-            (database, RunManager(database, pipeline, self.sealer, self.registry, keep_s)) if database else None
+            (database, RunManager(database, pipeline, self.make_writer, self.registry, keep_s)) if database else None
         )
 
     @property

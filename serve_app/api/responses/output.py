@@ -16,10 +16,12 @@ class OpenItem:
     """Opens empty, because clients append the deltas to what `output_item.added` holds."""
 
     type: ClassVar[str]
+    has_plain_deltas = False
+    """Whether `grow`, without log-probabilities, only appends to `pieces` and emits `plain_delta`."""
 
     def __init__(self, fields: Item) -> None:
         self._fields = fields
-        self._pieces: list[str] = []
+        self.pieces: list[str] = []
         self._locator: dict[str, Any] = {}
 
     def open(self, item_id: str, index: int, emit: Emit) -> None:
@@ -31,15 +33,12 @@ class OpenItem:
     def grow(self, text: str) -> None:
         raise NotImplementedError
 
-    def plain_delta(self, text: str) -> tuple[str, dict[str, Any]] | None:
-        """The event for text without log-probabilities, if growing by it is only that event and `keep`."""
-        return None
-
-    def keep(self, text: str) -> None:
-        self._pieces.append(text)
+    def plain_delta(self, text: str) -> tuple[str, dict[str, Any]]:
+        """Returns the type and the fields of the event for more text. Only for an item that `has_plain_deltas`."""
+        raise NotImplementedError
 
     def so_far(self, status: str) -> Item:
-        return self._fields | {"status": status} | self._filled("".join(self._pieces))
+        return self._fields | {"status": status} | self._filled("".join(self.pieces))
 
     def close(self, status: str) -> Item:
         item = self.so_far(status)
@@ -75,13 +74,14 @@ class _WithPart(OpenItem):
 
 class ReasoningItem(_WithPart):
     type = "reasoning"
+    has_plain_deltas = True
 
     def __init__(self, sealer: Sealer) -> None:
         super().__init__({"summary": [], "content": []})
         self._sealer = sealer
 
     def grow(self, text: str) -> None:
-        self.keep(text)
+        self.pieces.append(text)
         self._emit(*self.plain_delta(text))
 
     def plain_delta(self, text: str) -> tuple[str, dict[str, Any]]:
@@ -102,6 +102,7 @@ class MessageItem(_WithPart):
         super().__init__({"role": "assistant", "content": []})
         self._pending_logprobs = pending_logprobs
         self._citations = citations
+        self.has_plain_deltas = citations is None
         self._logprobs: list[Item] = []
         self._annotations: list[Item] = []
 
@@ -114,8 +115,8 @@ class MessageItem(_WithPart):
             self._annotations.append(annotation)
             self._emit("response.output_text.annotation.added", self._locator | fields)
 
-    def plain_delta(self, text: str) -> tuple[str, dict[str, Any]] | None:
-        return None if self._citations else self._delta(text, [])
+    def plain_delta(self, text: str) -> tuple[str, dict[str, Any]]:
+        return self._delta(text, [])
 
     def close(self, status: str) -> Item:
         self._add(self._citations.finish() if self._citations else "", [])
@@ -123,7 +124,7 @@ class MessageItem(_WithPart):
 
     def _add(self, text: str, logprobs: list[Item]) -> None:
         if text or logprobs:
-            self.keep(text)
+            self.pieces.append(text)
             self._logprobs += logprobs
             self._emit(*self._delta(text, logprobs))
 
@@ -136,12 +137,13 @@ class MessageItem(_WithPart):
 
 class FunctionCall(OpenItem):
     type = "function_call"
+    has_plain_deltas = True
 
     def __init__(self, names: Item) -> None:
         super().__init__(names | {"arguments": ""})
 
     def grow(self, text: str) -> None:
-        self.keep(text)
+        self.pieces.append(text)
         self._emit(*self.plain_delta(text))
 
     def plain_delta(self, text: str) -> tuple[str, dict[str, Any]]:
@@ -171,7 +173,7 @@ class CustomCall(OpenItem):
 
     def _add(self, text: str) -> None:
         if text:
-            self._pieces.append(text)
+            self.pieces.append(text)
             self._emit("response.custom_tool_call_input.delta", {**self._locator, "delta": text})
 
     def _filled(self, text: str) -> Item:

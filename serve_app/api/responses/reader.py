@@ -9,9 +9,10 @@ from pydantic import BeforeValidator, Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Conversation, Format, Message, Request, Sampling, Truncation
-from serve_app.api.common.openai.fields import MAX_LOGPROBS, Effort, SamplingFields, TemplateVariables
+from serve_app.api.common.field_types import Effort, TemplateVariables
+from serve_app.api.common.openai.fields import COMMON_UNSUPPORTED, MAX_LOGPROBS, SamplingFields
 from serve_app.api.common.openai.formats import ANY_OBJECT
-from serve_app.api.common.unsupported import COMMON, Unsupported, refuse_unsupported
+from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
 from serve_app.api.responses.history import messages_of
 from serve_app.api.responses.items import ItemReader
 from serve_app.api.responses.tools import Toolset
@@ -21,7 +22,7 @@ from serve_app.store.records import Item
 from serve_app.tools.registry import ServerRegistry
 
 UNSUPPORTED: Unsupported = {
-    **COMMON,
+    **COMMON_UNSUPPORTED,
     "context_management": ([],),
     "enable_response_messages": (False,),
     "moderation": (),

@@ -83,7 +83,7 @@ class ResponseRoutes:
         prompt = await prepare(self._pipeline, ToolLoop(loop).request() if loop else request)
         envelope = parsed.envelope(new.id, request.model, prompt.sampling, is_stored)
         plan = Plan(envelope, prompt, parsed.toolset.client_tools, new.input if body.conversation else [], loop)
-        run = Run(plan, backend.sealer, has_events=body.stream or body.background)
+        run = Run(plan, backend.make_writer, has_events=body.stream or body.background)
         run.session = self._session(parsed, new, loop) if loop else None
         if body.background:
             run.writer.open()
@@ -192,7 +192,7 @@ class ResponseRoutes:
         check_outputs(history.items, items)
         items = with_ids(items, history.items, response_id)
         new = NewResponse(response_id, owner(http), body.background, history, items)
-        return parsed, new, with_session(parsed.request(model, history.items + items), http.headers)
+        return parsed, new, with_session(parsed.request(model, history.items + items), http.scope)
 
     async def _loop_plan(self, parsed: ParsedRequest, new: NewResponse, request: neutral.Request) -> LoopPlan | None:
         sources, earlier = parsed.toolset.sources, new.history.items
@@ -212,7 +212,7 @@ class ResponseRoutes:
         """End a foreground response that holds no lease. With `new` it is stored."""
         response = run.writer.final(error)
         if new or response["conversation"]:
-            database, ending = self._backend.database, run.ending(response, self._backend.manager.keep_s)
+            database, ending = self._backend.database, run.final_record(response, self._backend.manager.keep_s)
             try:
                 if new:
                     await database.write(responses.save, new, ending)

@@ -74,11 +74,11 @@ class McpCall(ServerCall):
         super().__init__(names | {"arguments": "", "output": None, "error": None})
 
     def grow(self, text: str) -> None:
-        self._pieces.append(text)
+        self.pieces.append(text)
         self._emit("response.mcp_call_arguments.delta", {**self._locator, "delta": text})
 
     def end_arguments(self) -> None:
-        self._emit("response.mcp_call_arguments.done", {**self._locator, "arguments": "".join(self._pieces)})
+        self._emit("response.mcp_call_arguments.done", {**self._locator, "arguments": "".join(self.pieces)})
 
     def _filled(self, text: str) -> Item:
         if (result := self.result) is None or (failure := result.failure) is None:
@@ -108,11 +108,11 @@ class CodeCall(ServerCall):
 
     def end_arguments(self) -> None:
         self._add(self._code.finish())
-        self._emit("response.code_interpreter_call_code.done", {**self._locator, "code": "".join(self._pieces)})
+        self._emit("response.code_interpreter_call_code.done", {**self._locator, "code": "".join(self.pieces)})
 
     def _add(self, text: str) -> None:
         if text:
-            self._pieces.append(text)
+            self.pieces.append(text)
             self._emit("response.code_interpreter_call_code.delta", {**self._locator, "delta": text})
 
     def _filled(self, text: str) -> Item:

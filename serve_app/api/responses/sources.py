@@ -8,12 +8,12 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from deployments.contracts.errors import InvalidRequest
 from serve_app.http.body import validated
-from serve_app.settings.tools import Headers, checked_url, split_url
+from serve_app.settings.tools import BuiltIn, Headers, checked_url, split_url
 from serve_app.settings.validation import Lenient, field_path
 from serve_app.store.records import Item
 from serve_app.tools import meta
 from serve_app.tools.address import Address
-from serve_app.tools.records import ApprovedCall, BuiltIn, Filter, ListedTool, ToolSelector, ToolSource
+from serve_app.tools.records import ApprovedCall, Filter, ListedTool, ToolSelector, ToolSource
 from serve_app.tools.registry import ServerRegistry
 
 Location = tuple[str | int, ...]

@@ -1,7 +1,6 @@
 """Writing a response and its events. Until it ends, both follow from the run's steps alone."""
 
 import time
-from typing import Any
 
 from msgspec.structs import astuple
 
@@ -11,16 +10,14 @@ from serve_app.access.sealing import Sealer
 from serve_app.api.responses import output, server_output
 from serve_app.api.responses.citations import Citations
 from serve_app.api.responses.ids import output_id
+from serve_app.api.responses.items import as_history
 from serve_app.api.responses.logprobs import PendingLogprobs
+from serve_app.events import PLACEHOLDER, EncodedEvent, Fields, encode_json, split_at_placeholder
 from serve_app.http.openai_errors import error_body
-from serve_app.http.replies import HOLE, around_hole, filled, named_frame
+from serve_app.runs.plan import Plan
 from serve_app.store.records import Item
 from serve_app.tools.loop import LoopCall, ToolLoop
 from serve_app.tools.records import ClientTool, Listing, ToolResult
-
-Fields = dict[str, Any]
-
-DONE = b"data: [DONE]\n\n"
 
 
 def _usage(rounds: list[Usage]) -> Fields:
@@ -35,27 +32,21 @@ def _usage(rounds: list[Usage]) -> Fields:
 
 
 class ResponseWriter:
-    def __init__(
-        self,
-        envelope: Fields,
-        client_tools: dict[str, ClientTool],
-        sealer: Sealer,
-        loop: ToolLoop | None = None,
-        *,
-        has_events: bool,
-    ) -> None:
-        self.has_events = has_events
+    """The Responses API's `RunWriter`. It encodes each event at once, because the items in it go on changing."""
+
+    def __init__(self, plan: Plan, loop: ToolLoop | None, sealer: Sealer) -> None:
+        self.has_events = True
         self.last_sequence = -1
-        self.status: str = envelope["status"]
+        self.status: str = plan.envelope["status"]
         self.ending: Ending | None = None
-        self._envelope = envelope
-        self._client_tools = client_tools
+        self._envelope = plan.envelope
+        self._client_tools = plan.client_tools
         self._sealer = sealer
-        self._frames: list[bytes] = []
+        self._events: list[EncodedEvent] = []
         self._output: list[Item] = []
         self._open: output.OpenItem | None = None
-        self._form: tuple[bytes, tuple[bytes, bytes]] | None = None
-        """For more text in the open item: what stands before the sequence number, and around the text after it."""
+        self._template: tuple[bytes, bytes] | None = None
+        """The name of the open item's delta event, and its JSON as a format for a sequence number and a text."""
         self._pending_logprobs = PendingLogprobs()
         self._usages: list[Usage] = []
         self._loop = loop
@@ -65,10 +56,9 @@ class ResponseWriter:
         self._waiting: dict[int, server_output.ServerCall] = {}
         """The items that wait for a result, by their call's place in the round."""
 
-    def take(self) -> bytes:
-        """The frames written since the last call."""
-        frames, self._frames = self._frames, []
-        return b"".join(frames)
+    def take(self) -> list[EncodedEvent]:
+        events, self._events = self._events, []
+        return events
 
     def open(self) -> None:
         self._emit("response.created", {"response": self._envelope})
@@ -86,10 +76,12 @@ class ResponseWriter:
 
     def write(self, batch: Batch) -> None:
         delta = batch.events[0] if len(batch.events) == 1 and batch.logprobs is None else None
-        if isinstance(delta, PartDelta) and (form := self._form) and self._open and self.has_events:
-            self._open.keep(delta.text)
-            self.last_sequence += 1
-            self._frames.append(b"%b%d%b" % (form[0], self.last_sequence, filled(form[1], delta.text)))
+        if type(delta) is PartDelta and (growing := self._open) and growing.has_plain_deltas:
+            growing.pieces.append(delta.text)
+            if self.has_events:
+                name, template = self._template or self._new_template(growing)
+                self.last_sequence += 1
+                self._events.append((name, template % (self.last_sequence, encode_json(delta.text))))
             return
         if batch.logprobs:
             self._pending_logprobs.tokens += batch.logprobs
@@ -167,13 +159,25 @@ class ResponseWriter:
         kind = "incomplete" if response["status"] == "cancelled" else response["status"]
         self._emit(f"response.{kind}", {"response": response})
 
+    def history_items(self, response: Fields) -> list[Item]:
+        return list(map(as_history, response["output"]))
+
     def _response(self, status: str) -> Fields:
         return self._envelope | {"status": status, "output": self._output}
 
     def _emit(self, kind: str, fields: Fields) -> None:
         if self.has_events:
             self.last_sequence += 1
-            self._frames.append(named_frame({"type": kind, "sequence_number": self.last_sequence, **fields}))
+            payload = {"type": kind, "sequence_number": self.last_sequence, **fields}
+            self._events.append((kind.encode(), encode_json(payload)))
+
+    def _new_template(self, item: output.OpenItem) -> tuple[bytes, bytes]:
+        kind, fields = item.plain_delta(PLACEHOLDER)
+        sample = encode_json({"type": kind, "sequence_number": PLACEHOLDER, **fields}).replace(b"%", b"%%")
+        rest, after = split_at_placeholder(sample)
+        before, between = split_at_placeholder(rest)
+        self._template = kind.encode(), before + b"%d" + between + b"%b" + after
+        return self._template
 
     def _item(self, start: PartStart) -> output.OpenItem | None:
         loop = self._loop
@@ -211,11 +215,7 @@ class ResponseWriter:
     def _start(self, item: output.OpenItem) -> None:
         self._open, index = item, len(self._output)
         item.open(output_id(item.type, self._envelope["id"], index), index, self._emit)
-        self._form = None
-        if event := item.plain_delta(HOLE):
-            rest, after = around_hole(named_frame({"type": event[0], "sequence_number": HOLE, **event[1]}))
-            before, between = around_hole(rest)
-            self._form = before, (between, after)
+        self._template = None
 
     def _close(self, status: str) -> None:
         assert self._open is not None

@@ -4,7 +4,7 @@ import anthropic
 import pytest
 
 from deployments.contracts.steps import Step
-from serve_app.http import replies as replies
+from serve_app.http import replies
 from tests.support.local import LocalGraph
 from tests.support.messages import check_stream, said
 from tests.support.scripted import PORT, scripted_model

@@ -1,31 +1,24 @@
-"""The envelope of a reply that has `choices`: chunks, usage and the end of the stream."""
+"""The base of the writers whose replies have `choices`: Chat Completions and Completions."""
 
 import time
 import uuid
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-import msgspec
-
 from deployments.contracts.errors import BatonError
-from deployments.contracts.events import Batch, Finish, Usage
+from deployments.contracts.events import Batch, Finish, PartDelta, Usage
 from deployments.contracts.prompt import Prompt
-from serve_app.api.common.openai.fields import GenerationFields, StreamOptions
+from serve_app.api.common.openai.fields import GenerationFields
+from serve_app.events import PLACEHOLDER, UNNAMED, ApiEvent, Fields, encode_json, fields_of, split_at_placeholder
 from serve_app.http.openai_errors import error_body
-from serve_app.http.replies import around_hole
 from serve_app.settings.application import Settings
 from serve_app.telemetry import request_log
 
-Fields = dict[str, Any]
-
-_encode = msgspec.json.Encoder().encode
-
-
-def _frame(payload: Fields) -> bytes:
-    return b"data: " + _encode(payload) + b"\n\n"
-
 
 class ChoicesWriter(ABC):
+    """Writes what the two APIs share: the envelope of each chunk, the usage and the end of the stream."""
+
+    ends_with_done: ClassVar[bool] = True
     id_prefix: ClassVar[str]
     chunk_object: ClassVar[str]
     whole_object: ClassVar[str]
@@ -34,10 +27,14 @@ class ChoicesWriter(ABC):
         self.body = body
         self.prompt = prompt
         self.shows_token_ids = body.return_token_ids
-        options = body.stream_options or StreamOptions()
-        self._include_usage = options.include_usage or settings.force_include_usage or body.return_timings
-        self._running_usage = self._include_usage and options.continuous_usage_stats
+        options = body.stream_options
+        self._include_usage = (
+            bool(options and options.include_usage) or settings.force_include_usage or body.return_timings
+        )
+        self._running_usage = self._include_usage and bool(options and options.continuous_usage_stats)
         self._usages = [Usage(sequence.prompt_length) for sequence in prompt.sequences]
+        self._templates: dict[int, tuple[bytes, bytes] | None] = {}
+        """For each choice, the JSON around more text in its open part. None if its chunks differ in more than text."""
         self._head: Fields = {
             "id": f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}",
             "object": self.chunk_object,
@@ -47,61 +44,79 @@ class ChoicesWriter(ABC):
 
     @abstractmethod
     def chunk_choices(self, batch: Batch) -> list[Fields]:
-        """The choice of each chunk that a batch gives."""
+        """Returns the choice of each chunk that a batch produces."""
 
     @abstractmethod
-    def whole_choice(self, batch: Batch) -> Fields:
-        """A choice of an unstreamed reply, from all its batches joined."""
+    def joined_content(self, parts: list[Fields]) -> Fields:
+        """Joins the content of all of one choice's chunks into the fields that an unstreamed choice has for it."""
 
-    def chunk(self, choice: Fields, **extra: Any) -> bytes:
+    def chunk(self, choice: Fields, **extra: Any) -> ApiEvent:
         if self._include_usage:
             extra["usage"] = self._usage() if self._running_usage else None
-        return _frame({**self._head, "choices": [choice], **extra})
-
-    def form(self, choice: Fields) -> tuple[bytes, bytes] | None:
-        """What stands before and after `HOLE` in the choice's chunk, if that is the same for every chunk."""
-        if self._running_usage or self.shows_token_ids or self.prompt.decoding.logprobs is not None:
-            return None
-        return around_hole(self.chunk(choice))
-
-    def write(self, batch: Batch) -> bytes:
-        self._count(batch)
-        return b"".join(map(self.chunk, self.chunk_choices(batch)))
-
-    def close(self, error: BatonError | None) -> bytes:
-        last = b""
-        if error is not None:
-            last = _frame(error_body(error))
-        elif self._include_usage:
-            last = _frame({**self._head, "choices": [], "usage": self._usage(), **self._timings()})
-        return last + b"data: [DONE]\n\n"
-
-    def whole(self, batches: list[Batch]) -> Fields:
-        scored = self.prompt.decoding.logprobs is not None
-        joined = [Batch(sequence.choice, [], [], [] if scored else None) for sequence in self.prompt.sequences]
-        for batch in batches:
-            self._count(batch)
-            total = joined[batch.choice]
-            total.token_ids += batch.token_ids
-            total.events += batch.events
-            if total.logprobs is not None:
-                total.logprobs += batch.logprobs or []
-        choices = [self.whole_choice(total) for total in joined]
-        return {
-            **self._head,
-            "object": self.whole_object,
-            "choices": choices,
-            "usage": self._usage(),
-            **self._timings(),
-        }
+        return UNNAMED, {**self._head, "choices": [choice], **extra}
 
     def choice(self, batch: Batch, logprobs: Fields | None, finish: Finish | None, **content: Any) -> Fields:
-        """The fields that a choice has in both APIs, around its `content`."""
+        """Returns a chunk's choice: the API's own `content`, among the fields that both APIs have."""
         choice = {"index": batch.choice, **content, "logprobs": logprobs, "finish_reason": finish and finish.reason}
         if finish is not None:
             choice["stop_reason"] = finish.stop
         if self.shows_token_ids:
             choice["token_ids"] = batch.token_ids
+        return choice
+
+    def write(self, batches: list[Batch]) -> list[ApiEvent]:
+        events: list[ApiEvent] = []
+        for batch in batches:
+            if len(batch.events) == 1 and type(delta := batch.events[0]) is PartDelta:
+                if template := self._templates.get(batch.choice) or self._new_template(batch.choice):
+                    events.append((UNNAMED, template[0] + encode_json(delta.text) + template[1]))
+                    continue
+            elif batch.events:  # Another part may begin here.
+                self._templates.pop(batch.choice, None)
+            self._count(batch)
+            events += map(self.chunk, self.chunk_choices(batch))
+        return events
+
+    def close(self, error: BatonError | None) -> list[ApiEvent]:
+        if error is not None:
+            return [(UNNAMED, error_body(error))]
+        if self._include_usage:
+            return [(UNNAMED, {**self._head, "choices": [], "usage": self._usage(), **self._timings()})]
+        return []
+
+    def collect(self, events: list[ApiEvent]) -> Fields:
+        parts: list[list[Fields]] = [[] for _ in self.prompt.sequences]
+        for event in events:
+            [choice] = fields_of(event)["choices"]
+            parts[choice["index"]].append(choice)
+        return {
+            **self._head,
+            "object": self.whole_object,
+            "choices": list(map(self._joined_choice, parts)),
+            "usage": self._usage(),
+            **self._timings(),
+        }
+
+    def _new_template(self, choice: int) -> tuple[bytes, bytes] | None:
+        if choice not in self._templates:
+            self._templates[choice] = None
+            is_plain = not (self._running_usage or self.shows_token_ids) and self.prompt.decoding.logprobs is None
+            if is_plain and self.body.stream:
+                for sample in self.chunk_choices(Batch(choice, [], [PartDelta(PLACEHOLDER)])):
+                    self._templates[choice] = split_at_placeholder(encode_json(self.chunk(sample)[1]))
+        return self._templates[choice]
+
+    def _joined_choice(self, parts: list[Fields]) -> Fields:
+        last, logprobs = parts[-1], None
+        if scored := [part["logprobs"] for part in parts if part["logprobs"] is not None]:
+            logprobs = {
+                key: [entry for each in scored for entry in each[key]] if isinstance(value, list) else value
+                for key, value in scored[0].items()
+            }
+        choice = {"index": last["index"], **self.joined_content(parts), "logprobs": logprobs}
+        choice |= {"finish_reason": last["finish_reason"], "stop_reason": last["stop_reason"]}
+        if self.shows_token_ids:
+            choice["token_ids"] = [token_id for part in parts for token_id in part["token_ids"]]
         return choice
 
     def _timings(self) -> Fields:

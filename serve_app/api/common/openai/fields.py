@@ -3,34 +3,39 @@
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Decoding, Format, Input, Output, Request, Sampling, Truncation
+from serve_app.api.common.field_types import StopString
 from serve_app.api.common.openai.formats import ResponseFormat, StructuredOutputs
-from serve_app.http.body import JsonObject
+from serve_app.api.common.unsupported import Unsupported
 from serve_app.settings.validation import Lenient
 
 MAX_CHOICES = 1024
 MAX_LOGPROBS = 20
 _INT32 = 2**31
 _INT64 = 2**63
-_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+
+COMMON_UNSUPPORTED: Unsupported = {
+    "bad_words": ([],),
+    "best_of": (1,),
+    "ec_transfer_params": ({},),
+    "kv_transfer_params": ({},),
+    "length_penalty": (1,),
+    "logprob_token_ids": ([],),
+    "prompt_logprobs": (),
+    "repetition_detection": ({},),
+    "return_weight_versions": (False,),
+    "routed_experts_prompt_start": (0,),
+    "use_beam_search": (False,),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
+}
 
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
-
-
-def _not_our_own(variables: dict[str, Any]) -> dict[str, Any]:
-    for name in variables.keys() & _OWN_VARIABLES:
-        raise ValueError(f"it cannot set `{name}`")
-    return variables
-
-
-StopString = Annotated[str, Field(min_length=1, max_length=4096)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-TemplateVariables = Annotated[JsonObject, AfterValidator(_not_our_own)]
 
 
 class StreamOptions(Lenient):

@@ -1,0 +1,20 @@
+"""The types of request fields that every API has."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from serve_app.http.body import JsonObject
+
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+
+
+def _not_reserved(variables: dict[str, Any]) -> dict[str, Any]:
+    for name in variables.keys() & _RESERVED_VARIABLES:
+        raise ValueError(f"it cannot set `{name}`")
+    return variables
+
+
+StopString = Annotated[str, Field(min_length=1, max_length=4096)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+TemplateVariables = Annotated[JsonObject, AfterValidator(_not_reserved)]
