@@ -14,12 +14,12 @@ from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, GenerateItem, Step
 from deployments.generate.engines.base import DEAD, Engine, Job
 from deployments.generate.grammar.cache import GrammarCache
-from deployments.generate.guided import guided
+from deployments.generate.grammar_resume import resume_with_grammar
 from deployments.generate.stop_tokens import end_token_ids, stop_token_ids
 from deployments.model.loading import Model
 
 if TYPE_CHECKING:
-    from deployments.generate.grammar.matcher import Grammars
+    pass
 
 logger = logging.getLogger("ray.serve")
 
@@ -45,9 +45,9 @@ class Generator:
             self.check_health()
         except EngineDead:
             raise AlreadyDead(DEAD) from None
-        most = self._model.spec.max_waiting
-        if self._unstarted >= most and not prompt.is_admitted and not prompt.sequences[0].generated_ids:
-            raise Unavailable(f"The model is overloaded: {most} requests wait for its engine.")
+        limit = self._model.spec.max_waiting
+        if self._unstarted >= limit and not prompt.is_admitted and not prompt.sequences[0].generated_ids:
+            raise Unavailable(f"The model is overloaded: {limit} requests wait for its engine.")
         unstarted = {sequence.choice for sequence in prompt.sequences}
         self._unstarted += len(unstarted)
 
@@ -102,7 +102,7 @@ class Generator:
 
     async def _run(self, prompt: Prompt, jobs: list[Job], send: Callable[[GenerateItem], None]) -> None:
         async with AsyncExitStack() as running:
-            streams = [await running.enter_async_context(await self._opening(job)) for job in jobs]
+            streams = [await running.enter_async_context(await self._open(job)) for job in jobs]
             send(Accepted(self._replica))
             pumps = [_pump(sequence, steps, send) for sequence, steps in zip(prompt.sequences, streams, strict=True)]
             if len(pumps) == 1:
@@ -117,16 +117,18 @@ class Generator:
                 # They must have left their streams before those are closed.
                 await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _opening(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
+    async def _open(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
         if (grammar := job.grammar) and job.sequence.generated_ids and not self._engine.resumes_grammars:
-            return guided(self._engine, job, await asyncio.to_thread(lambda: self._grammars.matcher(grammar, job)))
+            return resume_with_grammar(
+                self._engine, job, await asyncio.to_thread(lambda: self._matchers.matcher(grammar, job))
+            )
         return self._engine.run(job)
 
     @cached_property
-    def _grammars(self) -> "Grammars":
-        from deployments.generate.grammar.matcher import Grammars  # Imports torch, which replay does without.
+    def _matchers(self) -> "MatcherFactory":
+        from deployments.generate.grammar.matcher import MatcherFactory  # Imports torch, which replay does without.
 
-        return Grammars(self._model)
+        return MatcherFactory(self._model)
 
     def _needs_grammar(self, prompt: Prompt) -> bool:
         spec, constraints = self._model.spec, prompt.constraints

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from openai_harmony import HarmonyEncodingName, load_harmony_encoding
 
-from deployments.model.slices import slices
+from deployments.model.tiktoken_chunks import split_for_tiktoken
 from deployments.model.tokenizer import Tokenizer
 
 
@@ -18,16 +18,16 @@ class HarmonyTokenizer(Tokenizer):
         self.special_ids = frozenset(self.added.values())
         self.size = max(self.special_ids) + 1
 
-    def parts(self, text: str) -> Iterable[str]:
-        return slices(text)
+    def chunks(self, text: str) -> Iterable[str]:
+        return split_for_tiktoken(text)
 
     def encode(self, text: str) -> list[int]:
         allowed = list(self.added) if "<|reserved_" in text else self._named
-        return [token for part in slices(text) for token in self._core.encode(part, allowed)]
+        return [token for part in split_for_tiktoken(text) for token in self._core.encode(part, allowed)]
 
     def encode_literal(self, text: str) -> list[int]:
         # The library holds the interpreter lock, so other threads run only between slices.
-        return [token for part in slices(text) for token in self._core.encode(part, [])]
+        return [token for part in split_for_tiktoken(text) for token in self._core.encode(part, [])]
 
     def token_bytes(self, token_id: int) -> bytes:
         return bytes(self._core.decode_bytes([token_id])) if token_id < self.size else b""

@@ -79,7 +79,7 @@ class HFTokenizer(Tokenizer):
         if any(token.single_word for token in added.values()):  # It looks at the token after it too.
             self.standalone = frozenset()
         self.size = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
-        self.frame = self._find_frame(config)
+        self.affixes = self._find_affixes(config)
         self._bytes = {token_id: spelling.encode() for spelling, token_id in self.added.items()}
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
 
@@ -111,7 +111,7 @@ class HFTokenizer(Tokenizer):
         anchor = self.encode("a")
         return self.decode([*anchor, token_id]).removeprefix(self.decode(anchor)).encode()
 
-    def _find_frame(self, config: TokenizerConfig) -> tuple[list[int], list[int]]:
+    def _find_affixes(self, config: TokenizerConfig) -> tuple[list[int], list[int]]:
         sample = self._backend.encode("a", add_special_tokens=True)
         own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
         before, after = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]

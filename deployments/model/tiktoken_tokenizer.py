@@ -7,7 +7,7 @@ from pathlib import Path
 import tiktoken
 
 from deployments.contracts.errors import SettingsError
-from deployments.model.slices import slices
+from deployments.model.tiktoken_chunks import split_for_tiktoken
 from deployments.model.tokenizer import Tokenizer, TokenizerConfig
 
 _CONTROL_TOKENS = 256
@@ -53,14 +53,16 @@ class TiktokenTokenizer(Tokenizer):
             folder.name, pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens=self.added
         )
 
-    def parts(self, text: str) -> Iterable[str]:
-        return slices(text)
+    def chunks(self, text: str) -> Iterable[str]:
+        return split_for_tiktoken(text)
 
     def encode(self, text: str) -> list[int]:
-        return [token for part in slices(text) for token in self._encoding.encode(part, allowed_special="all")]
+        return [
+            token for part in split_for_tiktoken(text) for token in self._encoding.encode(part, allowed_special="all")
+        ]
 
     def encode_literal(self, text: str) -> list[int]:
-        return [token for part in slices(text) for token in self._encoding.encode_ordinary(part)]
+        return [token for part in split_for_tiktoken(text) for token in self._encoding.encode_ordinary(part)]
 
     def token_bytes(self, token_id: int) -> bytes:
         return self._encoding.decode_single_token_bytes(token_id) if token_id < self.size else b""

@@ -37,7 +37,7 @@ class Tokenizer(ABC):
     """Those of them that `skip_special_tokens` erases."""
     files: tuple[str, ...] = ()
     """What it was read from. Empty for a vocabulary that a library holds."""
-    frame: tuple[list[int], list[int]] = ([], [])
+    affixes: tuple[list[int], list[int]] = ([], [])
     """The ids, such as BOS, that belong before and after a text that has no template."""
 
     @cached_property
@@ -45,7 +45,7 @@ class Tokenizer(ABC):
         """The special tokens that neither depend on the text before them nor take any of it."""
         return frozenset(spelling for spelling, token_id in self.added.items() if token_id in self.special_ids)
 
-    def parts(self, text: str) -> Iterable[str]:
+    def chunks(self, text: str) -> Iterable[str]:
         """The text as `encode` cuts it, whatever it holds."""
         return [text]
 
@@ -68,9 +68,9 @@ class Tokenizer(ABC):
     def decode(self, token_ids: list[int]) -> str:
         return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
 
-    def framed(self, token_ids: list[int]) -> list[int]:
+    def with_special_tokens(self, token_ids: list[int]) -> list[int]:
         """Put the frame around a text's ids, unless the text spelled it already."""
-        before, after = self.frame
+        before, after = self.affixes
         if token_ids[: len(before)] != before:
             token_ids = before + token_ids
         return token_ids + after if token_ids[len(token_ids) - len(after) :] != after else token_ids

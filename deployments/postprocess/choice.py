@@ -9,9 +9,9 @@ from deployments.contracts.events import Batch, Echo, Event, Finish, TokenLogpro
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import FinishReason, Score, Step
 from deployments.model.loading import Model
-from deployments.postprocess.decoder import Decoder
+from deployments.postprocess.detokenizer import Detokenizer
 from deployments.postprocess.parser import Parser
-from deployments.postprocess.parser.parts import Call
+from deployments.postprocess.parser.parts import ParsedCall
 
 
 def _widened(packed_ids: bytes) -> "array[int]":
@@ -32,7 +32,7 @@ class Choice:
         self._min_tokens = prompt.decoding.min_tokens
         is_raw = prompt.start == "raw"
         self._controls = {} if is_raw else model.control_spellings
-        self._decoder = Decoder(model.tokenizer, is_raw and prompt.output.skip_special_tokens)
+        self._detokenizer = Detokenizer(model.tokenizer, is_raw and prompt.output.skip_special_tokens)
         self._unhashed = array("q", [sequence.choice])
         self._hash = hashlib.sha256()
         self._prompt_is_hashed = False
@@ -46,7 +46,7 @@ class Choice:
             self.feed(Step(sequence.choice, sequence.generated_ids))
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[ParsedCall]:
         return self._parser.parts.calls
 
     @property
@@ -71,7 +71,7 @@ class Choice:
         token_ids, finish = step.token_ids, step.finish
         for index, token_id in enumerate(step.token_ids):
             if logprobs is not None and step.scores is not None:
-                logprobs.append(self._decoder.describe(token_id, step.scores[index]))
+                logprobs.append(self._detokenizer.describe(token_id, step.scores[index]))
             self._usage.output_tokens += 1
             if step.finish != "stop" or index < len(token_ids) - 1 or self._prompt.output.include_stop:
                 self._parse(token_id)
@@ -99,14 +99,14 @@ class Choice:
         parts.may_stop = self._usage.output_tokens >= self._min_tokens
         was_in_reasoning = parts.in_reasoning
         if (spelling := self._controls.get(token_id)) is None:
-            parser.feed(self._decoder.feed(token_id))
+            parser.feed(self._detokenizer.feed(token_id))
         else:
-            parser.feed(self._decoder.flush())
+            parser.feed(self._detokenizer.flush())
             parser.feed_token(spelling)
         self._usage.reasoning_tokens += was_in_reasoning or parts.in_reasoning
 
     def _finish(self, reason: FinishReason, token_ids: list[int]) -> Finish:
-        self._parser.feed(self._decoder.flush())
+        self._parser.feed(self._detokenizer.flush())
         ending = self._parser.finish(reason)
         stop: str | int | None = self._parser.parts.stop
         if stop is None and reason == "stop" and token_ids[-1] in self._prompt.decoding.stop_token_ids:
@@ -126,9 +126,9 @@ class Choice:
         token_ids = self._sequence.prompt_ids
         if scores is None:
             return Echo(self._tokenizer.decode(token_ids), None)
-        decoder = Decoder(self._tokenizer, skip_special_tokens=False)
+        detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
         logprobs = []
         for token_id, score in zip(token_ids, [None, *scores], strict=True):
-            logprobs.append(decoder.describe(token_id, score))
-            decoder.feed(token_id)
+            logprobs.append(detokenizer.describe(token_id, score))
+            detokenizer.feed(token_id)
         return Echo(self._tokenizer.decode(token_ids), logprobs)

@@ -16,7 +16,7 @@ from deployments.contracts.steps import GenerateItem
 from deployments.model.cache import ModelCache
 from deployments.model.loading import load_model
 from deployments.postprocess.call_check import check_call
-from deployments.postprocess.parser.parts import Call
+from deployments.postprocess.parser.parts import ParsedCall
 from deployments.postprocess.reply import Reply
 from deployments.runtime.process import tune_process
 from deployments.telemetry import metrics, tracing
@@ -59,7 +59,7 @@ class Postprocess:
         if self._reporter:
             await self._reporter.close()
 
-    def _count(self, model: str, calls: list[Call], tools: list[Tool]) -> None:
+    def _count(self, model: str, calls: list[ParsedCall], tools: list[Tool]) -> None:
         for call in calls:
             outcome, keyword = check_call(call.name, "".join(call.arguments), tools)
             metrics.TOOL_CALLS.labels(model, outcome).inc()

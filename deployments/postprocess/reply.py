@@ -13,7 +13,7 @@ from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import Accepted, GenerateItem, Score, Step
 from deployments.model.loading import Model
 from deployments.postprocess.choice import Choice
-from deployments.postprocess.parser.parts import Call
+from deployments.postprocess.parser.parts import ParsedCall
 from deployments.telemetry import metrics
 from deployments.transport.relay import Address, Frames, Receiver
 from deployments.transport.resumable import ResumableCall
@@ -36,7 +36,7 @@ class Reply:
         self._receiver = receiver
         self._send = send
         self._choices = {sequence.choice: Choice(model, prompt, sequence) for sequence in prompt.sequences}
-        self.calls: list[Call] = []
+        self.calls: list[ParsedCall] = []
         """The tool calls of the finished choices."""
         self._timeout_s = model.spec.resume_timeout_s
         self._calls: dict[int, ResumableCall[GenerateItem]] = {}

@@ -7,20 +7,20 @@ from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.prompt import Start
 from deployments.contracts.request import Conversation, Tool
 from deployments.model.loading import Model
-from deployments.preprocess.abilities import find_abilities
+from deployments.preprocess.capabilities import probe_capabilities
 from deployments.preprocess.guard import Guard, GuardedEncoder, unguarded
-from deployments.preprocess.messages import Fitter
+from deployments.preprocess.messages import MessageAdapter
 from deployments.preprocess.template import Template
 
-_CUT = "\udbfe"
+_OPEN_TURN_END = "\udbfe"
 """Marks where an open turn ends. Like the guard, it is in no client's text."""
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 @dataclass(frozen=True)
-class _Renderer:
+class _LoadedTemplate:
     template: Template
-    fitter: Fitter
+    adapter: MessageAdapter
     knows_tools: bool
 
 
@@ -51,13 +51,13 @@ class ChatRenderer:
         special = [spelling for spelling, token_id in added.items() if token_id in model.tokenizer.special_ids]
         markers = [] if model.spec.trust_markers else [m for m in family.markers + family.inner_tokens if m in added]
         self._guard = Guard(special)
-        stranger_guard = Guard(special + markers)
-        self._renderers: dict[str, _Renderer] = {}
+        untrusted_guard = Guard(special + markers)
+        self._templates: dict[str, _LoadedTemplate] = {}
         for name in model.templates.keys() & {"default", "tool_use"}:
             template = Template(model.templates[name], model.named_tokens | model.spec.chat_template_kwargs)
-            abilities = find_abilities(template, needs_tools=name == "tool_use")
-            fitter = Fitter(abilities, model.calls, self._guard, stranger_guard)
-            self._renderers[name] = _Renderer(template, fitter, abilities.tools)
+            capabilities = probe_capabilities(template, needs_tools=name == "tool_use")
+            adapter = MessageAdapter(capabilities, model.calls, self._guard, untrusted_guard)
+            self._templates[name] = _LoadedTemplate(template, adapter, capabilities.tools)
 
     def render(self, conversation: Conversation) -> str:
         return unguarded(self._guarded_text(conversation))
@@ -82,32 +82,32 @@ class ChatRenderer:
         return "either" if can_think and not end.endswith(reasoning.closer) else "content"
 
     def _guarded_text(self, conversation: Conversation) -> str:
-        name = "tool_use" if conversation.tools and "tool_use" in self._renderers else "default"
-        if (renderer := self._renderers.get(name)) is None:
+        name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
+        if (loaded := self._templates.get(name)) is None:
             raise InvalidRequest(
                 f"The model {self._model.spec.name!r} has no chat template. "
                 "Send it plain prompts, or set its `chat_template`.",
                 "messages",
             )
         tools = [_template_tool(tool) for tool in conversation.tools]
-        messages = renderer.fitter.fit(conversation.messages, tools)
+        messages = loaded.adapter.adapt(conversation.messages, tools)
         if conversation.ending == "open_turn":
             last = messages[-1]
             holder, key = (last, "content") if isinstance(last["content"], str) else (last["content"][-1], "text")
-            holder[key] += _CUT + " "
+            holder[key] += _OPEN_TURN_END + " "
         variables = template_variables(self._model, conversation)
         variables |= {key: self._guard.value(value) for key, value in conversation.template_kwargs.items()}
-        if tools and renderer.knows_tools:
+        if tools and loaded.knows_tools:
             declare = self._model.family.tool_variables
             variables |= self._guard.value(declare(tools, self._model.template_text) if declare else {"tools": tools})
-        text = renderer.template.render(
+        text = loaded.template.render(
             variables | {"messages": messages, "add_generation_prompt": conversation.ending == "new_turn"}
         )
         return _cut_open(text) if conversation.ending == "open_turn" else text
 
 
 def _cut_open(text: str) -> str:
-    before, cut, after = text.partition(_CUT)
+    before, cut, after = text.partition(_OPEN_TURN_END)
     if not cut:
         raise InvalidRequest("The chat template leaves out the last message, so it cannot be continued.", "messages")
     # A template that trimmed the space after the mark would have trimmed the message's own too.

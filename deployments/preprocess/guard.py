@@ -10,7 +10,7 @@ from typing import Any
 
 from deployments.model.tokenizer import Tokenizer
 from deployments.preprocess.token_cache import CachedEncoder
-from deployments.preprocess.words import any_of
+from deployments.preprocess.trie_regex import trie_pattern
 from deployments.runtime.deadline import check_deadline
 
 GUARD = "\udbff"
@@ -25,7 +25,7 @@ class Guard:
         # Only the first character is consumed, so that spellings which overlap are all found.
         firsts = {word[0] for word in words}
         self._spelled = re.compile(
-            "|".join(f"{re.escape(c)}(?={any_of(w[1:] for w in words if w[0] == c)})" for c in firsts) or "(?!)"
+            "|".join(f"{re.escape(c)}(?={trie_pattern(w[1:] for w in words if w[0] == c)})" for c in firsts) or "(?!)"
         )
         self._beginnings = {word[:end] for word in words for end in range(1, len(word))}
         self._longest = max(map(len, words), default=0)
@@ -56,7 +56,7 @@ class Guard:
 class GuardedEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._encoder = CachedEncoder(tokenizer)
-        self._added = re.compile(f"({any_of(tokenizer.added)})")
+        self._added = re.compile(f"({trie_pattern(tokenizer.added)})")
 
     def encode(self, text: str) -> list[int]:
         if GUARD not in text:

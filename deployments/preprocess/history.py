@@ -46,13 +46,13 @@ def answered_calls(messages: list[Message]) -> dict[int, tuple[int, int]]:
     return answered
 
 
-def fit_history(messages: list[Message], syntax: Calls) -> list[Message]:
+def normalize_history(messages: list[Message], syntax: Calls) -> list[Message]:
     """Put results behind their calls, and give calls the family's own kind of id."""
     messages = _results_behind_calls(messages, in_call_order=syntax.ids == "none")
     if syntax.ids == "none":
         return messages
     answered = answered_calls(messages)
-    fitted: list[Message] = []
+    adapted: list[Message] = []
     index = 0
     for place, message in enumerate(messages):
         calls = []
@@ -67,11 +67,11 @@ def fit_history(messages: list[Message], syntax: Calls) -> list[Message]:
             index = _next_index(call, index)
         result_id = message.tool_call_id
         if place in answered:
-            result_id = fitted[answered[place][0]].tool_calls[answered[place][1]].id
+            result_id = adapted[answered[place][0]].tool_calls[answered[place][1]].id
         elif result_id is not None and syntax.ids == "nine_characters":
             result_id = _nine_characters(result_id)
-        fitted.append(replace(message, tool_calls=calls, tool_call_id=result_id))
-    return fitted
+        adapted.append(replace(message, tool_calls=calls, tool_call_id=result_id))
+    return adapted
 
 
 def _results_behind_calls(messages: list[Message], in_call_order: bool) -> list[Message]:

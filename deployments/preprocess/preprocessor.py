@@ -119,7 +119,7 @@ class Preprocessor:
         start: Start
         # A client that sends plain text is its own template, so the markers that it spells count.
         token_ids, start = (tokenizer.encode(item), "raw") if isinstance(item, str) else self._chat.encode(item)
-        return tokenizer.framed(token_ids) if add_special_tokens else token_ids, start
+        return tokenizer.with_special_tokens(token_ids) if add_special_tokens else token_ids, start
 
     def _truncate(self, item: Input, token_ids: list[int], request: Request) -> list[int]:
         if (truncation := request.truncation) is None:

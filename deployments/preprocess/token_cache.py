@@ -10,16 +10,16 @@ from operator import itemgetter
 from cachetools import LRUCache
 
 from deployments.model.tokenizer import Tokenizer
-from deployments.preprocess.words import any_of
+from deployments.preprocess.trie_regex import trie_pattern
 from deployments.runtime.deadline import check_deadline
 
 MAX_BYTES = 128 * 2**20
 _ENTRY_BYTES = 200
-_SHORTEST = 2000
+_MIN_CACHED_LENGTH = 2000
 """Below this many characters, one call of the tokenizer is faster than several look-ups."""
 
 
-def _borders(tokenizer: Tokenizer) -> Iterable[str]:
+def _boundary_tokens(tokenizer: Tokenizer) -> Iterable[str]:
     """The tokens that are found wherever they are spelled, because no other can begin earlier and run into them."""
     firsts = {spelling[0] for spelling in tokenizer.standalone}
     tails = {word[start:] for word in tokenizer.added for start in range(1, len(word)) if word[start] in firsts}
@@ -30,21 +30,21 @@ def _borders(tokenizer: Tokenizer) -> Iterable[str]:
 class CachedEncoder:
     """Gives the same ids as its tokenizer. The pieces that were used longest ago go first."""
 
-    def __init__(self, tokenizer: Tokenizer, most_bytes: int = MAX_BYTES) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_bytes: int = MAX_BYTES) -> None:
         self._tokenizer = tokenizer
-        self._border = re.compile(any_of(_borders(tokenizer)))
-        self._pieces: LRUCache[tuple[str, bool], tuple[array[int], int]] = LRUCache(most_bytes, itemgetter(1))
+        self._boundary = re.compile(trie_pattern(_boundary_tokens(tokenizer)))
+        self._pieces: LRUCache[tuple[str, bool], tuple[array[int], int]] = LRUCache(max_bytes, itemgetter(1))
         """The ids of each piece, with the bytes that the entry takes."""
-        self._largest = most_bytes // 8
+        self._largest = max_bytes // 8
         self._lock = threading.Lock()
 
     def encode(self, text: str) -> list[int]:
-        if len(text) < _SHORTEST:
+        if len(text) < _MIN_CACHED_LENGTH:
             return self._tokenizer.encode(text)
         token_ids = array("i")
-        for part in self._tokenizer.parts(text):
+        for part in self._tokenizer.chunks(text):
             # A piece begins with its border, so no tokenizer takes it for the start of a text.
-            starts = [0, *(found.start() for found in self._border.finditer(part) if found.start())]
+            starts = [0, *(found.start() for found in self._boundary.finditer(part) if found.start())]
             for start, end in zip(starts, [*starts[1:], len(part)], strict=True):
                 token_ids += self._piece(part[start:end], is_literal=False)
         return token_ids.tolist()

@@ -19,7 +19,7 @@ ODD_TOKENS = [
 @pytest.fixture(autouse=True, scope="module")
 def always():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(token_cache, "_SHORTEST", 0)
+        patch.setattr(token_cache, "_MIN_CACHED_LENGTH", 0)
         yield
 
 

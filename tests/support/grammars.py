@@ -5,7 +5,7 @@ import weakref
 import torch
 
 from deployments.generate.grammar.builder import build_grammar
-from deployments.generate.grammar.matcher import Grammars
+from deployments.generate.grammar.matcher import MatcherFactory
 from deployments.generate.stop_tokens import end_token_ids
 from tests.support.jobs import job
 
@@ -14,7 +14,7 @@ _compilers = weakref.WeakKeyDictionary()
 
 def matcher(model, prompt):
     if model.tokenizer not in _compilers:
-        _compilers[model.tokenizer] = Grammars(model)
+        _compilers[model.tokenizer] = MatcherFactory(model)
     return _compilers[model.tokenizer].matcher(build_grammar(model, prompt), job([0]))
 
 

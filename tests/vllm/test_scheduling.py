@@ -12,7 +12,7 @@ import xgrammar
 from deployments.contracts.errors import EngineDead, InvalidRequest
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Constraints, Format
-from deployments.generate.engines.base import Load
+from deployments.generate.engines.base import EngineLoad
 from deployments.generate.generator import Generator
 from deployments.generate.grammar.builder import build_grammar
 from tests.support.jobs import job, steps_of, tokens_of
@@ -45,7 +45,7 @@ async def test_the_load_tells_running_from_waiting(engine):
         await until(lambda: engine.load().waiting == 3)
         assert engine.load().running == 2
         assert 0 < engine.load().kv_use < 0.5
-    assert engine.load() == Load(0, 0, 0)
+    assert engine.load() == EngineLoad(0, 0, 0)
 
 
 async def test_the_lowest_priority_goes_first(engine):

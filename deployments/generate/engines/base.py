@@ -1,4 +1,4 @@
-"""The contract that every engine meets. `tests/generate/test_contract.py` checks it."""
+"""The contract that every engine meets. `tests/generate/engines/test_contract.py` checks it."""
 
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -54,7 +54,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Load:
+class EngineLoad:
     running: float
     waiting: float
     kv_use: float = 0
@@ -79,7 +79,7 @@ class Engine(Protocol):
     def running(self) -> int:
         """How many jobs hold a slot or wait for one."""
 
-    def load(self) -> Load: ...
+    def load(self) -> EngineLoad: ...
 
     def passes(self) -> int:
         """A number that grows while the engine works without giving a token."""

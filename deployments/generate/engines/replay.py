@@ -11,11 +11,11 @@ from contextlib import aclosing, asynccontextmanager
 from deployments.contracts.errors import EngineDead
 from deployments.contracts.steps import Score, Step
 from deployments.generate.engines.arguments import ReplayArgs
-from deployments.generate.engines.base import DEAD, Job, Load
+from deployments.generate.engines.base import DEAD, EngineLoad, Job
 from deployments.generate.engines.replay_cache import ReplayCache
 from deployments.generate.engines.replay_script import Script
 from deployments.generate.grammar.builder import check_grammar
-from deployments.generate.grammar.cache import MAX_BYTES, BySize
+from deployments.generate.grammar.cache import MAX_BYTES, SizedLRUCache
 from deployments.generate.stop_tokens import end_token_ids
 from deployments.model.loading import Model
 
@@ -32,11 +32,11 @@ class ReplayEngine:
         self._words = model.tokenizer.encode(_WORDS)
         self._end = end_token_ids(model)[:1]
         self._cache = ReplayCache(args.max_cached_tokens)
-        self._checked: BySize[str, int] = BySize(MAX_BYTES, lambda length: length)
+        self._checked: SizedLRUCache[str, int] = SizedLRUCache(MAX_BYTES, lambda length: length)
         """The grammars that xgrammar has accepted, each with its length."""
         self._waiting: list[asyncio.Future[None]] = []
         self._running = 0
-        self._most = args.max_num_seqs
+        self._max_running = args.max_num_seqs
         self._slots = asyncio.Semaphore(args.max_num_seqs or 1)
         self._closed = False
 
@@ -47,12 +47,12 @@ class ReplayEngine:
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
         if job.grammar and self._checked.get(job.grammar) is None:
             await asyncio.to_thread(check_grammar, job.grammar)
-            self._checked.offer(job.grammar, len(job.grammar))
+            self._checked.put_if_small(job.grammar, len(job.grammar))
         self.check_health()
         self._running += 1
         try:
-            if self._most:
-                async with aclosing(self._in_turn(job)) as steps:
+            if self._max_running:
+                async with aclosing(self._play_in_slot(job)) as steps:
                     yield steps
             else:
                 yield self._play(job)
@@ -62,9 +62,9 @@ class ReplayEngine:
     def running(self) -> int:
         return self._running
 
-    def load(self) -> Load:
-        waiting = max(self._running - (self._most or self._running), 0)
-        return Load(self._running - waiting, waiting)
+    def load(self) -> EngineLoad:
+        waiting = max(self._running - (self._max_running or self._running), 0)
+        return EngineLoad(self._running - waiting, waiting)
 
     def passes(self) -> int:
         return 0
@@ -76,7 +76,7 @@ class ReplayEngine:
     def close(self) -> None:
         self._closed = True
 
-    async def _in_turn(self, job: Job) -> AsyncGenerator[Step]:
+    async def _play_in_slot(self, job: Job) -> AsyncGenerator[Step]:
         async with self._slots:
             async for step in self._play(job):
                 yield step

@@ -12,7 +12,7 @@ from deployments.generate.grammar.channels import channels_grammar
 from deployments.generate.grammar.formats import Format, either, json_value, regex, text
 from deployments.generate.grammar.inline import InlineGrammar
 from deployments.generate.grammar.probe import probe
-from deployments.generate.grammar.schemas import Adapter
+from deployments.generate.grammar.schemas import SchemaAdapter
 from deployments.model.loading import Model
 
 logger = logging.getLogger("ray.serve")
@@ -40,7 +40,7 @@ def _fault(model: Model, form: Format, param: str, deadline: float) -> str | Non
 def _answer(form: request.Format) -> Format:
     match form.kind:
         case "json_schema":
-            return json_value(Adapter("strict").adapt(form.value))
+            return json_value(SchemaAdapter("strict").adapt(form.value))
         case "regex":
             return regex(form.value)
         case "choice":
@@ -54,13 +54,13 @@ def _answer(form: request.Format) -> Format:
 def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str, deadline: float) -> Format:
     form = model.calls.arguments
     style = form.style if isinstance(form, TaggedArguments) else "gemma" if isinstance(form, BareArguments) else "json"
-    adapter = Adapter(
+    adapter = SchemaAdapter(
         "strict" if tool.strict else "forced" if is_forced else "loose", style == "json", model.property_order
     )
     value = json_value(adapter.arguments(tool.parameters), style)
     # In a fixed order, a model that skips ahead can never write the optional property that it skipped.
     # In a free one, xgrammar no longer insists on the required ones.
-    value["any_order"] = adapter.rigour == "loose" and adapter.saw_optional
+    value["any_order"] = adapter.strictness == "loose" and adapter.saw_optional
     is_object = tool.parameters.get("type", "object") == "object"
     if (fault := _fault(model, value, param, deadline) if is_object else "its type is not object") is None:
         return value

@@ -19,20 +19,20 @@ Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-class BySize(LRUCache[Key, Value]):
-    def __init__(self, most_bytes: int, size: Callable[[Value], int]) -> None:
-        super().__init__(most_bytes, lambda value: size(value) + _ENTRY_BYTES)
+class SizedLRUCache(LRUCache[Key, Value]):
+    def __init__(self, max_bytes: int, size: Callable[[Value], int]) -> None:
+        super().__init__(max_bytes, lambda value: size(value) + _ENTRY_BYTES)
 
-    def offer(self, key: Key, value: Value) -> None:
+    def put_if_small(self, key: Key, value: Value) -> None:
         """One huge grammar must not push all others out."""
         if self.getsizeof(value) <= self.maxsize // 8:
             self[key] = value
 
 
 class GrammarCache:
-    def __init__(self, model: Model, most_bytes: int = MAX_BYTES) -> None:
+    def __init__(self, model: Model, max_bytes: int = MAX_BYTES) -> None:
         self._model = model
-        self._built: BySize[bytes, str] = BySize(most_bytes, len)
+        self._built: SizedLRUCache[bytes, str] = SizedLRUCache(max_bytes, len)
 
     async def grammar(self, prompt: Prompt) -> str:
         # The builder sees nothing that is not in the key.
@@ -40,5 +40,5 @@ class GrammarCache:
         key = hashlib.sha256(msgspec.json.encode(basis)).digest()
         if (grammar := self._built.get(key)) is None:
             grammar = await asyncio.to_thread(build_grammar, self._model, basis)
-            self._built.offer(key, grammar)
+            self._built.put_if_small(key, grammar)
         return grammar

@@ -37,7 +37,7 @@ def json_value(schema: Any, style: str = "json") -> Format:
     return {"type": "json_schema", "json_schema": schema, "style": style, "max_whitespace_cnt": _MAX_WHITESPACE}
 
 
-class Vocabulary:
+class MarkerFormats:
     """Blocks that hold markers. One that has a token of its own must be that token, since the parser goes by id."""
 
     def __init__(self, tokens: Mapping[str, int]) -> None:
@@ -46,13 +46,13 @@ class Vocabulary:
     def pieces(self, *pieces: str) -> Format:
         return sequence(*map(self._piece, pieces))
 
-    def free(self, without: Iterable[str] = (), most_tokens: int | None = None) -> Format:
+    def free(self, without: Iterable[str] = (), max_tokens: int | None = None) -> Format:
         """Any text that holds none of these markers."""
         markers = list(without)
         if all(marker in self._tokens for marker in markers):
             excluded = [self._tokens[marker] for marker in markers]
-            return {"type": "any_tokens", "exclude_tokens": excluded, "max_tokens": most_tokens}
-        return {"type": "any_text", "excludes": markers, "max_tokens": most_tokens}
+            return {"type": "any_tokens", "exclude_tokens": excluded, "max_tokens": max_tokens}
+        return {"type": "any_text", "excludes": markers, "max_tokens": max_tokens}
 
     def triggered(self, trigger: str, rest: Format, again: bool, without: Iterable[str]) -> Format:
         """Any text, in which the trigger must be followed by `rest`."""

@@ -5,20 +5,29 @@ import re
 
 from deployments.contracts.prompt import Prompt
 from deployments.families.calls import NINE_CHARACTERS, Envelope, id_in_name
-from deployments.generate.grammar.formats import Format, Vocabulary, either, optional, regex, repeated, sequence, text
+from deployments.generate.grammar.formats import (
+    Format,
+    MarkerFormats,
+    either,
+    optional,
+    regex,
+    repeated,
+    sequence,
+    text,
+)
 from deployments.model.loading import Model
 
 _ENVELOPE_START = '{"name"'
 
 
-def _unlike(start: str) -> Format:
+def _differing_from(start: str) -> Format:
     """The shortest beginnings of a text that show that it does not begin with `start`."""
     return regex("|".join(f"{re.escape(start[:at])}[^{re.escape(start[at])}]" for at in range(len(start))))
 
 
 class InlineGrammar:
     def __init__(self, model: Model, prompt: Prompt) -> None:
-        self._vocabulary = Vocabulary(model.control_tokens)
+        self._markers = MarkerFormats(model.control_tokens)
         self._syntax = model.calls
         self._reasoning = model.family.reasoning if prompt.start in ("either", "reasoning") else None
         self._prompt = prompt
@@ -40,14 +49,15 @@ class InlineGrammar:
         body = either(*(part for part in (calls, answer) if part is not None))
         if (form := self._reasoning) is None:
             return body
-        words, trigger = self._vocabulary, self._syntax.trigger
+        markers, trigger = self._markers, self._syntax.trigger
         enders = [form.closer, *([trigger] if calls and trigger else [])]
-        thought = words.free(enders, self._constraints.reasoning_budget)
-        closed = sequence(words.pieces(form.closer), regex(r"\n{0,2}"), body)
+        thought = markers.free(enders, self._constraints.reasoning_budget)
+        closed = sequence(markers.pieces(form.closer), regex(r"\n{0,2}"), body)
         rest = sequence(thought, either(closed, calls) if calls else closed)  # A call ends reasoning too.
         if self._prompt.start == "either":
             return either(
-                body, sequence(words.pieces("\n", form.opener, *filter(None, [form.label, form.label and "\n"])), rest)
+                body,
+                sequence(markers.pieces("\n", form.opener, *filter(None, [form.label, form.label and "\n"])), rest),
             )
         # The parser takes an object or array that skips the open reasoning as the answer.
         schema = answer.get("json_schema") if answer and answer["type"] == "json_schema" else None
@@ -55,17 +65,17 @@ class InlineGrammar:
         return either(rest, answer) if answer and is_container else rest
 
     def _free(self, arguments: dict[str, Format] | None, without: list[str]) -> Format:
-        words, trigger = self._vocabulary, self._syntax.trigger
+        markers, trigger = self._markers, self._syntax.trigger
         if arguments is None:
-            return words.free(without)
+            return markers.free(without)
         if trigger is None:
-            prose = optional(sequence(_unlike(_ENVELOPE_START), words.free(without)))
+            prose = optional(sequence(_differing_from(_ENVELOPE_START), markers.free(without)))
             return either(self._group(arguments), prose) if arguments else prose
         if not arguments:
-            return words.free([trigger, *without])
+            return markers.free([trigger, *without])
         # The parser also takes a call outside its section, where the grammar would not hold it to its schema.
         loose = list(self._syntax.opening[:1]) if self._syntax.section else []
-        return words.triggered(trigger, self._group(arguments, skip=1), self._several, without + loose)
+        return markers.triggered(trigger, self._group(arguments, skip=1), self._several, without + loose)
 
     def _forced(self, arguments: dict[str, Format]) -> Format:
         syntax, group = self._syntax, self._group(arguments)
@@ -77,11 +87,11 @@ class InlineGrammar:
         separator = self._syntax.separator
         if separator is None or not self._several:
             return None
-        return repeated(sequence(self._vocabulary.pieces(separator) if separator else None, item))
+        return repeated(sequence(self._markers.pieces(separator) if separator else None, item))
 
     def _group(self, arguments: dict[str, Format], skip: int = 0) -> Format:
         """A section, or one call where there are none. `skip` leaves out pieces at its start."""
-        syntax, pieces = self._syntax, self._vocabulary.pieces
+        syntax, pieces = self._syntax, self._markers.pieces
         bodies = either(*(self._body(name, value) for name, value in arguments.items()))
         if syntax.section is None:
             return self._between(syntax.opening[skip:], bodies, syntax.closing)
@@ -90,7 +100,7 @@ class InlineGrammar:
         return sequence(self._between(syntax.section[0][skip:], calls, ()), pieces(*syntax.section[1]))
 
     def _between(self, before: tuple[str, ...], content: Format, after: tuple[str, ...]) -> Format:
-        pieces = self._vocabulary.pieces
+        pieces = self._markers.pieces
         return sequence(pieces(*before) if before else None, content, pieces(*after) if after else None)
 
     def _body(self, name: str, arguments: Format) -> Format:
@@ -106,6 +116,6 @@ class InlineGrammar:
         header = sequence(text(id_in_name(name, "")), regex("[0-9]{1,6}")) if syntax.ids == "in_name" else text(name)
         if syntax.id_marker:
             header = sequence(
-                header, optional(sequence(self._vocabulary.pieces(syntax.id_marker), regex(NINE_CHARACTERS.pattern)))
+                header, optional(sequence(self._markers.pieces(syntax.id_marker), regex(NINE_CHARACTERS.pattern)))
             )
         return sequence(header, self._between(syntax.after_name, arguments, ()))

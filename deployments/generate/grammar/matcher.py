@@ -25,20 +25,20 @@ class Matcher:
             xgrammar.apply_token_bitmask_inplace(logits, self._mask)
         return logits
 
-    def fitting(self) -> list[int]:
+    def allowed_ids(self) -> list[int]:
         found: list[int] = self.restricted(torch.zeros(self._size)).isfinite().nonzero().flatten().tolist()
         return found
 
-    def takes(self, token_id: int) -> bool:
+    def try_accept(self, token_id: int) -> bool:
         """Go on past the token, if it fits."""
         return bool(self._matcher.is_terminated() or self._matcher.accept_token(token_id))
 
     def accept(self, token_id: int) -> None:
-        if not self.takes(token_id):
+        if not self.try_accept(token_id):
             raise InvalidRequest(f"The token {token_id} does not fit the reply's grammar.")
 
 
-class Grammars:
+class MatcherFactory:
     def __init__(self, model: Model) -> None:
         self._size = model.vocabulary_size
         self._end_ids = end_token_ids(model)

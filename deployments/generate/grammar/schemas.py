@@ -22,8 +22,8 @@ _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 
 @dataclass
-class Adapter:
-    rigour: Literal["strict", "forced", "loose"]
+class SchemaAdapter:
+    strictness: Literal["strict", "forced", "loose"]
     """Whether the schema must hold, or a call must come and end, or neither."""
     is_json: bool = True
     """Whether the model writes JSON. In other forms, a long bounded string costs 0.2 s for each token."""
@@ -56,7 +56,7 @@ class Adapter:
         kinds = kind if isinstance(kind := result.get("type"), list) else [kind]
         if "array" in kinds and "prefixItems" not in result:
             result.setdefault("items", {})
-        if "number" in kinds and self.rigour == "loose":  # A bounded number gets six decimals and no exponent.
+        if "number" in kinds and self.strictness == "loose":  # A bounded number gets six decimals and no exponent.
             result = {key: value for key, value in result.items() if key not in _BOUNDS}
         is_nullable = result.get("nullable") is True and not result.keys() & {"$defs", "definitions"}
         return {"anyOf": [result, {"type": "null"}]} if is_nullable else result
@@ -82,8 +82,8 @@ class Adapter:
         schema["properties"] = {name: properties[name] for name in names}
 
     def _string(self, schema: Schema) -> None:
-        is_strict = self.rigour == "strict"
-        is_short = isinstance(most := schema.get("maxLength"), int) and most <= _SHORT
+        is_strict = self.strictness == "strict"
+        is_short = isinstance(limit := schema.get("maxLength"), int) and limit <= _SHORT
         if not ((is_strict or is_short) if self.is_json else (is_strict and is_short)):
             schema.pop("minLength", None)
             schema.pop("maxLength", None)

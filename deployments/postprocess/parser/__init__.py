@@ -10,12 +10,12 @@ from deployments.contracts.events import Ending, Event
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import FinishReason
 from deployments.families.base import Family
-from deployments.postprocess.parser.answer import Answer
+from deployments.postprocess.parser.answer import AnswerReader
 from deployments.postprocess.parser.calls import CallReader
 from deployments.postprocess.parser.channels import read_channels
 from deployments.postprocess.parser.inline import read_reasoning
-from deployments.postprocess.parser.names import Names
-from deployments.postprocess.parser.parts import Parts
+from deployments.postprocess.parser.names import ToolNames
+from deployments.postprocess.parser.parts import PartWriter
 from deployments.postprocess.parser.reader import Reader, Reading
 
 
@@ -28,8 +28,8 @@ class Parser:
         `salt` gives the bytes from which the next call's id is made.
         """
         self._reader = Reader(family, tokens)
-        names = Names(family.calls, prompt, salt)
-        self.parts = Parts(prompt, expects_calls=bool(names.tools))
+        names = ToolNames(family.calls, prompt, salt)
+        self.parts = PartWriter(prompt, expects_calls=bool(names.tools))
         self._machine = self._read(family, prompt, names)
 
     def feed(self, text: str) -> None:
@@ -47,23 +47,23 @@ class Parser:
 
     def finish(self, reason: FinishReason) -> Ending:
         """End the input, and say why the reply ended."""
-        self._reader.end(was_cut=reason == "length")
+        self._reader.end(was_truncated=reason == "length")
         next(self._machine, None)
         self.parts.finish()
-        if self._reader.was_cut and self.parts.stop is None:
+        if self._reader.was_truncated and self.parts.stop is None:
             return "length"
         return "tool_calls" if self.parts.calls else "stop"
 
-    def _read(self, family: Family, prompt: Prompt, names: Names) -> Reading[None]:
+    def _read(self, family: Family, prompt: Prompt, names: ToolNames) -> Reading[None]:
         reader, parts = self._reader, self.parts
         if prompt.start == "raw":
-            yield from Answer(family, prompt, reader, parts, None).plain_text(parts.text, ())
+            yield from AnswerReader(family, prompt, reader, parts, None).plain_text(parts.text, ())
         elif family.layout == "channels":
             calls = CallReader(family.calls, reader, parts, names)
-            yield from read_channels(reader, parts, Answer(family, prompt, reader, parts, None), calls, names)
+            yield from read_channels(reader, parts, AnswerReader(family, prompt, reader, parts, None), calls, names)
         else:
             inline = CallReader(family.calls, reader, parts, names) if names.tools else None
-            answer = Answer(family, prompt, reader, parts, inline)
+            answer = AnswerReader(family, prompt, reader, parts, inline)
             if family.reasoning:
                 openers = inline.reasoning_enders if inline else ()
                 yield from read_reasoning(family.reasoning, prompt, reader, parts, answer, openers)

@@ -6,7 +6,7 @@ from deployments.contracts.prompt import Prompt
 from deployments.families.base import Family
 from deployments.postprocess.parser.calls import CallReader
 from deployments.postprocess.parser.json_scan import FENCE, at_json, open_fence, scan_json
-from deployments.postprocess.parser.parts import Parts
+from deployments.postprocess.parser.parts import PartWriter
 from deployments.postprocess.parser.reader import Reader, Reading, Write, ignore
 
 _BEFORE_FENCE = re.compile(r"[ \t>]{0,20}(?:(?:[-*+]|\d{1,3}[.)]) {1,4})?")  # An indent, or a list's marker.
@@ -17,8 +17,10 @@ def wants_json(prompt: Prompt) -> bool:
     return prompt.constraints.format is not None and prompt.constraints.format.kind == "json_schema"
 
 
-class Answer:
-    def __init__(self, family: Family, prompt: Prompt, reader: Reader, parts: Parts, calls: CallReader | None) -> None:
+class AnswerReader:
+    def __init__(
+        self, family: Family, prompt: Prompt, reader: Reader, parts: PartWriter, calls: CallReader | None
+    ) -> None:
         """`calls` is None where the text can hold none."""
         self._family = family
         self._prompt = prompt

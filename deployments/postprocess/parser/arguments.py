@@ -6,16 +6,16 @@ from typing import Any
 from deployments.families.calls import BareArguments, TaggedArguments
 from deployments.postprocess.parser.json_scan import escaped
 from deployments.postprocess.parser.reader import Reader, Reading, Write
-from deployments.postprocess.parser.values import Allowed, allowed_for
+from deployments.postprocess.parser.values import AllowedTypes, allowed_types
 
 
 class _Value:
     """Gathers a value until its type is known, and streams it from then on."""
 
-    def __init__(self, allowed: Allowed, write: Write) -> None:
+    def __init__(self, allowed: AllowedTypes, write: Write) -> None:
         self._allowed = allowed
         self._write = write
-        self._room = allowed.patience
+        self._room = allowed.max_buffered
         self._pieces: list[str] | None = []
 
     def add(self, text: str) -> None:
@@ -65,12 +65,12 @@ def read_tagged(
             reader.skip()
             value.add(implicit[1])
             found = yield from _raw_until(reader, ends + implicit, value.add)
-        if found is None and reader.was_cut:
+        if found is None and reader.was_truncated:
             return
         value.close()
         if found in ends:
             reader.skip()
-    if not (reader.is_spent and reader.was_cut):
+    if not (reader.is_exhausted and reader.was_truncated):
         write("{}" if before == "{" else "}")
 
 
@@ -79,13 +79,13 @@ def _ends_the_call(reader: Reader, tag: str, closers: tuple[str, ...]) -> Readin
     start = reader.position
     reader.skip()
     yield from reader.space()
-    is_end = reader.is_spent or (yield from reader.take(*closers[1:])) is not None
+    is_end = reader.is_exhausted or (yield from reader.take(*closers[1:])) is not None
     reader.rewind(start)
     yield from reader.at(reader.literally(tag))
     return is_end
 
 
-def _open_value(reader: Reader, form: TaggedArguments, parameters: dict[str, Any], key: str) -> Reading[Allowed]:
+def _open_value(reader: Reader, form: TaggedArguments, parameters: dict[str, Any], key: str) -> Reading[AllowedTypes]:
     typing = "schema"
     if form.before_value:
         yield from reader.space()
@@ -94,7 +94,11 @@ def _open_value(reader: Reader, form: TaggedArguments, parameters: dict[str, Any
     if form.frame:
         yield from reader.take(form.frame)
     return (
-        allowed_for(parameters, key) if typing == "schema" else Allowed({"string"}) if typing == "string" else Allowed()
+        allowed_types(parameters, key)
+        if typing == "schema"
+        else AllowedTypes({"string"})
+        if typing == "string"
+        else AllowedTypes()
     )
 
 
@@ -129,4 +133,4 @@ def _write_word(text: str, in_object: bool, write: Write) -> None:
         key, _, text = text.rpartition(":")
         write((json.dumps(key.strip(), ensure_ascii=False) if key.strip() else "") + ": ")
     if text.strip():
-        write(Allowed().json(text.strip()))
+        write(AllowedTypes().json(text.strip()))

@@ -2,15 +2,15 @@
 
 from deployments.families.calls import BareArguments, Calls, Envelope, Pieces, TaggedArguments
 from deployments.postprocess.parser.arguments import read_bare, read_tagged
-from deployments.postprocess.parser.envelopes import Envelopes
+from deployments.postprocess.parser.envelopes import EnvelopeReader
 from deployments.postprocess.parser.json_scan import FENCE, at_json, open_fence, scan_json, unquoted
-from deployments.postprocess.parser.names import Names
-from deployments.postprocess.parser.parts import Parts
+from deployments.postprocess.parser.names import ToolNames
+from deployments.postprocess.parser.parts import PartWriter
 from deployments.postprocess.parser.reader import Reader, Reading
 
 
 class CallReader:
-    def __init__(self, syntax: Calls, reader: Reader, parts: Parts, names: Names) -> None:
+    def __init__(self, syntax: Calls, reader: Reader, parts: PartWriter, names: ToolNames) -> None:
         self._syntax = syntax
         self._reader = reader
         self._parts = parts
@@ -42,7 +42,7 @@ class CallReader:
                     break
                 start = reader.position
         # Half a header that the token limit cut off is neither a call nor something to show.
-        if not (reader.is_spent and reader.was_cut):
+        if not (reader.is_exhausted and reader.was_truncated):
             unread = reader.since(start)
             self._parts.unread_calls += bool(unread.strip())
             self._parts.text(unread)
@@ -50,7 +50,7 @@ class CallReader:
     def read_bare(self) -> Reading[bool]:
         """Envelopes that no marker announces. If there are none, the input is left as it was."""
         start = self._reader.position
-        found = yield from Envelopes(self._reader, self._parts, self._names, (), bare=True).read()
+        found = yield from EnvelopeReader(self._reader, self._parts, self._names, (), bare=True).read()
         if not found:
             self._reader.rewind(start)
         return found
@@ -67,7 +67,7 @@ class CallReader:
         yield from reader.space()
         # Whatever their own syntax, models fall back on the commonest.
         if (yield from at_json(reader, "{", "[")):
-            found = yield from Envelopes(reader, self._parts, self._names, self._closers, bare=False).read()
+            found = yield from EnvelopeReader(reader, self._parts, self._names, self._closers, bare=False).read()
         else:
             found = bool(is_opened) and not isinstance(syntax.arguments, Envelope) and (yield from self._named())
         if found:
@@ -78,7 +78,7 @@ class CallReader:
         reader, syntax = self._reader, self._syntax
         yield from self._pieces(syntax.opening[1:])
         header = yield from self._word()
-        if reader.is_spent and (reader.was_cut or header not in self._names.tools):
+        if reader.is_exhausted and (reader.was_truncated or header not in self._names.tools):
             return False
         if (name := self._names.resolve(header)) is None:
             return False
@@ -136,7 +136,7 @@ class CallReader:
             yield from scan_json(reader, self._parts.arguments, enders)
             if is_fenced:
                 yield from self._pieces((FENCE,))
-        elif not (reader.is_spent and reader.was_cut):
+        elif not (reader.is_exhausted and reader.was_truncated):
             self._parts.arguments("{}")
 
     def _pieces(self, pieces: Pieces) -> Reading[None]:

@@ -4,11 +4,11 @@ import json
 import re
 
 from deployments.families.harmony import CALL, CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, PYTHON, START
-from deployments.postprocess.parser.answer import Answer
+from deployments.postprocess.parser.answer import AnswerReader
 from deployments.postprocess.parser.calls import CallReader
 from deployments.postprocess.parser.json_scan import at_json
-from deployments.postprocess.parser.names import Names
-from deployments.postprocess.parser.parts import Parts
+from deployments.postprocess.parser.names import ToolNames
+from deployments.postprocess.parser.parts import PartWriter
 from deployments.postprocess.parser.reader import Reader, Reading
 
 _BODY_ENDS = (END, CALL, START, CHANNEL)
@@ -17,12 +17,14 @@ _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 _ANALYSIS = re.compile(re.escape(CHANNEL) + r"\s*analysis")
 
 
-def read_channels(reader: Reader, parts: Parts, answer: Answer, calls: CallReader, names: Names) -> Reading[None]:
+def read_channels(
+    reader: Reader, parts: PartWriter, answer: AnswerReader, calls: CallReader, names: ToolNames
+) -> Reading[None]:
     while True:
         start = reader.position
         yield from reader.space()
         found = yield from reader.at(reader.markers(*_HEADER_STARTS))
-        if reader.is_spent:
+        if reader.is_exhausted:
             return
         if found in (END, CALL):
             reader.skip()
@@ -33,7 +35,7 @@ def read_channels(reader: Reader, parts: Parts, answer: Answer, calls: CallReade
             yield from _body(header, reader, parts, answer, calls, names)
 
 
-def _header(reader: Reader, parts: Parts) -> Reading[str | None]:
+def _header(reader: Reader, parts: PartWriter) -> Reading[str | None]:
     """None if no body follows. The words then come back as text, unless the token limit cut them off."""
     start = reader.position
     words: list[str] = []
@@ -43,12 +45,12 @@ def _header(reader: Reader, parts: Parts) -> Reading[str | None]:
             return reader.since(start)
         if found in (END, CALL):
             break
-    if found is not None or not reader.was_cut:
+    if found is not None or not reader.was_truncated:
         parts.text("".join(words).removeprefix("assistant"))
     return None
 
 
-def _code(name: str, reader: Reader, parts: Parts, names: Names) -> Reading[None]:
+def _code(name: str, reader: Reader, parts: PartWriter, names: ToolNames) -> Reading[None]:
     """Raw code becomes the arguments that every other family writes."""
 
     def write(text: str) -> None:
@@ -56,12 +58,14 @@ def _code(name: str, reader: Reader, parts: Parts, names: Names) -> Reading[None
 
     parts.begin_call(names.new_call(name))
     parts.arguments('{"code": "')
-    if (yield from reader.until(reader.markers(*_BODY_ENDS), write)) is not None or not reader.was_cut:
+    if (yield from reader.until(reader.markers(*_BODY_ENDS), write)) is not None or not reader.was_truncated:
         parts.arguments('"}')
     parts.end_call()
 
 
-def _body(header: str, reader: Reader, parts: Parts, answer: Answer, calls: CallReader, names: Names) -> Reading[None]:
+def _body(
+    header: str, reader: Reader, parts: PartWriter, answer: AnswerReader, calls: CallReader, names: ToolNames
+) -> Reading[None]:
     recipient = match[1] if (match := _RECIPIENT.search(header)) else ""
     name = names.native.get(recipient)
     if name and recipient == PYTHON and "json" not in header:
@@ -71,7 +75,7 @@ def _body(header: str, reader: Reader, parts: Parts, answer: Answer, calls: Call
     if name or (names.tools and is_function and (name := names.resolve(recipient))):
         start = reader.position
         yield from reader.space()
-        if (yield from at_json(reader, "{", END, CALL)) or reader.is_spent:
+        if (yield from at_json(reader, "{", END, CALL)) or reader.is_exhausted:
             yield from calls.read_arguments(name, _BODY_ENDS)
             return
         reader.rewind(start)

@@ -1,18 +1,20 @@
 """Calls written as one JSON object: `{"name": "f", "arguments": {…}}`."""
 
 from deployments.postprocess.parser.json_scan import at_json, escaped, scan_json, unquoted
-from deployments.postprocess.parser.names import Names
-from deployments.postprocess.parser.parts import Parts
+from deployments.postprocess.parser.names import ToolNames
+from deployments.postprocess.parser.parts import PartWriter
 from deployments.postprocess.parser.reader import Reader, Reading, Write
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 
 
-class Envelopes:
+class EnvelopeReader:
     """`bare` means that no marker announced a call, so that only an offered tool's envelope counts as one."""
 
-    def __init__(self, reader: Reader, parts: Parts, names: Names, enders: tuple[str, ...], bare: bool) -> None:
+    def __init__(
+        self, reader: Reader, parts: PartWriter, names: ToolNames, enders: tuple[str, ...], bare: bool
+    ) -> None:
         self._reader = reader
         self._parts = parts
         self._names = names
@@ -34,7 +36,7 @@ class Envelopes:
             yield from reader.take(",", ";")
             yield from reader.space()
             if not (yield from self._one()):
-                if not (reader.is_spent and reader.was_cut):
+                if not (reader.is_exhausted and reader.was_truncated):
                     reader.rewind(start)
                 break
         return True

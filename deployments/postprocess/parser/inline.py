@@ -3,14 +3,19 @@
 from deployments.contracts.json_text import read_json
 from deployments.contracts.prompt import Prompt
 from deployments.families.base import Reasoning
-from deployments.postprocess.parser.answer import Answer, wants_json
+from deployments.postprocess.parser.answer import AnswerReader, wants_json
 from deployments.postprocess.parser.json_scan import at_json, open_fence, scan_json
-from deployments.postprocess.parser.parts import Parts
+from deployments.postprocess.parser.parts import PartWriter
 from deployments.postprocess.parser.reader import Reader, Reading
 
 
 def read_reasoning(
-    form: Reasoning, prompt: Prompt, reader: Reader, parts: Parts, answer: Answer, call_openers: tuple[str, ...]
+    form: Reasoning,
+    prompt: Prompt,
+    reader: Reader,
+    parts: PartWriter,
+    answer: AnswerReader,
+    call_openers: tuple[str, ...],
 ) -> Reading[None]:
     """Read the reasoning that the reply begins with, if any. A call ends it even without the closer."""
     enders = (form.closer, *call_openers)
@@ -33,7 +38,7 @@ def read_reasoning(
     parts.begin_text()
 
 
-def _is_bare_json(reader: Reader, answer: Answer, enders: tuple[str, ...]) -> Reading[bool]:
+def _is_bare_json(reader: Reader, answer: AnswerReader, enders: tuple[str, ...]) -> Reading[bool]:
     """Whether the model skipped the reasoning that the prompt opened: it begins with JSON and never closes it."""
     yield from open_fence(reader)
     if not (yield from at_json(reader, "{", "[")):
@@ -42,7 +47,12 @@ def _is_bare_json(reader: Reader, answer: Answer, enders: tuple[str, ...]) -> Re
     is_whole = yield from scan_json(reader, pieces.append, enders)
     text = "".join(pieces)
     if not is_whole:
-        return reader.is_spent and reader.was_cut and text[1:].lstrip()[:1] in ('"', "{") and enders[0] not in text
+        return (
+            reader.is_exhausted
+            and reader.was_truncated
+            and text[1:].lstrip()[:1] in ('"', "{")
+            and enders[0] not in text
+        )
     try:
         read_json(text)
     except ValueError:
@@ -50,4 +60,4 @@ def _is_bare_json(reader: Reader, answer: Answer, enders: tuple[str, ...]) -> Re
     rest: list[str] = []
     if (yield from answer.plain_text(rest.append, enders)) is not None:
         return False
-    return not (reader.was_cut and "".join(rest).strip())
+    return not (reader.was_truncated and "".join(rest).strip())

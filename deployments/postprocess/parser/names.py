@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 from deployments.contracts.prompt import Prompt
 from deployments.families.calls import NINE_CHARACTERS, Calls, id_in_name
-from deployments.postprocess.parser.parts import Call
+from deployments.postprocess.parser.parts import ParsedCall
 
 _NAME = re.compile(r"[\w.\-]{1,128}")
 _DECORATED = re.compile(r"(?:functions\.)?(.*?)(?::\d+)?")
 _AFTER_NAME = re.compile(r"[:_]?\d*|json")
 
 
-class Names:
+class ToolNames:
     def __init__(self, syntax: Calls, prompt: Prompt, salt: Callable[[], bytes]) -> None:
         self.tools = {tool.name: tool.parameters for tool in prompt.constraints.callable(prompt.tools)}
         self.native = {tool.native: tool.name for tool in prompt.tools if tool.native}
@@ -45,13 +45,13 @@ class Names:
             return next(iter(self.tools)) if len(self.tools) == 1 and _NAME.fullmatch(header) else None
         return name if _NAME.fullmatch(name) else None
 
-    def new_call(self, name: str, written_id: str = "") -> Call:
+    def new_call(self, name: str, written_id: str = "") -> ParsedCall:
         index, self._index = self._index, self._index + 1
         if self._ids == "in_name":
-            return Call(id_in_name(name, index), name)
+            return ParsedCall(id_in_name(name, index), name)
         digest = hashlib.sha256(b"%d:%s" % (index, self._salt())).hexdigest()
         if self._ids == "none":
-            return Call(f"call_{digest[:24]}", name)
+            return ParsedCall(f"call_{digest[:24]}", name)
         call_id = written_id if NINE_CHARACTERS.fullmatch(written_id) and written_id not in self._given else digest[:9]
         self._given.add(call_id)
-        return Call(call_id, name)
+        return ParsedCall(call_id, name)

@@ -8,13 +8,13 @@ from deployments.postprocess.stop_strings import StopStrings
 
 
 @dataclass
-class Call:
+class ParsedCall:
     id: str
     name: str
     arguments: list[str] = field(default_factory=list)
 
 
-class _Framed:
+class _TrimmedText:
     """One kind of text, with its outer whitespace held back until it is known to stand between words."""
 
     def __init__(self, trailing: str) -> None:
@@ -45,10 +45,10 @@ class _Framed:
         self.held = ["\n"] if self.begun else []
 
 
-class Parts:
+class PartWriter:
     def __init__(self, prompt: Prompt, expects_calls: bool) -> None:
         self.events: list[Event] = []
-        self.calls: list[Call] = []
+        self.calls: list[ParsedCall] = []
         self.unread_calls = 0
         """How often what began as a call came back as text."""
         self.may_stop = True
@@ -56,10 +56,10 @@ class Parts:
         """The stop string that ended the answer. Nothing is written after it."""
         self.in_reasoning = False
         self._stops = StopStrings(prompt.output.stop, prompt.output.include_stop) if prompt.output.stop else None
-        self._most_calls = None if prompt.constraints.parallel_calls else 1
+        self._max_calls = None if prompt.constraints.parallel_calls else 1
         self._open: PartKind | None = None
-        self._reasoning = _Framed("\n")
-        self._text = _Framed(" \t\r\n" if expects_calls else "")
+        self._reasoning = _TrimmedText("\n")
+        self._text = _TrimmedText(" \t\r\n" if expects_calls else "")
 
     def begin_reasoning(self) -> None:
         self.in_reasoning = True
@@ -79,13 +79,13 @@ class Parts:
         else:
             self._answer(self._text.release(text))
 
-    def begin_call(self, call: Call) -> None:
+    def begin_call(self, call: ParsedCall) -> None:
         self.in_reasoning = False
         self._close()
         text = self._text
         text.held = text.held if text.begun else []
         text.leading = " \t\r\n" if text.held or not text.begun else ""
-        if self.stop is None and len(self.calls) != self._most_calls:
+        if self.stop is None and len(self.calls) != self._max_calls:
             self.calls.append(call)
             self.events.append(PartStart("tool_call", call.id, call.name))
             self._open = "tool_call"

@@ -52,7 +52,7 @@ class Reader:
         self._found_end = 0
         self._waiting: tuple[Markers, Write] | None = None
         self.ended = False
-        self.was_cut = False
+        self.was_truncated = False
         """Whether the token limit ended the input."""
 
     def pass_on(self, text: str) -> bool:
@@ -74,9 +74,9 @@ class Reader:
     def feed_token(self, spelling: str) -> None:
         self.feed(_OPEN + spelling + _CLOSE)
 
-    def end(self, was_cut: bool) -> None:
+    def end(self, was_truncated: bool) -> None:
         if not self.ended:
-            self.ended, self.was_cut = True, was_cut
+            self.ended, self.was_truncated = True, was_truncated
 
     def markers(self, *spellings: str) -> Markers:
         """For inside a call, where a grammar lets the model spell a marker in ordinary tokens."""
@@ -96,7 +96,7 @@ class Reader:
         return self._base + self._at
 
     @property
-    def is_spent(self) -> bool:
+    def is_exhausted(self) -> bool:
         return self.ended and self._at == len(self._text)
 
     def rewind(self, position: int) -> None:
@@ -173,7 +173,7 @@ class Reader:
         if (match := markers.whole.match(text, at)) is None:
             return ""
         if match[0] in self._ends:
-            self._text, self.ended, self.was_cut = text[:at], True, False
+            self._text, self.ended, self.was_truncated = text[:at], True, False
             return None
         self._found_end = match.end()
         return match[0]

@@ -14,7 +14,7 @@ _LONGEST_SCALAR = 64
 
 
 @dataclass
-class Allowed:
+class AllowedTypes:
     """What a property's schema lets its value be."""
 
     types: set[str] = field(default_factory=lambda: set(_ALL))
@@ -22,7 +22,7 @@ class Allowed:
     """The strings that it lists in an `enum` or `const`."""
 
     @property
-    def patience(self) -> float:
+    def max_buffered(self) -> float:
         """How many characters a value may have before it can only be a string, and so can be streamed."""
         if "string" not in self.types or self.types & {"object", "array"}:
             return math.inf
@@ -67,8 +67,8 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def allowed_for(parameters: dict[str, Any], key: str) -> Allowed:
-    allowed = Allowed(set())
+def allowed_types(parameters: dict[str, Any], key: str) -> AllowedTypes:
+    allowed = AllowedTypes(set())
     for holder in _alternatives(parameters, parameters):
         properties = holder.get("properties")
         own = properties.get(key) if isinstance(properties, dict) else None
@@ -78,4 +78,4 @@ def allowed_for(parameters: dict[str, Any], key: str) -> Allowed:
                 allowed.types.add(_KINDS.get(type(value), "string"))
                 if isinstance(value, str):
                     allowed.strings.add(value)
-    return allowed if allowed.types else Allowed()
+    return allowed if allowed.types else AllowedTypes()

@@ -14,11 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from deployments.contracts.errors import BatonError, EngineDead
 from deployments.contracts.steps import Step
 from deployments.generate.engines.arguments import TransformersArgs
-from deployments.generate.engines.base import DEAD, Job, Load
+from deployments.generate.engines.base import DEAD, EngineLoad, Job
 from deployments.generate.engines.transformers.linear import use_onednn
 from deployments.generate.engines.transformers.runners import choose_runner
-from deployments.generate.engines.transformers.scheduler import Scheduler, Slot
-from deployments.generate.grammar.matcher import Grammars
+from deployments.generate.engines.transformers.scheduler import ScheduledSequence, Scheduler
+from deployments.generate.grammar.matcher import MatcherFactory
 from deployments.model.files import weights
 from deployments.model.loading import Model
 
@@ -56,10 +56,10 @@ class TransformersEngine:
         self._threads = args.num_threads or _default_threads()
         runner = choose_runner(_load(model, args), args.max_cached_tokens)
         self._scheduler = Scheduler(runner, args.max_num_seqs, args.max_num_batched_tokens)
-        self._grammars = Grammars(model)
+        self._matchers = MatcherFactory(model)
         self._loop = asyncio.get_running_loop()
-        self._arrivals: queue.SimpleQueue[Slot | None] = queue.SimpleQueue()
-        self._outputs: dict[Slot, asyncio.Queue[Step | BatonError]] = {}
+        self._arrivals: queue.SimpleQueue[ScheduledSequence | None] = queue.SimpleQueue()
+        self._outputs: dict[ScheduledSequence, asyncio.Queue[Step | BatonError]] = {}
         self._dead = False
         self._passes = 0
         self._thread = threading.Thread(target=self._work, name="transformers-engine", daemon=True)
@@ -70,23 +70,23 @@ class TransformersEngine:
 
     @asynccontextmanager
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
-        matcher = await asyncio.to_thread(self._grammars.matcher, job.grammar, job) if job.grammar else None
+        matcher = await asyncio.to_thread(self._matchers.matcher, job.grammar, job) if job.grammar else None
         self.check_health()
-        slot = Slot(job, matcher)
-        outputs = self._outputs[slot] = asyncio.Queue()
-        self._arrivals.put(slot)
+        seq = ScheduledSequence(job, matcher)
+        outputs = self._outputs[seq] = asyncio.Queue()
+        self._arrivals.put(seq)
         try:
             yield _steps(outputs)
         finally:
-            slot.abandoned = True
-            del self._outputs[slot]
+            seq.abandoned = True
+            del self._outputs[seq]
 
     def running(self) -> int:
         return self._arrivals.qsize() + len(self._scheduler)
 
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         active = self._scheduler.active
-        return Load(active, max(self.running() - active, 0))
+        return EngineLoad(active, max(self.running() - active, 0))
 
     def passes(self) -> int:
         return self._passes
@@ -117,18 +117,18 @@ class TransformersEngine:
     def _take_arrivals(self) -> bool:
         """Wait if there is nothing to do. False once the engine is closed."""
         while not self._scheduler or not self._arrivals.empty():
-            if (slot := self._arrivals.get()) is None:
+            if (seq := self._arrivals.get()) is None:
                 return False
-            self._scheduler.add(slot)
+            self._scheduler.add(seq)
         return True
 
-    def _deliver(self, results: list[tuple[Slot, Step | BatonError]]) -> None:
-        for slot, result in results:
-            if outputs := self._outputs.get(slot):
+    def _deliver(self, results: list[tuple[ScheduledSequence, Step | BatonError]]) -> None:
+        for seq, result in results:
+            if outputs := self._outputs.get(seq):
                 outputs.put_nowait(result)
 
     def _fail_all(self) -> None:
-        self._deliver([(slot, EngineDead(DEAD)) for slot in self._outputs])
+        self._deliver([(seq, EngineDead(DEAD)) for seq in self._outputs])
 
 
 async def _steps(outputs: asyncio.Queue[Step | BatonError]) -> AsyncIterator[Step]:

@@ -8,7 +8,7 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from deployments.generate.engines.transformers.kv import KeyValues, PrefixCache
+from deployments.generate.engines.transformers.kv_cache import KeyValues, PrefixCache
 
 logger = logging.getLogger("ray.serve")
 
@@ -23,7 +23,7 @@ class Chunk:
     """For how many of the last tokens logits are wanted."""
 
 
-class Runner(Protocol):
+class ModelRunner(Protocol):
     def begin(self, salt: str | None, reusable: list[int]) -> tuple[Any, int]:
         """A new sequence's state, and how many of the `reusable` tokens it already covers."""
 
@@ -127,7 +127,7 @@ class SerialRunner:
         pass
 
 
-def choose_runner(model: PreTrainedModel, max_cached_tokens: int) -> Runner:
+def choose_runner(model: PreTrainedModel, max_cached_tokens: int) -> ModelRunner:
     """The packed runner, if attention is the only way in which this model's positions see each other."""
     original = model.config._attn_implementation
     try:

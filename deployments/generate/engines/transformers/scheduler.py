@@ -8,7 +8,7 @@ import torch
 from deployments.contracts.errors import BatonError
 from deployments.contracts.steps import Score, Step
 from deployments.generate.engines.base import Job
-from deployments.generate.engines.transformers.runners import Chunk, Runner
+from deployments.generate.engines.transformers.runners import Chunk, ModelRunner
 from deployments.generate.engines.transformers.sampler import Sampler, score_tokens
 from deployments.generate.grammar.matcher import Matcher
 
@@ -17,7 +17,7 @@ logger = logging.getLogger("ray.serve")
 _TOKENS_PER_COST = 2048
 
 
-class Slot:
+class ScheduledSequence:
     """A job and its progress."""
 
     def __init__(self, job: Job, matcher: Matcher | None = None) -> None:
@@ -60,12 +60,12 @@ class Slot:
 class Scheduler:
     """Sequences join and leave between passes. Prompts are read in chunks, so a long one stalls nobody."""
 
-    def __init__(self, runner: Runner, max_sequences: int, max_prompt_tokens: int) -> None:
+    def __init__(self, runner: ModelRunner, max_sequences: int, max_prompt_tokens: int) -> None:
         self._runner = runner
         self._max_sequences = max_sequences
         self._max_prompt_tokens = max_prompt_tokens
-        self._waiting: list[Slot] = []
-        self._active: list[Slot] = []
+        self._waiting: list[ScheduledSequence] = []
+        self._active: list[ScheduledSequence] = []
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._active)
@@ -74,49 +74,49 @@ class Scheduler:
     def active(self) -> int:
         return len(self._active)
 
-    def add(self, slot: Slot) -> None:
-        self._waiting.append(slot)
+    def add(self, seq: ScheduledSequence) -> None:
+        self._waiting.append(seq)
 
-    def step(self) -> list[tuple[Slot, Step | BatonError]]:
+    def step(self) -> list[tuple[ScheduledSequence, Step | BatonError]]:
         self._admit()
         plan = self._plan()
         if not plan:
             return []
-        results: list[tuple[Slot, Step | BatonError]] = []
-        for (slot, size), logits in zip(plan, self._runner.forward([s.chunk(n) for s, n in plan]), strict=True):
+        results: list[tuple[ScheduledSequence, Step | BatonError]] = []
+        for (seq, size), logits in zip(plan, self._runner.forward([s.chunk(n) for s, n in plan]), strict=True):
             try:
-                result: Step | BatonError | None = slot.advance(size, logits)
+                result: Step | BatonError | None = seq.advance(size, logits)
             except BatonError as error:
                 result = error
             except Exception:
                 logger.exception("Sampling failed.")
                 result = BatonError("The engine failed while generating the reply.")
-            if size > 1 and slot.pending <= 1 and self._waiting:
-                self._remember(slot)
+            if size > 1 and seq.pending <= 1 and self._waiting:
+                self._remember(seq)
             if result is not None:
-                results.append((slot, result))
+                results.append((seq, result))
                 if isinstance(result, BatonError) or result.finish:
-                    self._release(slot)
+                    self._release(seq)
         return results
 
     def _admit(self) -> None:
-        for slot in [slot for slot in self._active if slot.abandoned]:
-            self._release(slot)
-        waiting = sorted((slot for slot in self._waiting if not slot.abandoned), key=lambda s: s.job.decoding.priority)
+        for seq in [seq for seq in self._active if seq.abandoned]:
+            self._release(seq)
+        waiting = sorted((seq for seq in self._waiting if not seq.abandoned), key=lambda s: s.job.decoding.priority)
         self._waiting = []
-        for slot in waiting:
-            if len(self._active) == self._max_sequences or self._has_twin(slot):
-                self._waiting.append(slot)
+        for seq in waiting:
+            if len(self._active) == self._max_sequences or self._awaits_same_prompt(seq):
+                self._waiting.append(seq)
                 continue
             # The last token is always run, because its logits are needed. So is a prompt that is scored.
-            reusable = [] if slot.job.score_prompt else slot.token_ids[:-1]
-            slot.state, slot.cached = self._runner.begin(slot.job.decoding.cache_salt, reusable)
-            slot.computed = slot.cached
-            self._active.append(slot)
+            reusable = [] if seq.job.score_prompt else seq.token_ids[:-1]
+            seq.state, seq.cached = self._runner.begin(seq.job.decoding.cache_salt, reusable)
+            seq.computed = seq.cached
+            self._active.append(seq)
 
-    def _has_twin(self, slot: Slot) -> bool:
+    def _awaits_same_prompt(self, seq: ScheduledSequence) -> bool:
         """Whether another choice is reading the same long prompt, which this one can then take from the cache."""
-        sequence, salt = slot.job.sequence, slot.job.decoding.cache_salt
+        sequence, salt = seq.job.sequence, seq.job.decoding.cache_salt
         return sequence.prompt_length > self._max_prompt_tokens and any(
             other.pending > 1
             and other.job.sequence.packed_prompt == sequence.packed_prompt
@@ -124,23 +124,23 @@ class Scheduler:
             for other in self._active
         )
 
-    def _plan(self) -> list[tuple[Slot, int]]:
+    def _plan(self) -> list[tuple[ScheduledSequence, int]]:
         """One token of each decoding sequence, and a bounded number of prompt tokens, the shortest rest first."""
-        plan = [(slot, 1) for slot in self._active if slot.pending == 1]
+        plan = [(seq, 1) for seq in self._active if seq.pending == 1]
         budget = self._max_prompt_tokens
-        for slot in sorted(self._active, key=lambda slot: (slot.job.decoding.priority, slot.pending)):
-            if slot.pending > 1 and budget:
+        for seq in sorted(self._active, key=lambda seq: (seq.job.decoding.priority, seq.pending)):
+            if seq.pending > 1 and budget:
                 # Attention makes a token dearer the later it stands, and a long pass delays every cancellation.
-                cost = 1 + slot.computed // _TOKENS_PER_COST
-                size = min(slot.pending, max(1, budget // cost))
-                plan.append((slot, size))
+                cost = 1 + seq.computed // _TOKENS_PER_COST
+                size = min(seq.pending, max(1, budget // cost))
+                plan.append((seq, size))
                 budget = max(0, budget - size * cost)
         return plan
 
-    def _release(self, slot: Slot) -> None:
-        self._active.remove(slot)
-        self._remember(slot)
-        slot.state = None
+    def _release(self, seq: ScheduledSequence) -> None:
+        self._active.remove(seq)
+        self._remember(seq)
+        seq.state = None
 
-    def _remember(self, slot: Slot) -> None:
-        self._runner.remember(slot.job.decoding.cache_salt, slot.token_ids, slot.state)
+    def _remember(self, seq: ScheduledSequence) -> None:
+        self._runner.remember(seq.job.decoding.cache_salt, seq.token_ids, seq.state)

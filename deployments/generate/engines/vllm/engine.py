@@ -19,12 +19,12 @@ from vllm.v1.engine.output_processor import RequestOutputCollector
 from deployments.contracts.errors import BatonError, EngineDead, InvalidRequest, SettingsError, Unavailable
 from deployments.contracts.model import Location
 from deployments.contracts.steps import Step
-from deployments.generate.engines.base import DEAD, Job, Load
-from deployments.generate.engines.vllm.activity import Activity
+from deployments.generate.engines.base import DEAD, EngineLoad, Job
 from deployments.generate.engines.vllm.config import USAGE_CONTEXT, engine_args, engine_config
 from deployments.generate.engines.vllm.grammars import CheckedGrammars
 from deployments.generate.engines.vllm.jobs import params_of, prompt_of, step_of
 from deployments.generate.engines.vllm.logs import cause_of_failed_start, configure_logging
+from deployments.generate.engines.vllm.stats import SchedulerStatsLogger
 from deployments.generate.engines.vocabulary_file import write_vocabulary
 from deployments.model.files import adapter_folder
 from deployments.model.loading import Model
@@ -52,7 +52,7 @@ class VllmEngine:
     resumes_grammars = False
 
     def __init__(self, model: Model) -> None:
-        self._cores: list[Activity] = []
+        self._cores: list[SchedulerStatsLogger] = []
         self._adapters = {
             name: LoRARequest(name, number, str(adapter_folder(location)))
             for number, (name, location) in enumerate(model.spec.adapters.items(), start=1)
@@ -85,8 +85,8 @@ class VllmEngine:
         closing.callback(llm.shutdown, timeout=config.shutdown_timeout or None)  # With 0 it is killed at once.
         return llm
 
-    def _follow_core(self, config: VllmConfig, index: int) -> Activity:
-        self._cores.append(Activity(config, index))
+    def _follow_core(self, config: VllmConfig, index: int) -> SchedulerStatsLogger:
+        self._cores.append(SchedulerStatsLogger(config, index))
         return self._cores[-1]
 
     async def prepare(self) -> None:
@@ -129,12 +129,12 @@ class VllmEngine:
     def running(self) -> int:
         return self._llm.get_num_unfinished_requests()
 
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         if not (unfinished := self.running()):
-            return Load(0, 0)  # An idle engine does not report.
+            return EngineLoad(0, 0)  # An idle engine does not report.
         latest = [core.latest for core in self._cores]
         waiting = min(sum(stats.num_waiting_reqs + stats.num_skipped_waiting_reqs for stats in latest), unfinished)
-        return Load(unfinished - waiting, waiting, max(stats.kv_cache_usage for stats in latest))
+        return EngineLoad(unfinished - waiting, waiting, max(stats.kv_cache_usage for stats in latest))
 
     def passes(self) -> int:
         return sum(core.passes for core in self._cores)

@@ -11,7 +11,7 @@ from vllm.config import ModelConfig, SpeculativeConfig, StructuredOutputsConfig
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.tokenizers import TokenizerLike
 
-from deployments.generate.grammar.cache import MAX_BYTES, BySize
+from deployments.generate.grammar.cache import MAX_BYTES, SizedLRUCache
 
 _XGRAMMAR = StructuredOutputsConfig(backend="xgrammar")
 """Whatever the engine's default is. No other backend reads Baton's structural tags."""
@@ -34,12 +34,14 @@ class CheckedGrammars:
     def __init__(self, config: ModelConfig, tokenizer: TokenizerLike | None) -> None:
         self._config = config
         self._tokenizer = tokenizer
-        self._known: BySize[str, StructuredOutputsParams] = BySize(MAX_BYTES, lambda g: len(g.structural_tag or ""))
+        self._known: SizedLRUCache[str, StructuredOutputsParams] = SizedLRUCache(
+            MAX_BYTES, lambda g: len(g.structural_tag or "")
+        )
 
     async def check(self, grammar: str) -> StructuredOutputsParams:
         if (checked := self._known.get(grammar)) is None:
             checked = StructuredOutputsParams(structural_tag=grammar)
             params = SamplingParams(structured_outputs=checked)
             await asyncio.to_thread(params.verify, self._config, None, _XGRAMMAR, self._tokenizer)
-            self._known.offer(grammar, checked)
+            self._known.put_if_small(grammar, checked)
         return checked

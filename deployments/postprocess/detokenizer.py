@@ -7,7 +7,7 @@ from deployments.contracts.steps import Score
 from deployments.model.tokenizer import Tokenizer
 
 
-class Decoder:
+class Detokenizer:
     """Holds back the bytes of a character until it is whole. Bytes that form none become U+FFFD."""
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 
-def any_of(words: Iterable[str]) -> str:
+def trie_pattern(words: Iterable[str]) -> str:
     """A pattern for the longest of the words. It is a tree, so its speed does not depend on their number."""
     tails: dict[str, list[str]] = {}
     for word in words:
@@ -12,5 +12,5 @@ def any_of(words: Iterable[str]) -> str:
     may_end = tails.pop("", None) is not None
     if not tails:
         return "" if may_end else "(?!)"
-    branches = "|".join(re.escape(head) + any_of(rest) for head, rest in tails.items())
+    branches = "|".join(re.escape(head) + trie_pattern(rest) for head, rest in tails.items())
     return f"(?:{branches})?" if may_end else f"(?:{branches})" if len(tails) > 1 else branches

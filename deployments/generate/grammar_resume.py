@@ -27,36 +27,36 @@ def _after(job: Job, token_ids: list[int]) -> Job:
     return replace(job, grammar=None, sequence=structs.replace(job.sequence, generated_ids=list(token_ids)))
 
 
-def _one_token(job: Job, fitting: list[int], misfits: list[int]) -> Job:
+def _one_token(job: Job, allowed_ids: list[int], rejected: list[int]) -> Job:
     """Where too many tokens fit to be listed, as inside a string, those that were drawn and did not are banned."""
     decoding = job.decoding
     if decoding.allowed_token_ids is not None:
-        fitting = sorted(set(fitting) & set(decoding.allowed_token_ids))
-    if len(job.sequence.generated_ids) < decoding.min_tokens and set(fitting) <= job.stop_token_ids:
+        allowed_ids = sorted(set(allowed_ids) & set(decoding.allowed_token_ids))
+    if len(job.sequence.generated_ids) < decoding.min_tokens and set(allowed_ids) <= job.stop_token_ids:
         decoding = structs.replace(decoding, min_tokens=0)  # The grammar wins, as it does inside vLLM.
-    if not fitting or len(misfits) > _MAX_BANS + 1:
+    if not allowed_ids or len(rejected) > _MAX_BANS + 1:
         raise InvalidRequest("The grammar and the sampling settings leave no token to draw.")
-    if len(fitting) <= MAX_LISTED_IDS or len(misfits) > _MAX_BANS:
-        decoding = structs.replace(decoding, allowed_token_ids=fitting[:MAX_LISTED_IDS])
+    if len(allowed_ids) <= MAX_LISTED_IDS or len(rejected) > _MAX_BANS:
+        decoding = structs.replace(decoding, allowed_token_ids=allowed_ids[:MAX_LISTED_IDS])
     else:
-        decoding = structs.replace(decoding, logit_bias=decoding.logit_bias | dict.fromkeys(misfits, _BANNED))
+        decoding = structs.replace(decoding, logit_bias=decoding.logit_bias | dict.fromkeys(rejected, _BANNED))
     limit = len(job.sequence.generated_ids) + 1
     return replace(job, decoding=decoding, sequence=structs.replace(job.sequence, max_tokens=limit))
 
 
 async def _checked(engine: Engine, job: Job, matcher: "Matcher") -> AsyncGenerator[Step]:
     token_ids = list(job.sequence.generated_ids)
-    misfits: list[int] = []
+    rejected: list[int] = []
     while True:
         attempt = _after(job, token_ids)
-        async with engine.run(_one_token(attempt, matcher.fitting(), misfits) if misfits else attempt) as steps:
+        async with engine.run(_one_token(attempt, matcher.allowed_ids(), rejected) if rejected else attempt) as steps:
             async for step in steps:
                 count = next(
-                    (n for n, token in enumerate(step.token_ids) if not matcher.takes(token)), len(step.token_ids)
+                    (n for n, token in enumerate(step.token_ids) if not matcher.try_accept(token)), len(step.token_ids)
                 )
                 if good := step.token_ids[:count]:
                     token_ids += good
-                    misfits = []
+                    rejected = []
                     finish = job.finish_reason(good[-1], len(token_ids))
                     yield structs.replace(
                         step, token_ids=good, scores=step.scores and step.scores[:count], finish=finish
@@ -64,12 +64,12 @@ async def _checked(engine: Engine, job: Job, matcher: "Matcher") -> AsyncGenerat
                     if finish:
                         return
                 if count < len(step.token_ids):
-                    misfits.append(step.token_ids[count])
+                    rejected.append(step.token_ids[count])
                     break
 
 
 @asynccontextmanager
-async def guided(engine: Engine, job: Job, matcher: "Matcher") -> AsyncIterator[AsyncIterator[Step]]:
+async def resume_with_grammar(engine: Engine, job: Job, matcher: "Matcher") -> AsyncIterator[AsyncIterator[Step]]:
     engine.check_health()
     async with aclosing(_checked(engine, job, matcher)) as steps:
         yield steps

@@ -5,7 +5,7 @@ from vllm.v1.metrics.loggers import StatLoggerBase
 from vllm.v1.metrics.stats import IterationStats, MultiModalCacheStats, SchedulerStats
 
 
-class Activity(StatLoggerBase):
+class SchedulerStatsLogger(StatLoggerBase):
     """Of one engine core. With data parallelism there are several."""
 
     def __init__(self, vllm_config: VllmConfig, engine_index: int = 0) -> None:

@@ -11,8 +11,8 @@ from deployments.contracts.errors import Unavailable
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Constraints, Format
 from deployments.generate.grammar.builder import build_grammar
-from deployments.generate.grammar.matcher import Grammars
-from deployments.generate.guided import guided
+from deployments.generate.grammar.matcher import MatcherFactory
+from deployments.generate.grammar_resume import resume_with_grammar
 from tests.support.jobs import STORY, job, steps_of, tokens_of
 from tests.support.local import until
 from tests.support.models import SMOL, load
@@ -83,12 +83,12 @@ async def test_a_reply_is_resumed_under_its_grammar_by_checking_each_token(sampl
         constraints=Constraints(format=Format("json_schema", schema, "format")),
         start="content",
     )
-    grammar, grammars = build_grammar(load(), prompt), Grammars(load())
+    grammar, grammars = build_grammar(load(), prompt), MatcherFactory(load())
     whole = await tokens_of(sampler, job(max_tokens=80, stop=[END], grammar=grammar))
     assert whole[-1] == END
     for cut in (1, len(whole) // 2, len(whole) - 1):
         rest = job(max_tokens=80, stop=[END], grammar=grammar, generated=whole[:cut])
-        async with guided(sampler, rest, grammars.matcher(grammar, rest)) as steps:
+        async with resume_with_grammar(sampler, rest, grammars.matcher(grammar, rest)) as steps:
             assert [token async for step in steps for token in step.token_ids] == whole[cut:]
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from deployments.generate.engines.transformers.kv import KeyValues, PrefixCache
+from deployments.generate.engines.transformers.kv_cache import KeyValues, PrefixCache
 from deployments.generate.engines.transformers.runners import PackedRunner, SerialRunner, choose_runner
 from deployments.generate.engines.transformers.sampler import Sampler
-from deployments.generate.engines.transformers.scheduler import Scheduler, Slot
+from deployments.generate.engines.transformers.scheduler import ScheduledSequence, Scheduler
 from tests.support.jobs import job
 
 SHAPE = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}
@@ -46,7 +46,7 @@ def test_chunked_and_batched_scores_equal_the_models_own(kind):
     runner = choose_runner(tiny(kind), 1000)
     assert type(runner) is ARCHITECTURES[kind][0]
     scheduler = Scheduler(runner, max_sequences=2, max_prompt_tokens=7)
-    slots = [Slot(job(list(range(3, 3 + length)), 6, logprobs=0)) for length in (20, 1, 9)]
+    slots = [ScheduledSequence(job(list(range(3, 3 + length)), 6, logprobs=0)) for length in (20, 1, 9)]
     for slot in slots:
         scheduler.add(slot)
     results = [result for results in drain(scheduler) for result in results]
@@ -60,7 +60,7 @@ def test_chunked_and_batched_scores_equal_the_models_own(kind):
 def test_running_jobs_share_each_pass_and_a_long_prompt_stalls_none():
     scheduler = Scheduler(choose_runner(tiny("llama"), 0), max_sequences=4, max_prompt_tokens=8)
     for choice, length in enumerate([60, 3, 3]):
-        scheduler.add(Slot(job([5] * length, 4, choice=choice)))
+        scheduler.add(ScheduledSequence(job([5] * length, 4, choice=choice)))
     passes = [sorted(step.choice for _, step in results) for results in drain(scheduler)]
     assert passes[:4] == [[1, 2]] * 4
 
@@ -68,7 +68,7 @@ def test_running_jobs_share_each_pass_and_a_long_prompt_stalls_none():
 def test_choices_read_their_long_prompt_once():
     scheduler = Scheduler(choose_runner(tiny("llama"), 1000), max_sequences=4, max_prompt_tokens=8)
     prompt = list(range(41))
-    slots = [Slot(job(prompt, 6, choice=choice)) for choice in range(3)]
+    slots = [ScheduledSequence(job(prompt, 6, choice=choice)) for choice in range(3)]
     for slot in slots:
         scheduler.add(slot)
     drain(scheduler)
@@ -79,7 +79,7 @@ def test_choices_read_their_long_prompt_once():
 def test_the_lowest_priority_number_gets_the_next_slot():
     scheduler = Scheduler(choose_runner(tiny("llama"), 0), max_sequences=1, max_prompt_tokens=8)
     for choice, priority in enumerate([0, 5, -1, 0]):
-        scheduler.add(Slot(job([5], 1, choice=choice, priority=priority)))
+        scheduler.add(ScheduledSequence(job([5], 1, choice=choice, priority=priority)))
     assert [step.choice for results in drain(scheduler) for _, step in results] == [2, 0, 3, 1]
 
 

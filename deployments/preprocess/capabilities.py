@@ -12,7 +12,7 @@ _CALL_ID = "probeid01"  # Mistral's templates insist on nine characters.
 
 
 @dataclass(frozen=True)
-class Abilities:
+class TemplateCapabilities:
     system: Literal["none", "one", "leading", "anywhere"]
     """Which system messages are rendered where they stand."""
     system_needs_last_user: bool
@@ -29,7 +29,7 @@ class Abilities:
     """Whether past reasoning must be a part of `content`."""
 
 
-class _Probe:
+class _TemplateProbe:
     def __init__(self, template: Template, tools: list[dict[str, Any]] | None) -> None:
         self._template = template
         self._tools = tools
@@ -88,16 +88,16 @@ class _Probe:
         return "mapping" if as_mapping else None
 
 
-def find_abilities(template: Template, needs_tools: bool) -> Abilities:
+def probe_capabilities(template: Template, needs_tools: bool) -> TemplateCapabilities:
     """`needs_tools` is for a template that is only ever used with tools, and may fail without them."""
-    probe = _Probe(template, _TOOLS if needs_tools else None)
+    probe = _TemplateProbe(template, _TOOLS if needs_tools else None)
     arguments = probe.arguments()
     sample: str | dict[str, str] = '["probe_value"]' if arguments == "string" else {"probe_key": "probe_value"}
     user = {"role": "user", "content": "probe"}
     with_reply = {
         text: bool(probe.render([user, {"role": "assistant", "content": text}, user])) for text in ("", "probe")
     }
-    return Abilities(
+    return TemplateCapabilities(
         system=probe.system(),
         system_needs_last_user=probe.drops_system_before_a_reply(),
         repeated_roles=probe.keeps_order("user", "user"),

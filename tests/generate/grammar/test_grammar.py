@@ -208,11 +208,11 @@ def test_whatever_the_grammar_allows_parses_and_fits(family, tmp_path):
         jsonschema.validate(json.loads(random_reply(model, prepare(model, JSON | budget, start), seed).content), SCHEMA)
 
 
-@pytest.mark.parametrize(("most_bytes", "rounds_built"), [(cache.MAX_BYTES, 1), (100, 2)])
-async def test_a_grammar_is_built_once_for_all_turns_if_it_fits(qwen3, monkeypatch, most_bytes, rounds_built):
+@pytest.mark.parametrize(("max_bytes", "rounds_built"), [(cache.MAX_BYTES, 1), (100, 2)])
+async def test_a_grammar_is_built_once_for_all_turns_if_it_fits(qwen3, monkeypatch, max_bytes, rounds_built):
     built = []
     monkeypatch.setattr(cache, "build_grammar", lambda *given: built.append(given) or build_grammar(*given))
-    grammars = cache.GrammarCache(qwen3, most_bytes)
+    grammars = cache.GrammarCache(qwen3, max_bytes)
     kinds = [(TOOLS, "either"), (TOOLS, "reasoning"), (TOOLS | NAMED, "either"), (JSON, "either")]
     kinds.append(({"tools": TOOLS["tools"][:1]}, "either"))
     for text in ("Hi", "And now?"):

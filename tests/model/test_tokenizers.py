@@ -9,8 +9,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.request import Conversation, Message
-from deployments.model.slices import slices
-from deployments.postprocess.decoder import Decoder
+from deployments.model.tiktoken_chunks import split_for_tiktoken
+from deployments.postprocess.detokenizer import Detokenizer
 from deployments.preprocess.preprocessor import Preprocessor
 from serve_app.api.chat.reader import read_chat
 from tests.support.models import KIMI, QWEN, load, reference, smol_folder, variant
@@ -101,15 +101,15 @@ def test_kimi_cuts_a_long_run_as_its_publisher_does(character):
 def test_the_shortest_long_run_is_cut_wherever_it_begins(character, other, place):
     before = (f"{other}{character}" * place + other)[-place:] if place else ""
     run = character * 25_000
-    assert list(slices(before + run + other)) == [before + run + other]
-    assert list(slices(before + run + character + other)) == [before + run, character + other]
+    assert list(split_for_tiktoken(before + run + other)) == [before + run + other]
+    assert list(split_for_tiktoken(before + run + character + other)) == [before + run, character + other]
 
 
 @pytest.mark.parametrize("name", [None, KIMI])
 @given(text=st.text())
 def test_decoding_token_by_token_gives_the_text_back(name, text):
     tokenizer = load(name and reference(name)).tokenizer
-    decoder = Decoder(tokenizer, skip_special_tokens=False)
+    decoder = Detokenizer(tokenizer, skip_special_tokens=False)
     token_ids = tokenizer.encode(text)
     assert "".join(map(decoder.feed, token_ids)) + decoder.flush() == tokenizer.decode(token_ids)
 
@@ -148,7 +148,7 @@ def test_there_is_never_a_second_bos(sentencepiece, item, add_special_tokens, ex
 
 
 def test_sentencepiece_tokens_keep_their_spaces_and_bytes(sentencepiece):
-    decoder = Decoder(sentencepiece.tokenizer, skip_special_tokens=True)
+    decoder = Detokenizer(sentencepiece.tokenizer, skip_special_tokens=True)
     assert [decoder.feed(token) for token in sentencepiece.tokenizer.encode("a é</s>")] == [" a", " ", "", "é", ""]
 
 

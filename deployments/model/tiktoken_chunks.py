@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from deployments.runtime.deadline import check_deadline
 
 # Kimi's own tokenizer cuts at these lengths, so its ids depend on them.
-_MAX_SLICE = 400_000
+_MAX_CHUNK = 400_000
 _MAX_RUN = 25_000
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_MAX_RUN + 1},}}|(?<!\S)\S{{{_MAX_RUN + 1},}}")
 _WINDOW = _MAX_RUN // 2
@@ -19,12 +19,12 @@ def _long_runs(text: str) -> Iterator[re.Match[str]]:
         yield from _LONG_RUN.finditer(text)
 
 
-def slices(text: str) -> Iterator[str]:
+def split_for_tiktoken(text: str) -> Iterator[str]:
     if len(text) <= _MAX_RUN:
         yield text
         return
-    for offset in range(0, len(text), _MAX_SLICE):
-        part = text[offset : offset + _MAX_SLICE]
+    for offset in range(0, len(text), _MAX_CHUNK):
+        part = text[offset : offset + _MAX_CHUNK]
         start = 0
         for run in _long_runs(part):
             for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN):
