@@ -35,7 +35,7 @@ Edit files with the `apply_patch` tool. Its `input` is a patch like this one, wi
 
 
 def _catalogue_entry(name: str, spec: ModelSpec, priority: int) -> dict[str, Any]:
-    """Codex offers `apply_patch`, and knows when to compact, only for a model that has one."""
+    """Returns a model's entry in Codex's catalogue. Without one, Codex offers no `apply_patch` and never compacts."""
     efforts = FAMILIES[spec.family].reasoning_efforts
     return {
         "slug": name,

@@ -1,4 +1,4 @@
-"""The running requests: dropping those whose client has stopped reading, and closing the door while they finish."""
+"""Tracking the running requests, to drop clients that have stopped reading and to drain the replica."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""Letting a request that generates in, or refusing it before its body is read."""
+"""Admission control for requests that generate. One that is over a limit is refused before its body is read."""
 
 from functools import partial
 
@@ -15,7 +15,7 @@ _SLOT = "baton.slot"
 
 
 def release_slot(scope: Scope) -> None:
-    """At the request's end, or once its background run holds one."""
+    """Frees the request's quota slot. This happens at its end, or earlier once its background run holds a slot."""
     while slot := scope.get(_SLOT):
         slot.pop()()
 

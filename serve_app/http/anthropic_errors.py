@@ -5,7 +5,7 @@ from typing import Any
 from deployments.contracts.errors import BatonError
 
 OVERLOADED = 529
-"""Stands in for 503."""
+"""Anthropic's API uses this status instead of 503."""
 
 _TYPES = {
     401: "authentication_error",

@@ -23,7 +23,7 @@ def owner_in(scope: Scope) -> str:
 
 
 def _secrets(scope: Scope) -> list[str]:
-    """Claude Code can send both headers, with a placeholder in one."""
+    """Returns the keys from both headers. Claude Code can send both, with a placeholder in one of them."""
     scheme, _, token = (header(scope, b"authorization") or "").partition(" ")
     given = [token if scheme.lower() == "bearer" else "", header(scope, b"x-api-key") or ""]
     return [secret.strip() for secret in given if secret.strip()]

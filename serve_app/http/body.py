@@ -44,7 +44,7 @@ Schema = Annotated[JsonObject, AfterValidator(_bounded)]
 
 class _Arriving:
     size = 0
-    """Of all the bodies that this process is receiving or reading."""
+    """The total size of the bodies that this process is receiving or parsing."""
 
 
 def _too_large() -> RequestTooLarge:
@@ -88,7 +88,8 @@ async def read_body(request: Request, read: Callable[[dict[str, Any]], Result], 
 def json_object(raw: bytes) -> dict[str, Any]:
     if not raw.strip():
         raise InvalidRequest("The request body is empty. It must be a JSON object.")
-    # Each takes twenty times as much memory once it is read. Those inside strings count too, which needs no parsing.
+    # An empty array or object takes twenty times its size in memory once parsed. Brackets inside strings are counted
+    # too, which avoids parsing the body.
     if len(raw) > MAX_BRACKETS and raw.count(b"{") + raw.count(b"[") > MAX_BRACKETS:
         raise RequestTooLarge(f"The request body has more than the limit of {MAX_BRACKETS:,} opening brackets.")
     try:
@@ -108,7 +109,7 @@ def replaces_media(info: ValidationInfo) -> bool:
 def validated(
     schema: type[Body], data: dict[str, Any], settings: Settings | None = None, *, under: tuple[str | int, ...] = ()
 ) -> Body:
-    """`under` is the place of `data` in the body."""
+    """Validates `data`, or raises an `InvalidRequest` that names the field. `under` is its path in the body."""
     try:
         return schema.model_validate(data, context=settings)
     except ValidationError as failure:

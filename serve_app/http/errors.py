@@ -28,7 +28,7 @@ def error_response(
 ) -> Response:
     path = route_path(scope)
     if isinstance(error, ModelNotFound) and path.startswith("/v1/responses"):
-        status = 400  # There a 404 means that a stored response is missing.
+        status = 400  # On these routes a 404 means that a stored response is missing.
     status = status or error_status(error)
     headers = headers or _OWN_HEADERS.get(type(error)) or _HEADERS.get(status)
     request_log.note_error(error)

@@ -1,6 +1,6 @@
-"""Where requests may come from.
+"""Checking a request's origin, and refusing to serve other hosts without a key.
 
-Any content type is read as JSON, so a browser would send another site's requests without asking first.
+Bodies of any content type are read as JSON, so a browser would send another site's requests without a CORS preflight.
 """
 
 from contextlib import suppress
@@ -43,7 +43,11 @@ def _is_own(origin: str, scope: Scope, is_private: bool) -> bool:
 
 
 def check_origin(app: ASGIApp, allowed: list[str], is_private: bool) -> ASGIApp:
-    """`is_private` is for a server that only loopback protects. Any site can point a name of its own there."""
+    """Refuses requests from other sites' pages.
+
+    `is_private` is for a server that only loopback protects. Any site can point its own DNS name at loopback, so there
+    the origin must also be a loopback name.
+    """
     if allowed:
         exposed = ["retry-after", "request-id", "x-request-id"]
         app = CORSMiddleware(app, allowed, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)

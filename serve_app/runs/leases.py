@@ -1,4 +1,4 @@
-"""The runs that this replica holds. One transaction a tick renews their leases and saves their events."""
+"""The leases of the runs that this replica holds. One transaction per tick renews them all and saves the new events."""
 
 import asyncio
 import time
@@ -13,17 +13,19 @@ from serve_app.store.database import Database, StoreDown
 from serve_app.store.records import Checkpoint, Lease, Progress
 
 TICK_S = 0.1
-"""Between two batches of a background run's events."""
+"""The interval at which a background run's new events are stored."""
 QUIET_S = 0.4
-"""Between two renewals at most. A cancellation on another replica is noticed by the next one."""
+"""The longest interval between renewals. A renewal is also how a cancellation on another replica is noticed."""
 STALL_S = 1800
-"""A background run fails after this long without a token, as when its model never starts."""
+"""A background run fails after this long without a token, for example if its model never starts."""
 
 GONE = "The response was deleted or cancelled, or its replica was taken for dead."
 
 
 @dataclass
 class LeasedRun:
+    """A run with its lease, and the checkpoints that the store has not confirmed yet."""
+
     run: Run
     lease: Lease
     unsaved: list[Checkpoint] = field(default_factory=list)
@@ -65,7 +67,7 @@ class LeaseKeeper:
             has_checkpoints = any(progress.checkpoints for _, progress in batch)
             if batch and (has_checkpoints or time.monotonic() - renewed_at >= QUIET_S):
                 renewed_at = time.monotonic()
-                with suppress(StoreDown):  # Generation goes on, and its events wait.
+                with suppress(StoreDown):  # Generation continues, and the next tick saves its events.
                     await self._advance(batch)
                     if has_checkpoints:
                         self._on_saved()

@@ -1,4 +1,4 @@
-"""A stored response's life: beginning it, ending it, and taking it over from a replica that is gone."""
+"""The life cycle of a stored run: starting it, ending it, and taking it over from a replica that is gone."""
 
 import asyncio
 import contextvars
@@ -34,16 +34,18 @@ LEASE_S = 10.0
 SWEEP_S = 1.0
 PURGE_S = 60.0
 ABANDONED_S = 600
-"""How long a run waits for a server that has its model."""
+"""How long a run whose lease has lapsed waits for a server that has its model, before any server fails it."""
 MAX_TAKEOVERS = 5
-"""So that a response which kills its replica cannot take one after another down."""
+"""A run fails after this many take-overs, so that one which crashes its replica cannot crash all of them in turn."""
 RETRY_WAITS_S = (0.5, 1, 2, 4, 8, 16, 30)
-"""Before a background run asks the stages again. A new token starts the series afresh."""
+"""The waits before a background run retries a stage that is unavailable. A new token resets the series."""
 FOREGROUND_TIMEOUT_S = 5
-"""How long a finished stream waits for the store."""
+"""How long a foreground stream that has finished waits for the store to save it."""
 
 
 class RunManager:
+    """Owns this replica's stored runs, and sweeps the store for runs whose lease has lapsed."""
+
     def __init__(
         self,
         database: Database,
@@ -70,7 +72,7 @@ class RunManager:
         self._loops = [_detached(_restarting(loop)) for loop in (self._sweep, self._leases.keep, self.poller.poll)]
 
     async def close(self) -> None:
-        """Hand the background runs over, so that the next replica need not wait for their leases."""
+        """Releases the background runs, so that another replica can take them without waiting for their leases."""
         for loop in self._loops:
             loop.cancel()
         handed = [leased for leased in self._leases.leased.values() if leased.run.is_background]
@@ -86,7 +88,10 @@ class RunManager:
             task.cancel()
 
     async def begin(self, run: Run, new: NewResponse, quotas: Quotas | None = None) -> LeasedRun:
-        """Store the response as running. A background one then runs by itself, and keeps a place of its owner's."""
+        """Stores the response as running.
+
+        A background run then continues in a task of its own, and counts against its owner's quota until it ends.
+        """
         trace = request_log.trace()
 
         async def begin() -> LeasedRun:
@@ -107,12 +112,12 @@ class RunManager:
         return await (asyncio.shield(self._spawn(begin())) if run.is_background else begin())
 
     def end(self, leased: LeasedRun, error: BatonError | None) -> asyncio.Task[Outcome]:
-        """Store the ending, whatever becomes of the caller. Gives the response and the error to tell the client."""
+        """Stores the final response, even if the caller is cancelled. The task returns it, with any error to report."""
         self._leases.drop(leased)
         return self._spawn(self._end(leased, error))
 
     async def cancel(self, response_id: str) -> None:
-        """Take the run from whoever holds it, and end it where its stored events end."""
+        """Takes the run's lease from whichever replica holds it, and ends the run after its last stored event."""
 
         async def cancel() -> None:
             if claim := await self._database.write(runs.claim, response_id, LEASE_S, lapsed=False):
@@ -123,7 +128,10 @@ class RunManager:
         await asyncio.shield(self._spawn(cancel()))
 
     def abandon(self, response_id: str) -> None:
-        """For a run that is known to be lost. If another replica holds it, its next tick finds out."""
+        """Stops a run that was just cancelled or deleted.
+
+        If another replica holds it, that one finds out when it next renews the lease.
+        """
         if leased := self._leases.leased.pop(response_id, None):
             leased.run.stop(Stopped(GONE))
         self.poller.wake()
@@ -175,7 +183,7 @@ class RunManager:
                 error = Stopped(GONE)
                 break
             except StoreDown as failure:
-                # A background run that gave up here would be taken over, and its last tokens drawn again.
+                # A background run keeps trying. If it gave up, another replica would generate its last tokens again.
                 if not run.is_background and time.monotonic() > deadline:
                     error = failure
                     break
@@ -199,7 +207,11 @@ class RunManager:
             await asyncio.sleep(SWEEP_S)
 
     async def _wait_out_outage(self, has_failed: bool) -> None:
-        """Any lease may have lapsed while nobody could write, so the living holders get time to renew theirs."""
+        """Waits until the store accepts writes.
+
+        Leases lapse during an outage although their holders are alive. So after one, this also gives the holders time
+        to renew before any run is taken over.
+        """
         while True:
             started = time.monotonic()
             try:
@@ -231,7 +243,7 @@ class RunManager:
 
 
 def _detached(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """Outside the request's context, in which Serve would cancel the task's calls along with the request."""
+    """Starts a task outside the request's context, where Serve would cancel its calls together with the request."""
     return asyncio.create_task(work, context=contextvars.Context())
 
 

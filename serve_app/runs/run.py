@@ -1,4 +1,4 @@
-"""One response being generated. Its plan and its steps are all that another replica needs to go on with it."""
+"""One response while it is generated: the rounds of the model, and the server's tool calls between them."""
 
 import asyncio
 import logging
@@ -36,11 +36,11 @@ UNSTORED_KEEP_S = 600
 
 
 class Stopped(BatonError):
-    """The run is no longer this replica's."""
+    """The run no longer belongs to this replica, because it was cancelled, deleted or taken over."""
 
 
 class HandedOver(Stopped):
-    """And another replica will go on with it."""
+    """This replica is shutting down, and has released the run for another one to continue."""
 
 
 async def _no_flush() -> None:
@@ -48,13 +48,19 @@ async def _no_flush() -> None:
 
 
 class Run:
+    """Drives a response to its end, one step at a time.
+
+    Every change goes through `_apply`, and a background run records each step in its journal. Applying the journal's
+    steps to a new `Run` therefore restores the same state on another replica.
+    """
+
     def __init__(self, plan: Plan, make_writer: WriterFactory, *, has_events: bool) -> None:
         self.plan = plan
         self.id: str = plan.envelope["id"]
         self.is_background: bool = plan.envelope["background"]
         self.loop = ToolLoop(plan.loop) if plan.loop else None
         self.session: ToolSession | None = None
-        """Set by whoever drives a run that has a loop."""
+        """The connections to the tools' servers. The run's caller sets it if the plan has a tool loop."""
         self.writer = make_writer(plan, self.loop)
         self.writer.has_events = has_events
         self.token_count = 0
@@ -70,7 +76,7 @@ class Run:
 
     @classmethod
     def restored(cls, claim: Claim, make_writer: WriterFactory) -> "Run":
-        """A run whose steps are missing or unreadable comes back without a prompt."""
+        """Rebuilds a run by replaying its journal. If that is missing or unreadable, the run's plan has no prompt."""
         run = cls(Plan(msgspec.json.decode(claim.stored.body)), make_writer, has_events=False)
         if claim.steps:
             try:
@@ -87,9 +93,10 @@ class Run:
         return run
 
     async def generate(self, pipeline: Pipeline, flush: Flush = _no_flush) -> None:
-        """Go on to the reply's end.
+        """Generates until the reply ends.
 
-        `flush` is first called when the engine has accepted or a tool is about to run, and then after all new events.
+        `flush` is first called when the engine has accepted the prompt or a tool is about to run. After that it is
+        called whenever there are new events.
         """
         try:
             async with asyncio.timeout(None) as self._scope:
@@ -117,7 +124,7 @@ class Run:
         self._was_saved.set()
 
     def stop(self, reason: BatonError) -> None:
-        """Make `generate` free the engine and raise `reason`."""
+        """Makes `generate` cancel its work, which frees the engine, and raise `reason`."""
         if self._stop is None:
             self._stop = reason
             if self._scope is not None:
@@ -135,7 +142,10 @@ class Run:
         return events
 
     def checkpoint(self) -> list[Checkpoint]:
-        """What is new since the last one, if anything is. The first holds the plan."""
+        """Returns a checkpoint of the steps and events since the last one, if there are any.
+
+        The first checkpoint holds the plan instead of steps.
+        """
         events = self.take_events()
         if self._position and not events and not self._steps:
             return []
@@ -164,7 +174,7 @@ class Run:
         elif loop.unlisted:
             for listing in await asyncio.gather(*map(session.list, loop.unlisted)):
                 self._apply(listing)
-        elif loop.round.is_started:  # By a replica that is gone.
+        elif loop.round.is_started:  # The calls were sent by a replica that is gone.
             for index in loop.waiting:
                 self._apply(interrupted(index))
         elif loop.round.is_generated:
@@ -175,7 +185,10 @@ class Run:
             self._apply(WindowFull())
 
     async def _next_prompt(self, pipeline: Pipeline, loop: ToolLoop) -> Prompt | None:
-        """A window that is too small first costs this response's results their middles."""
+        """Prepares the next round's prompt, or returns None if it cannot fit the context window.
+
+        Before giving up, it shortens this response's tool results more and more, by leaving out their middles.
+        """
         assert self.plan.loop is not None
         if not loop.rounds:
             is_as_planned = all(source.tools is not None for source in self.plan.loop.sources)
@@ -210,7 +223,8 @@ class Run:
         self._apply(CallsStarted())
         position = self._position
         await flush()
-        while self.is_background and self._saved_count <= position:  # Or a take-over could send the calls again.
+        # Wait until `CallsStarted` is stored. Otherwise a take-over could send the calls a second time.
+        while self.is_background and self._saved_count <= position:
             self._was_saved.clear()
             await self._was_saved.wait()
         self.has_called_tools = True

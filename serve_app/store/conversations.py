@@ -1,4 +1,4 @@
-"""Conversations and their items. To anyone but its owner, a conversation does not exist."""
+"""Queries on conversations and their items. A conversation is visible only to its owner."""
 
 from msgspec import json
 from sqlalchemy import ColumnElement, Connection, Row, and_, delete, exists, insert, select, update
@@ -37,7 +37,7 @@ def set_metadata(
 
 
 def remove(connection: Connection, owner: str, conversation_id: str) -> bool:
-    """Its items stay for as long as a stored response builds on them."""
+    """Marks a conversation as deleted. Its items are kept for as long as a stored response builds on them."""
     lock(connection, Lock.DELETION)
     change = update(conversations).where(_visible(owner, conversation_id)).values(deleted=True, metadata=b"{}")
     found = connection.execute(change).rowcount > 0
@@ -51,7 +51,10 @@ def collect(connection: Connection) -> None:
 
 
 def append(connection: Connection, conversation_id: str, new: list[Item]) -> list[Item]:
-    """Returns the items as stored: one whose id is taken gets another. A deleted conversation takes none."""
+    """Appends items and returns them as stored.
+
+    An item whose id is already taken gets a new id. Nothing is appended to a deleted conversation.
+    """
     grow = update(conversations).where(conversations.c.id == conversation_id, ~conversations.c.deleted)
     grow = grow.values(length=conversations.c.length + len(new))
     if not new or (length := connection.scalar(grow.returning(conversations.c.length))) is None:
@@ -84,13 +87,13 @@ def history(connection: Connection, owner: str, conversation_id: str) -> ItemHis
 
 
 def beginning(connection: Connection, conversation_id: str, length: int) -> list[Item]:
-    """What is left of the first `length` items."""
+    """Returns those of the conversation's first `length` items that have not been deleted."""
     query = select(items.c.item).where(items.c.conversation_id == conversation_id, items.c.position < length)
     return list(map(json.decode, connection.scalars(query.order_by(items.c.position))))
 
 
 def list_items(connection: Connection, conversation_id: str, page: PageQuery) -> list[Item] | None:
-    """One more than the page's limit, if there are more. None if `after` is not among them."""
+    """Returns a page of items, plus one more if there is a next page. Returns None if `after` names no item."""
     query = select(items.c.item).where(items.c.conversation_id == conversation_id)
     if page.after is not None:
         start = connection.scalar(query.with_only_columns(items.c.position).where(items.c.id == page.after))

@@ -1,4 +1,4 @@
-"""Running transactions, and telling when the database is down."""
+"""Running transactions with a timeout and retries, and tracking whether the database is reachable."""
 
 import asyncio
 import logging
@@ -36,24 +36,27 @@ def _cause(error: BaseException) -> BaseException:
 
 
 def _is_outage(error: Exception) -> bool:
-    """A `SettingsError` is one too once the replica runs, as when its password has been changed."""
+    """In a running replica a `SettingsError` counts as an outage too, for example after a password change."""
     return isinstance(error, SQLAlchemyError | sqlite3.Error | OSError | SettingsError)
 
 
 def _is_retryable(error: DBAPIError) -> bool:
-    """A connection that died in the pool, or a race with a deletion. A second attempt sees the new state."""
+    """Whether a second attempt may succeed: after a dead pooled connection, or a lost race with a deletion."""
     lost_race = isinstance(error, IntegrityError) or getattr(error.orig, "sqlstate", None) == _DEADLOCK
     return lost_race or error.connection_invalidated
 
 
 class Database:
-    """A transaction runs to its end even if its caller is cancelled. Every failure is a `StoreDown`."""
+    """The store's connection pool. A transaction runs to its end even if its caller is cancelled.
+
+    Every failure of the database is raised as `StoreDown`.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url
         self.engine = make_engine(url)
         self.facts: dict[str, str] = {}
-        """Empty until the database has been reached."""
+        """The rows of the `facts` table, such as the sealing key. Empty until the database has been reached."""
         self._file = sqlite_file(url)
         # SQLite makes a second writer sleep and try again, which is far slower than a queue.
         self._writing: AbstractAsyncContextManager[Any] = asyncio.Lock() if self._file else nullcontext()
@@ -62,7 +65,10 @@ class Database:
         self._is_down = False
 
     async def open(self) -> None:
-        """Connect and migrate. A `SettingsError` if it never can, a `ConnectionError` if it may later."""
+        """Connects and migrates.
+
+        Raises `SettingsError` if that can never work, and `ConnectionError` if it may later.
+        """
         try:
             async with asyncio.timeout(60):
                 await asyncio.shield(self._opened())
@@ -82,7 +88,7 @@ class Database:
         await self.engine.dispose()
 
     def check(self) -> None:
-        """Raise if the latest transaction failed. A replica's sweep makes one every second."""
+        """Raises `StoreDown` if the latest transaction failed. The run manager's sweep makes one every second."""
         if self._is_down:
             raise StoreDown
 
@@ -92,7 +98,7 @@ class Database:
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
     ) -> Result:
-        """Each statement sees the latest state, so what must be consistent belongs in one."""
+        """Runs queries outside a transaction. Reads that must be consistent with each other need one statement."""
         return await self._bounded(lambda connection: work(connection, *args, **kwargs), writes=False)
 
     async def write(
@@ -110,7 +116,7 @@ class Database:
             return await self._transaction(work, writes)
 
         task = self._spawn(run())
-        # Not `wait_for`, which would also wait for the driver to tell a silent server of the cancellation.
+        # `wait_for` would also wait for the driver to send the cancellation to a server that does not answer.
         await asyncio.wait([task], timeout=TIMEOUT_S)
         try:
             if task.cancel():
@@ -147,7 +153,7 @@ class Database:
         def forget(task: asyncio.Task[Result]) -> None:
             self._tasks.remove(task)
             if not task.cancelled():
-                task.exception()  # Its caller may be gone, and asyncio would log it as unseen.
+                task.exception()  # Its caller may be gone, and asyncio would log an unretrieved exception.
 
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -164,6 +170,6 @@ class Database:
                 if attempt == _ATTEMPTS or not _is_retryable(error):
                     raise
             else:
-                await connection.commit()  # Never repeated: it may have taken effect.
+                await connection.commit()  # A failed commit is never retried, because it may have taken effect.
                 return result
         return await self._transaction(work, writes, attempt + 1)

@@ -44,23 +44,23 @@ class Lock(IntEnum):
 
 
 def begin(connection: Connection) -> None:
-    """Begin a transaction that writes. Without one, each statement stands alone."""
+    """Begins a write transaction. Without one, each statement commits by itself."""
     if connection.dialect.name == "postgresql":
-        # A frozen replica must not keep its runs locked against the one that takes them over. The limit is set for the
-        # transaction, since behind a pooler the session is another client's next.
+        # The idle limit stops a frozen replica from keeping its runs locked against the one that takes them over. It is
+        # set per transaction, because behind a pooler the session goes to another client next.
         connection.exec_driver_sql(f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = {IDLE_LIMIT_MS}")
     else:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
 
 def lock(connection: Connection, which: Lock) -> None:
-    """Until the transaction ends. In SQLite, a writing transaction is alone anyway."""
+    """Takes an advisory lock until the transaction ends. SQLite needs none, because it has one writer at a time."""
     if connection.dialect.name == "postgresql":
         connection.execute(select(func.pg_advisory_xact_lock(literal(int(which), BigInteger))))
 
 
 def insert_new(connection: Connection, table: Table) -> Insert:
-    """Skips the rows that are there already."""
+    """Returns an INSERT that skips the rows which already exist."""
     if connection.dialect.name == "postgresql":
         # Without RETURNING, SQLAlchemy would not put the rows into one statement.
         return postgresql.insert(table).on_conflict_do_nothing().returning(true())
@@ -68,12 +68,15 @@ def insert_new(connection: Connection, table: Table) -> Insert:
 
 
 def make_engine(url: str) -> AsyncEngine:
-    """It connects only when it is used."""
+    """Creates the engine, which does not connect until it is first used."""
     return _sqlite_engine(file) if (file := sqlite_file(url)) else _postgresql_engine(url)
 
 
 def create_file(file: Path) -> None:
-    """Blocks. Only the user can read the file, and its readers never wait for its writer."""
+    """Creates the SQLite file, readable only by this user. This call blocks.
+
+    The file is put into WAL mode, so that readers never wait for the writer.
+    """
     file.parent.mkdir(parents=True, exist_ok=True)
     if not file.exists():
         file.touch(0o600)
@@ -84,7 +87,7 @@ def create_file(file: Path) -> None:
                 connection.execute("PRAGMA journal_mode = WAL")
             return
         except sqlite3.OperationalError as error:
-            # This statement does not wait for another process that is running it too.
+            # This pragma ignores the busy timeout when another process is running it too.
             if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(0.02)
@@ -110,6 +113,7 @@ def _postgresql_engine(url: str) -> AsyncEngine:
     engine = create_async_engine(
         "postgresql+psycopg://", async_creator=partial(connect, url), use_native_hstore=False, **_POOL
     )
-    # Several rows go in one statement. In the driver's pipeline, a frozen replica would not count as idle.
+    # Insert several rows with one statement. The driver would otherwise use pipeline mode, in which a frozen replica
+    # does not count as idle.
     engine.dialect.use_insertmanyvalues_wo_returning = True
     return engine

@@ -1,7 +1,7 @@
-"""Bringing a database to this release's format.
+"""Migrating a database to this release's format.
 
-A migration only adds what an older release can ignore, so that both can run during an upgrade. One that
-cannot keep to that raises the fact `oldest_reader`, and older releases then refuse the database.
+A migration only adds what an older release can ignore, so that both can run during an upgrade. One that cannot keep to
+this must raise `oldest_reader` in the `facts` table, and older releases then refuse the database.
 """
 
 from pathlib import Path
@@ -17,7 +17,7 @@ FORMAT = 1
 
 
 def migrate(connection: Connection) -> dict[str, str]:
-    """Returns the database's facts."""
+    """Applies any missing migrations, and returns the rows of the `facts` table."""
     lock(connection, Lock.MIGRATION)
     found = 0
     if inspect(connection).has_table("format_version"):

@@ -1,4 +1,4 @@
-"""What goes into the store and comes out of it."""
+"""The arguments and results of the store's queries."""
 
 import uuid
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ def new_id(prefix: str) -> str:
 
 @dataclass(frozen=True)
 class ItemHistory:
-    """The items before a response's input, and where they are kept."""
+    """The items that precede a response's input, and the response or conversation that they came from."""
 
     items: list[Item] = field(default_factory=list)
     parent_id: str | None = None
@@ -36,7 +36,7 @@ class StoredResponse:
     status: str
     background: bool
     body: bytes
-    """The response object. While it runs, its own `status` is the one that it began with."""
+    """The response object as JSON. While the response runs, the `status` in it is still the initial one."""
 
     @property
     def is_running(self) -> bool:
@@ -45,6 +45,8 @@ class StoredResponse:
 
 @dataclass(frozen=True)
 class FinalRecord:
+    """What is stored when a response ends. If `conversation_id` is set, `conversation_items` are appended there."""
+
     status: str
     body: bytes
     output: list[Item]
@@ -55,13 +57,15 @@ class FinalRecord:
 
 @dataclass(frozen=True)
 class Lease:
+    """The right to write to a running response. Whoever claims the run replaces the token."""
+
     response_id: str
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A background run's new events with the steps behind them, token ids included. Saving one twice is harmless."""
+    """A background run's new events, with the journal steps that produced them. Saving one twice is harmless."""
 
     position: int
     steps: bytes
@@ -71,6 +75,8 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Progress:
+    """What a lease's holder saves when it renews the lease."""
+
     lease: Lease
     checkpoints: list[Checkpoint] = field(default_factory=list)
     has_begun: bool = False
@@ -79,7 +85,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Claim:
-    """A run that has changed hands."""
+    """A run whose lease this replica has just taken, with the journal from which it can be restored."""
 
     lease: Lease
     model: str | None
@@ -92,7 +98,7 @@ class Claim:
 @dataclass(frozen=True)
 class EventBatches:
     batches: list[tuple[int, bytes]]
-    """Each has the number of its last event, and its frames."""
+    """For each batch, the sequence number of its last event and the encoded events."""
     has_ended: bool
 
 

@@ -1,4 +1,4 @@
-"""Responses and the chains of their turns. To anyone but its owner, a response does not exist."""
+"""Queries on responses and the chains of their turns. A response is visible only to its owner."""
 
 from collections.abc import Collection, Mapping
 
@@ -37,7 +37,7 @@ def insert_response(
     table, base = (turns, history.parent_id) if history.parent_id else (conversation_table, history.conversation_id)
     items = new.input
     if base and connection.scalar(select(table.c.id).where(table.c.id == base)) is None:
-        # What it builds on was deleted after it was read, so this turn keeps a copy.
+        # The previous response or the conversation was deleted after it was read, so this turn keeps a copy.
         history, items = ItemHistory(), history.items + items
     turn = {
         "id": new.id,
@@ -68,14 +68,17 @@ def get(connection: Connection, owner: str, response_id: str) -> StoredResponse 
 
 
 def context(connection: Connection, owner: str, response_id: str) -> tuple[list[Item], list[Item] | None] | None:
-    """All that a response was given, and its output unless it is still running. One query reads the whole chain."""
+    """Returns a response's whole input, history included, and its output, which is None while it runs.
+
+    One recursive query reads the chain of turns.
+    """
     last = select(turns.c.id, turns.c.parent_id, literal_column("0", Integer).label("depth"))
     last = last.join(responses).where(turns.c.id == response_id, visible(owner))
     chain = last.cte("chain", recursive=True)
     chain = chain.union_all(
         select(turns.c.id, turns.c.parent_id, chain.c.depth + 1).where(turns.c.id == chain.c.parent_id)
     )
-    # Sorted here, so that the database need not move the items about.
+    # The rows are sorted in Python, so that the database need not sort their large columns.
     rows = connection.execute(select(turns, chain.c.depth).join(chain, chain.c.id == turns.c.id)).all()
     if not rows:
         return None
@@ -90,13 +93,13 @@ def context(connection: Connection, owner: str, response_id: str) -> tuple[list[
 
 
 def items_of(connection: Connection, owner: str, response_ids: Collection[str]) -> list[Item]:
-    """The responses' own input and output."""
+    """Returns the responses' own input and output items, without their histories."""
     query = select(turns.c.input, turns.c.output).join(responses).where(turns.c.id.in_(response_ids), visible(owner))
     return [item for row in connection.execute(query) for column in row for item in json.decode(column or b"[]")]
 
 
 def events(connection: Connection, after: Mapping[str, int]) -> dict[str, EventBatches]:
-    """For each response that still exists, the batches that hold an event after the given one."""
+    """For each response that still exists, returns the batches with an event above its sequence number in `after`."""
     is_new = event_batches.c.last_sequence > case(dict(after), value=responses.c.id)
     joined = responses.outerjoin(event_batches, and_(event_batches.c.response_id == responses.c.id, is_new))
     query = select(responses.c.id, responses.c.expires_at, event_batches.c.last_sequence, event_batches.c.frames)
@@ -128,10 +131,14 @@ def purge(connection: Connection) -> bool:
 
 
 def _remove(connection: Connection, ids: Collection[str]) -> None:
-    """Needs the deletion lock: two deletions of siblings would each leave the parent to the other."""
+    """Deletes responses, and then every turn that nothing builds on any more.
+
+    The caller must hold the deletion lock. Otherwise two concurrent deletions of siblings would each see the other
+    child, and both would keep the parent.
+    """
     if not ids:
         return
-    connection.execute(delete(runs).where(runs.c.response_id.in_(ids)))  # Every writer locks the run first.
+    connection.execute(delete(runs).where(runs.c.response_id.in_(ids)))  # Every writer locks the run's row first.
     connection.execute(delete(responses).where(responses.c.id.in_(ids)))
     child = turns.alias("child")
     is_unused = and_(~exists().where(responses.c.id == turns.c.id), ~exists().where(child.c.parent_id == turns.c.id))

@@ -1,7 +1,7 @@
-"""Responses that are running, and the leases by which replicas hold them.
+"""Queries on running responses, and the leases by which replicas hold them.
 
-Each write names its lease's token and has no effect once another has replaced it. So a replica that was
-thought dead cannot change a run that has been taken over, cancelled or deleted.
+Each write names its lease's token, and has no effect once another token has replaced it. So a replica that was presumed
+dead cannot change a run that has been taken over, cancelled or deleted.
 """
 
 from collections.abc import Collection
@@ -21,7 +21,11 @@ _CLAIMS_PER_SWEEP = 32
 def begin(
     connection: Connection, new: NewResponse, body: bytes, progress: Progress, model: str | None, lease_s: float
 ) -> None:
-    """`model` is what a replica must serve to take the run over. With None, whoever finds it can only end it."""
+    """Stores a new running response.
+
+    `model` is the key of the model that a replica must serve to take the run over. If it is None, the run cannot be
+    continued, and a replica that finds its lease lapsed ends it.
+    """
     insert_response(connection, new, "in_progress" if progress.has_begun else "queued", body)
     connection.execute(
         insert(runs).values(lease_until=Now() + lease_s),
@@ -51,7 +55,7 @@ def release(connection: Connection, held: list[Progress]) -> None:
 
 
 def end(connection: Connection, progress: Progress, ending: FinalRecord) -> bool:
-    """Returns whether the response now has this ending."""
+    """Ends a run if its lease is still held. Returns whether the response now has this final record."""
     response_id = progress.lease.response_id
     if not connection.execute(delete(runs).where(runs.c.token == progress.lease.token)).rowcount:
         # An earlier attempt may have been committed without its caller hearing of it.
@@ -68,9 +72,10 @@ def end(connection: Connection, progress: Progress, ending: FinalRecord) -> bool
 
 
 def free(connection: Connection, models: Collection[str], abandoned_s: float) -> list[str]:
-    """The ids of some runs whose lease has lapsed.
+    """Returns the ids of some runs whose lease has lapsed.
 
-    A run of another model is left for `abandoned_s` to the servers that share the database and have that model.
+    A run of a model that is not in `models` is returned only after `abandoned_s`, which leaves it to other servers that
+    share the database and have that model.
     """
     is_ours = or_(runs.c.model.is_(None), runs.c.model.in_(models))
     is_free = or_(and_(runs.c.lease_until <= Now(), is_ours), runs.c.lease_until <= Now() - abandoned_s)
@@ -78,12 +83,12 @@ def free(connection: Connection, models: Collection[str], abandoned_s: float) ->
 
 
 def probe(connection: Connection) -> None:
-    """Changes nothing, but waits or fails wherever a renewal would."""
+    """A write that changes nothing, but blocks or fails whenever a lease renewal would."""
     connection.execute(update(runs).where(false()).values(token=""))
 
 
 def claim(connection: Connection, response_id: str, lease_s: float, *, lapsed: bool) -> Claim | None:
-    """Take a run: only if its lease has lapsed, or else from whoever holds it."""
+    """Takes a run's lease. With `lapsed` it does so only if the lease has lapsed, and otherwise from any holder."""
     lease = Lease(response_id)
     change = update(runs).where(runs.c.response_id == response_id, *([runs.c.lease_until <= Now()] if lapsed else []))
     change = change.values(token=lease.token, lease_until=Now() + lease_s, takeovers=runs.c.takeovers + 1)

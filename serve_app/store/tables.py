@@ -33,7 +33,7 @@ conversation_items = Table(
     UniqueConstraint("conversation_id", "id", name="uq_conversation_items_id"),
 )
 
-# What a response added to its context. It outlives the response for as long as a later turn builds on it.
+# A turn is what one response added to its context. It outlives the response while a later turn builds on it.
 turns = Table(
     "turns",
     metadata,
@@ -64,13 +64,13 @@ event_batches = Table(
     Column("frames", LargeBinary, nullable=False),
 )
 
-# A response has a row here exactly until it ends. Only who knows the token may write to the response.
+# A response has a row here for as long as it runs. Only the holder of the token may write to the response.
 runs = Table(
     "runs",
     metadata,
     Column("response_id", ForeignKey("responses.id", ondelete="CASCADE"), primary_key=True),
     Column("token", Text, nullable=False, index=True),
-    Column("model", Text),  # What a replica must serve to go on with the run. Null if none can.
+    Column("model", Text),  # The model that a replica must serve to continue the run. Null if none can.
     Column("lease_until", Double, nullable=False),
     Column("takeovers", Integer, nullable=False),
 )

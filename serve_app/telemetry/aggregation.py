@@ -18,14 +18,18 @@ from deployments.telemetry.reports import MetricFamily, Report, Reporter, report
 from serve_app.discovery.status import ClusterStatus
 
 LIVE_S = 20
-"""A report that is older still counts in the counters, but not in the gauges."""
+"""An older report still counts towards the counters, but not towards the gauges."""
 GONE_S = 3600
 _RETIRE_EVERY_S = 600
 _RETIRED = "~"
 
 
 def _current(found: dict[str, bytes]) -> tuple[int, dict[str, Report]]:
-    """The number of the latest sum of retired replicas, and the reports that count: that sum, and all outside it."""
+    """Decodes the reports, and returns the number of the latest retired total with the reports that count.
+
+    A retired total is the sum of the reports of replicas that are gone. The latest one counts, and so does every report
+    that it does not include.
+    """
     reports = {key: msgspec.json.decode(value, type=Report) for key, value in found.items()}
     sums = {int(key.rpartition(_RETIRED)[2]): key for key in reports if f"/{_RETIRED}" in key}
     number = max(sums, default=0)
@@ -40,7 +44,7 @@ def _added(reports: dict[str, Report], live_since: float) -> list[MetricFamily]:
         for family in report.families:
             if family.type == "gauge" and report.at < live_since:
                 continue
-            # A share or a setting of one engine cannot be added to another's.
+            # A ratio or a setting of one engine cannot be added to another's, so these are labelled by replica.
             is_own = family.type == "gauge" and (family.name.startswith("vllm:") or family.name.endswith("_ratio"))
             extra = {"replica": key.rpartition("/")[2]} if is_own else {}
             about[family.name], total = family, sums.setdefault(family.name, {})
@@ -75,7 +79,11 @@ class MetricsAggregator:
         self._reporter = reporter
 
     async def text(self) -> bytes:
-        """Even this replica's own share is read from the board, so that the next scrape cannot show less."""
+        """Returns the metrics in Prometheus's text format.
+
+        This replica's own share is also read back from the key-value store. Otherwise the next scrape, on another
+        replica, could show a counter going down.
+        """
         await asyncio.gather(self._reporter.report(), self._cluster.refresh())
         found = [await self._kv_store.read(reports_of(application)) for application in self._cluster.applications()]
         states = list(self._states())
@@ -94,7 +102,7 @@ class MetricsAggregator:
                     await self.retire(reports_of(application))
 
     async def retire(self, prefix: str) -> None:
-        """Fold the reports of replicas that are long gone into one. Of two that try at once, one succeeds."""
+        """Folds the reports of replicas that are long gone into one. If two replicas try at once, only one succeeds."""
         found = await self._kv_store.read(prefix)
         number, reports = _current(found)
         gone = {key: report for key, report in reports.items() if report.at < time.time() - GONE_S}

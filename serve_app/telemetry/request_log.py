@@ -1,4 +1,4 @@
-"""What is kept of each request: one line of JSON, its share of the metrics, and a span."""
+"""Recording each request: one JSON log line, its share of the metrics, and a span."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ logger = logging.getLogger("ray.serve")
 
 CLIENT_LEFT = 499
 BACKGROUND = "RUN"
-"""The method in the line of a background run."""
+"""The `method` in the log line of a background run, which has no HTTP request."""
 
 _UNCOUNTED_TOKENS = 64
 """How far the counter of output tokens may lag behind a running reply."""
@@ -31,16 +31,18 @@ _request_counter = cache(metrics.REQUESTS.labels)
 
 
 class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """The fields of a request's log line."""
+
     id: str
     method: str
     path: str
     key: str = ""
     status: int = 0
     error: str = ""
-    """Its class. Its message can quote the request."""
+    """The error's class. Its message is not logged, because it can quote the request."""
     model: str = ""
     replica: str = ""
-    """The one of Generate that accepted the request."""
+    """The Generate replica that accepted the request."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -54,7 +56,10 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Entry:
-    """A request's line while it is being filled in. Its replies come one after another."""
+    """Collects a running request's log line and metrics.
+
+    A request may generate several replies, as a tool loop does, but only one at a time.
+    """
 
     def __init__(self, line: Line, with_ids: bool, trace: tracing.Carrier) -> None:
         self.line = line
@@ -78,7 +83,7 @@ class Entry:
         return {stage: round(seconds * 1000, 2) for stage, seconds in self._seconds.items()}
 
     def add_prompt(self, prompt: Prompt, replica: str) -> None:
-        """Once an engine has accepted it."""
+        """Records a prompt that an engine has accepted."""
         self.enter("prefill")
         self.line.replica = replica
         if self._with_ids:

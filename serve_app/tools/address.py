@@ -1,4 +1,4 @@
-"""The way to a server, credentials included. It lives only in memory."""
+"""How to reach an MCP server, credentials included. An address is never stored."""
 
 import re
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ _SENSITIVE = re.compile("auth|key|token|secret|cookie|pass|sig", re.IGNORECASE)
 
 
 class ToolFailed(Exception):
-    """Its message is for the model and the client."""
+    """A tool could not be listed or called. The message is shown to the model and the client."""
 
     def __init__(self, message: str, failure: Failure | None = None) -> None:
         super().__init__(message)
@@ -32,7 +32,7 @@ class Address:
         return self.transport == "sse" if self.transport else split_url(self.url).path.rstrip("/").endswith("/sse")
 
     def redact(self, text: str) -> str:
-        """For whatever a server says, since it may quote a credential."""
+        """Removes this address's credentials from a text that the server returned."""
         named = list(self.headers.items())
         if self.url:
             parts = split_url(self.url)
@@ -42,7 +42,7 @@ class Address:
                 *parse_qsl(parts.query),
             ]
         for name, value in named:
-            # A value such as a region's name may well stand in a result.
+            # A short value of an ordinary parameter, such as a region's name, may rightly appear in a result.
             shortest = 8 if _SENSITIVE.search(name) else 20
             for word in value.split():
                 text = text.replace(word, "[redacted]") if len(word) >= shortest else text

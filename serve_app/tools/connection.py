@@ -1,4 +1,4 @@
-"""A connection to an MCP server. Only an Ingress that has servers to reach imports this module, and so the SDK."""
+"""A connection to an MCP server. The SDK is slow to import, so this module is imported only if there are servers."""
 
 import asyncio
 import contextvars
@@ -27,12 +27,12 @@ Reply = TypeVar("Reply")
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_TOOLS = 1000
 
-# They log URLs and servers' messages, either of which can hold a credential.
+# These libraries log URLs and servers' messages, either of which can hold a credential.
 for _name in ("mcp", "httpx2", "httpcore2"):
     logging.getLogger(_name).setLevel(logging.CRITICAL)
 
 _ERROR_STATUSES: contextvars.ContextVar[list[int]] = contextvars.ContextVar("refusals")
-"""The HTTP statuses that one question met. The SDK sends each message in its sender's context."""
+"""Collects the HTTP error statuses of one MCP request. The SDK sends each message in its sender's context."""
 
 _ssl_context = cache(httpx2.create_ssl_context)
 
@@ -70,7 +70,10 @@ def _failed(error_statuses: list[int], message: str) -> ToolFailed:
 
 
 class Connection:
-    """The SDK's contexts must be left by the task that entered them, so one task holds them until `close`."""
+    """One MCP client session.
+
+    The SDK's context managers must be exited by the task that entered them, so one task holds them until `close`.
+    """
 
     def __init__(self, address: Address) -> None:
         self._address = address
@@ -111,7 +114,7 @@ class Connection:
     async def call(
         self, name: str, arguments: dict[str, Any], meta: dict[str, Any]
     ) -> tuple[str, bool, dict[str, Any]]:
-        """The result's text, whether it is an error, and its `_meta`."""
+        """Calls a tool. Returns the result's text, whether it is an error, and its `_meta`."""
         result = await self._request(lambda client: client.call_tool(name, arguments, meta=cast(Any, meta)))
         text = "\n".join(map(_text, result.content))
         if not text and result.structured_content is not None:
@@ -148,7 +151,7 @@ class Connection:
                 client = mcp.Client(await self._transport(stack), validate_tool_results=False, cache=None)
                 self._client.set_result(await stack.enter_async_context(client))
                 await self._closing.wait()
-        except Exception:  # Whoever waits for an answer reports it.
+        except Exception:  # A request that waits for this connection reports the failure.
             pass
 
     async def _transport(self, stack: AsyncExitStack) -> Any:
@@ -173,7 +176,10 @@ class Connection:
         )
 
     async def _watch(self, response: httpx2.Response) -> None:
-        """The SDK bounds only event streams, and reports no HTTP status."""
+        """Limits a response's size and records its HTTP status.
+
+        The SDK limits only event streams, and hides statuses.
+        """
         if response.headers.get("content-encoding", "identity") != "identity":
             raise httpx2.ReadError("A compressed message cannot be bounded.")
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):

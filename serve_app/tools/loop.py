@@ -1,4 +1,7 @@
-"""Where a response stands between the model and the tools. It follows from its plan and steps alone."""
+"""The state of a response's tool loop, in which the model and the server's tools take turns.
+
+The state follows from the plan and the steps alone, and nothing here does I/O, so a take-over can replay it.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -22,24 +25,32 @@ _LAST = "\n\n[No more calls to this server's tools are possible. Answer with wha
 
 @dataclass
 class LoopCall:
+    """A call that the model made.
+
+    Its disposition says what happens to it: the server runs it, asks for approval, ignores it, or leaves it to the
+    client.
+    """
+
     id: str
     disposition: Disposition
     target: ServerTool | None = None
     arguments: str = ""
     approved: ApprovedCall | None = None
     is_over_limit: bool = False
-    """An approved call has an item even then."""
+    """An approved call that exceeds `max_tool_calls` is not run, but still gets an output item."""
     result: ToolResult | None = None
 
 
 @dataclass
 class Round:
+    """One reply of the model, with the calls in it."""
+
     calls: list[LoopCall] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     is_generated: bool = False
     is_started: bool = False
     is_last: bool = False
-    """Whether it began with the server's tools used up."""
+    """Whether the limit on calls or rounds had been reached when the round began."""
 
 
 class ToolLoop:
@@ -50,7 +61,7 @@ class ToolLoop:
         self.pages = Pages()
         self.ending: Ending | None = None
         self.rounds = 0
-        """How many have ended with results."""
+        """How many rounds have ended with results for the model."""
         self._plan = plan
         self._conversation = conversation
         self._messages = list(conversation.messages)
@@ -70,7 +81,7 @@ class ToolLoop:
 
     @property
     def waiting(self) -> list[int]:
-        """The places of the round's calls that are to be run and have no result."""
+        """The indexes of the round's calls that the server runs and that have no result yet."""
         return [index for index, call in enumerate(self.round.calls) if call.disposition == "run" and not call.result]
 
     def add_listing(self, listing: Listing) -> None:
@@ -86,7 +97,7 @@ class ToolLoop:
         return self.round.calls[-1]
 
     def add_batch(self, batch: Batch) -> None:
-        """After `begin_call` for each call that begins in it."""
+        """Records a batch. `begin_call` must have been called for each call that begins in it."""
         self.round.events += batch.events
         if not (finish := batch.finish):
             return
@@ -122,7 +133,7 @@ class ToolLoop:
             self._end_round()
 
     def request(self, max_characters: int | None = None) -> Request:
-        """For the round that is due. `max_characters` shortens this response's results further."""
+        """Returns the request for the next round. `max_characters` shortens this response's results further."""
         first, messages = self._plan.request, list(self._messages)
         for index in self._results if max_characters else ():
             messages[index] = replace(messages[index], content=excerpt(messages[index].content, max_characters or 0))
@@ -163,7 +174,11 @@ class ToolLoop:
         return constraints.allowed_tools + self._picked()
 
     def _constraints(self) -> Constraints:
-        """A forced choice binds the first round only. Tools stay declared when used up, so the prompt stays cached."""
+        """Returns the next round's constraints. A forced `tool_choice` applies to the first round only.
+
+        Once the server's tools are used up they are disallowed but stay declared, so that the prompt's prefix stays
+        cached.
+        """
         constraints, names = self._plan.request.constraints, self._callable()
         if self.round.is_last:
             names = [name for name in names if name not in self._targets]

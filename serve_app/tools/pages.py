@@ -25,7 +25,7 @@ class ShownPage:
     page: Link | None
     """None for a list of search results."""
     results: list[tuple[int, Link]]
-    """With the line on which each begins."""
+    """Each search result, with the number of the line on which it begins."""
 
 
 def read_shown_page(text: str) -> ShownPage | None:
@@ -48,7 +48,7 @@ class Pages:
         if shown := read_shown_page(text):
             self._shown[shown.cursor] = shown
             self.next_cursor = max(self.next_cursor, shown.cursor + 1)
-            if shown.page:  # A list of matches has its page's URL, but another title.
+            if shown.page:  # The first title wins, because a list of matches has its page's URL but another title.
                 self._titles.setdefault(shown.page.url, shown.page.title)
 
     def cited(self, cursor: int, line: int) -> Link | None:

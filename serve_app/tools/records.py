@@ -1,4 +1,8 @@
-"""A tool loop's plan and steps. All of it may be stored, so no credential is here."""
+"""The plan and the steps of a tool loop.
+
+These records are stored in a background run's journal, so they hold no credential, and their field names, tags and
+order are part of the store's format. Only `LoopPlan` has a separate stored form, in `runs/format_1.py`.
+"""
 
 from typing import Any, Literal
 
@@ -26,7 +30,7 @@ class ListedTool(Struct):
 
 
 class Filter(Struct):
-    """An empty one matches every tool."""
+    """Selects tools by name and by their read-only hint. An empty filter matches every tool."""
 
     names: list[str] | None = None
     read_only: bool | None = None
@@ -37,23 +41,23 @@ class Filter(Struct):
 
 
 class ToolSource(Struct, kw_only=True):
-    """A server as one request uses it."""
+    """A tool server, with the options that one request gave for it."""
 
     kind: Literal["mcp"] | BuiltIn
     label: str
     param: str
     """The request field that declared it."""
     server: str | None = None
-    """The operator's label, or else a URL that the allow-list spells out. None if only the request knew the way."""
+    """The operator's label for the server, or a URL on the allow-list. None if only the request knew the address."""
     description: str = ""
     allowed: Filter = field(default_factory=Filter)
     always: Filter | None = None
     never: Filter | None = None
     """Approval is needed unless this matches and `always` does not."""
     meta: dict[str, Any] = field(default_factory=dict)
-    """Sent with each call."""
+    """Sent as `_meta` with each call."""
     tools: list[ListedTool] | None = None
-    """None while the server has yet to be asked."""
+    """None until the server has listed its tools."""
 
     def needs_approval(self, tool: ListedTool) -> bool:
         is_waived = self.never is not None and self.never.matches(tool)
@@ -61,14 +65,14 @@ class ToolSource(Struct, kw_only=True):
 
 
 class ToolSelector(Struct):
-    """A part of `tool_choice`: one tool of a source, or all."""
+    """An entry of `tool_choice` that selects one tool of a source, or all of them if `name` is None."""
 
     label: str
     name: str | None = None
 
 
 class ApprovedCall(Struct):
-    """A call from an earlier response. The tool message with its id waits for the result."""
+    """A call that an earlier response asked approval for. Its result replaces the tool message with the same id."""
 
     id: str
     label: str
@@ -77,6 +81,8 @@ class ApprovedCall(Struct):
 
 
 class LoopLimits(Struct):
+    """The most rounds and calls in one response, and the most characters in one result."""
+
     rounds: int
     calls: int | None
     characters: int
@@ -84,7 +90,7 @@ class LoopLimits(Struct):
 
 class LoopPlan(Struct):
     request: Request
-    """With the client's own tools only."""
+    """The first round's request. It declares only the client's tools, and the loop adds the server's."""
     sources: list[ToolSource]
     picks: list[ToolSelector]
     approved: list[ApprovedCall]
@@ -109,7 +115,7 @@ class CallsStarted(Struct, array_like=True, tag=3):
 
 class ToolResult(Struct, array_like=True, tag=4):
     call: int
-    """Its place among the round's calls."""
+    """The call's index in its round."""
     text: str
     failure: Failure | None = None
 

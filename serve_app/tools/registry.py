@@ -1,4 +1,4 @@
-"""Which servers a request may name, and the way to each."""
+"""The MCP servers that a request may use: those that the operator configured, and those on the allow-list."""
 
 import asyncio
 import logging
@@ -57,16 +57,19 @@ class ServerRegistry:
         self._due: dict[str, float] = {}
         self._relisting: dict[str, asyncio.Task[None]] = {}
         self.tasks: set[asyncio.Task[None]] = set()
-        """Connections, and what must happen before they close."""
+        """The tasks that hold connections open, and the clean-up calls that run before they close."""
         if self._servers or settings.mcp_allowed_urls:
             import serve_app.tools.connection  # noqa: F401 (it takes a second, which no request should wait for)
 
     def limits(self, calls: int | None, window: int) -> LoopLimits:
-        # As many characters as the window has tokens fill about a quarter of it.
+        # A result with as many characters as the window has tokens fills about a quarter of the window.
         return LoopLimits(self._settings.max_tool_rounds, calls, min(self._settings.max_tool_output, window))
 
     def find(self, label: str, url: str | None, headers: dict[str, str], param: str) -> tuple[str | None, Address]:
-        """The name by which any replica can find it again, if it needs no secret of the request, and its address."""
+        """Resolves a request's `mcp` tool, and returns a name for the server and its address.
+
+        Any replica can resolve the name again with `address`. It is None if only the request knew the URL or a header.
+        """
         name = next((name for name, known in self._servers.items() if known.url == url), None) if url else label
         if url and label in self._servers and self._servers[label].url == url:
             name = label
@@ -97,7 +100,10 @@ class ServerRegistry:
         task.add_done_callback(self.tasks.remove)
 
     async def built_in_tools(self, label: str) -> list[ListedTool]:
-        """The latest listing that succeeded. Agents declare these tools with every request, so few requests wait."""
+        """Returns a built-in server's latest successful listing, and refreshes it in the background when it is due.
+
+        Agents declare these tools in every request, so a request waits only while there is no listing at all.
+        """
         is_first = label not in self._due
         if label not in self._relisting and time.monotonic() >= self._due.get(label, 0):
             self._relisting[label] = asyncio.create_task(self._relist(label))

@@ -1,4 +1,4 @@
-"""One response's dealings with its servers. Nothing here raises: a failure is a result for the model."""
+"""One response's connections to its tool servers. Nothing here raises: a failure becomes a result for the model."""
 
 import asyncio
 import contextvars
@@ -44,7 +44,8 @@ def _arguments(target: ServerTool, text: str) -> dict[str, Any]:
         ) from None
     if target.code_key is None:
         return arguments
-    strings = [value for value in arguments.values() if isinstance(value, str)]  # As the call's item reads it.
+    # The same fallback as in `RawInput.finish`.
+    strings = [value for value in arguments.values() if isinstance(value, str)]
     return {target.code_key: arguments.get("code", strings[0] if len(strings) == 1 else None)}
 
 
@@ -52,11 +53,11 @@ class ToolSession:
     def __init__(
         self, registry: ServerRegistry, response_id: str, addresses: dict[str, Address], max_characters: int
     ) -> None:
-        """`addresses` are by label, and known only to the replica that read the request."""
+        """`addresses` are keyed by label. Only the replica that read the request has them."""
         self._registry = registry
         self._addresses = dict(addresses)
         self._max_characters = max_characters
-        # A tool's server must not learn the id, with which it could ask for the response.
+        # The id is hashed, because a tool's server could use it to fetch the response.
         self._meta = {meta.RESPONSE: hashlib.sha256(response_id.encode()).hexdigest()[:32]}
         self._connections: dict[str, Connection] = {}
         self._cleanup_tools: dict[str, str] = {}
@@ -102,7 +103,11 @@ class ToolSession:
         return ToolResult(index, excerpt(self._addresses[source.label].redact(text), self._max_characters))
 
     def close(self, has_ended: bool) -> None:
-        """If the response goes on elsewhere, the servers keep its state."""
+        """Closes the connections. If the response has ended, it first calls the tool that each server named in
+        `ON_END`.
+
+        A response that another replica continues skips those calls, so that the servers keep its state.
+        """
         while self._connections:
             label, connection = self._connections.popitem()
             if has_ended and label in self._cleanup_tools and connection.is_open:

@@ -12,7 +12,7 @@ _CODE = {"type": "object", "properties": {"code": {"type": "string"}}, "required
 
 
 def model_facing_name(label: str, name: str) -> str:
-    """Without a dot or a space, which several call syntaxes would misread."""
+    """Returns a tool's name for the model. It has no dot or space, which several call syntaxes would misread."""
     return re.sub(r"[^\w-]", "_", f"{label}__{name}", flags=re.ASCII)[:120]
 
 
@@ -22,7 +22,7 @@ class ServerTool:
     listed: ListedTool
     tool: Tool
     code_key: str | None = None
-    """The parameter in which this server wants what the model calls `code`."""
+    """For a code interpreter: the name of the server's parameter for what the model calls `code`."""
 
 
 def _code_key(tool: ListedTool) -> str | None:

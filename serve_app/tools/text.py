@@ -1,4 +1,4 @@
-"""Bounding what a tool returns."""
+"""Shortening what a tool returns."""
 
 
 def with_gap(head: str, missing: int, tail: str, unit: str = "characters") -> str:
@@ -6,7 +6,7 @@ def with_gap(head: str, missing: int, tail: str, unit: str = "characters") -> st
 
 
 def excerpt(text: str, max_characters: int) -> str:
-    """The end is kept too, since that is where a program's result or error stands."""
+    """Leaves out the middle of a long text. The end is kept because a program's result or error is usually there."""
     if len(text) <= max_characters:
         return text
     tail = max_characters // 4

@@ -13,7 +13,7 @@ from serve_app.settings.validation import Lenient
 
 
 def _content_text(content: Any, info: ValidationInfo) -> str:
-    # One screenshot in a tool's result must not fail every later turn.
+    # Media in a tool's result is always replaced, so that one screenshot does not fail every later turn.
     return content_text(content, info.data.get("role") == "tool" or replaces_media(info))
 
 

@@ -16,7 +16,7 @@ class ChatWriter(ChoicesWriter):
     def __init__(self, body: ChatBody, prompt: Prompt, settings: Settings) -> None:
         super().__init__(body, prompt, settings)
         self._reasoning_field = settings.reasoning_field
-        # As in vLLM, hidden reasoning also hides the tokens and log-probabilities that would give it away.
+        # As in vLLM, hiding the reasoning also hides the token ids and log-probabilities, which would reveal it.
         self._hides_reasoning = not body.include_reasoning
         self.shows_token_ids = body.return_token_ids and not self._hides_reasoning
         self._open: dict[int, PartKind] = {}

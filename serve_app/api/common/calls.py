@@ -19,7 +19,7 @@ def _arguments_text(arguments: Any) -> Any:
 
 
 def _object_or_broken(arguments: str) -> str:
-    """Broken JSON passes: a call that was cut off must not fail every later turn."""
+    """Requires a JSON object, but lets invalid JSON pass, so that a call that was cut off does not fail later turns."""
     value: Any = {}
     with suppress(ValueError):
         value = read_json(arguments)

@@ -8,7 +8,7 @@ _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refu
 
 
 def part_text(part: Any, replace_media: bool) -> str:
-    """The text, or a `ValueError` that is worded to follow the name of the content's field."""
+    """Returns a part's text. The message of a `ValueError` is worded to follow the name of the content's field."""
     if isinstance(part, str):
         return part
     if not isinstance(part, dict):
@@ -36,7 +36,7 @@ def content_text(content: Any, replace_media: bool) -> str:
 
 
 def joined(before: str | None, after: str) -> str:
-    """Two texts of one assistant turn. A reply that was split into several parts brings its own whitespace."""
+    """Joins two texts of one assistant turn with a blank line, unless there is whitespace between them already."""
     if not before or not after or before[-1].isspace() or after[0].isspace():
         return (before or "") + after
     return f"{before}\n\n{after}"

@@ -6,7 +6,7 @@ from typing import Any
 from deployments.contracts.errors import InvalidRequest
 
 Unsupported = Mapping[str, tuple[Any, ...]]
-"""Each field with the values, beside null, that ask for nothing."""
+"""Maps each unsupported field to the values that are accepted because they have no effect. Null always is."""
 
 
 def refuse_unsupported(data: Mapping[str, Any], unsupported: Unsupported) -> None:

@@ -16,7 +16,7 @@ class CompletionsWriter(ChoicesWriter):
         super().__init__(body, prompt, settings)
         self._inputs = body.prompt
         self._offsets: dict[int, int] = {}
-        """For each choice that has begun, where its generated text starts."""
+        """For each choice that has begun, the offset at which its generated text starts, after any echoed prompt."""
 
     def open(self) -> list[ApiEvent]:
         return []
@@ -51,7 +51,10 @@ class CompletionsWriter(ChoicesWriter):
         return self.choice(batch, logprobs, batch.finish, text="".join(pieces), **extra)
 
     def _prompt_text(self, choice: int, echo: Echo) -> str:
-        """The client's own text where there is one, since decoding may add a BOS or normalise it."""
+        """Returns the prompt to echo.
+
+        The client's text is preferred, because decoding may add a BOS or normalise it.
+        """
         given = self._inputs[choice // self.body.n]
         return given if isinstance(given, str) and self.body.truncate_prompt_tokens is None else echo.text
 

@@ -1,4 +1,4 @@
-"""From turns and their blocks to the neutral messages."""
+"""Converting Anthropic's turns and content blocks to neutral messages."""
 
 import json
 import re
@@ -15,7 +15,8 @@ from serve_app.settings.validation import Lenient, field_path
 
 Location = tuple[str | int, ...]
 
-# Claude Code's differs between conversations, and at the top of the prompt it would spoil the prefix cache.
+# Claude Code begins its system prompt with a billing line that differs between conversations. It is removed, because it
+# would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _HOSTED_BLOCK = re.compile(r"(server|mcp)_tool_use|\w+_tool_result")
 
@@ -55,6 +56,8 @@ def _blocks(content: Any, location: Location) -> list[tuple[Any, str, Location]]
 
 
 class Transcript:
+    """Builds the neutral messages from a request's turns, in order."""
+
     def __init__(self, sealer: Sealer, replace_media: bool, is_strict: bool) -> None:
         """With `is_strict`, every call needs its result and every result its call."""
         self.messages: list[Message] = []
@@ -102,7 +105,8 @@ class Transcript:
         for block, kind, at in _blocks(content, location):
             if kind == "thinking":
                 thinking = validated(_Thinking, block, under=at)
-                # What no key opens is left out, like another server's signature or `redacted_thinking`.
+                # A signature that no key can decrypt is left out, as are other servers' signatures and
+                # `redacted_thinking`.
                 is_hidden = not thinking.thinking and is_sealed(thinking.signature)
                 text = self._sealer.open(thinking.signature) if is_hidden else thinking.thinking
                 turn.reasoning = joined(turn.reasoning, text or "") or None
@@ -124,7 +128,7 @@ class Transcript:
         text = self._texts(result.content, (*location, "content"), replace_media=True)
         if result.is_error and "error" not in text[:40].lower():
             text = f"Error: {text}"
-        # Results must follow their calls at once, whatever the client put between.
+        # Each result is placed right after its call's turn, whatever the client put in between.
         self._results_end = self._results_end if call_id in self._calls else len(self.messages)
         self.messages.insert(self._results_end, Message("tool", text, self._calls.get(call_id), tool_call_id=call_id))
         self._results_end += 1

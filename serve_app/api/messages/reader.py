@@ -100,9 +100,10 @@ class CountBody(Lenient):
         )
 
     def _tools(self, referenced: Iterable[str]) -> list[Tool]:
-        """Tools of Anthropic's own types have no schema here, and are left out."""
+        """Returns the tools for the prompt. Anthropic's built-in tool types come without a schema, and are left out."""
         types = [str(entry.get("type") or "custom") for entry in self.tools]
-        # Nothing would ever refer to a deferred tool if the search for them is a hosted tool.
+        # Baton does not run Anthropic's hosted tool search. If a request relies on it, nothing would ever load a
+        # deferred tool, so all tools are declared at once.
         defers = not any(kind.startswith("tool_search") for kind in types)
         shown, hidden = [], {}
         for index, entry in enumerate(self.tools):
@@ -156,6 +157,6 @@ def read_messages(data: dict[str, Any], sealer: Sealer, replace_media: bool) -> 
 
 
 def read_count(data: dict[str, Any], sealer: Sealer, replace_media: bool) -> tuple[CountBody, Conversation]:
-    """Clients also count pieces of a conversation, in which a call may lack its result."""
+    """Reads a `count_tokens` request. Clients also count parts of a conversation, so a call may lack its result."""
     body = validated(CountBody, data)
     return body, body.conversation(Transcript(sealer, replace_media, is_strict=False))

@@ -1,4 +1,7 @@
-"""A call's input must be JSON here, or Anthropic's SDKs raise in mid-stream. An unconstrained model's may not be."""
+"""Making a streamed tool call's input valid JSON.
+
+Anthropic's SDKs raise in mid-stream on invalid JSON, and a model without a grammar may write it.
+"""
 
 import json
 import re
@@ -50,7 +53,9 @@ class ToolInput:
         return "".join(passed)
 
     def finish(self) -> str:
-        """What makes an object of broken arguments. It holds all that the model wrote, under `raw_arguments`."""
+        """Returns the text that completes broken arguments to an object, with all that the model wrote in
+        `raw_arguments`.
+        """
         raw = "".join(self._raw)
         if (self._has_begun and not self._closers) or not raw.strip():
             return ""
@@ -64,7 +69,7 @@ class ToolInput:
         if _UNFINISHED_ESCAPE.fullmatch(text, position):
             return None
         self._in_string = text[position] != '"'
-        # A raw newline or a stray backslash is meant as itself.
+        # A raw newline or a stray backslash is taken literally, and escaped.
         return json.dumps(text[position])[1:-1] if self._in_string else '"', position + 1
 
     def _between_values(self, text: str, position: int) -> tuple[str, int] | None:

@@ -22,11 +22,11 @@ _DELTAS = {
     "tool_call": ("input_json_delta", "partial_json"),
 }
 _UNSEALED = "unsealed"
-"""Some clients drop a thinking block whose signature is empty."""
+"""The signature when there is no sealing key. Some clients drop a thinking block whose signature is empty."""
 
 
 def _usage(usage: Usage) -> Fields:
-    """Here the cached tokens are not a part of `input_tokens`."""
+    """In Anthropic's API, `input_tokens` does not include the cached tokens."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_creation_input_tokens": 0,
@@ -42,7 +42,7 @@ class MessagesWriter:
     def __init__(self, body: MessagesBody, prompt: Prompt, sealer: Sealer) -> None:
         [sequence] = prompt.sequences
         self._sealer = sealer
-        # gpt-oss reasons whatever it is told.
+        # Some models, such as gpt-oss, reason even when told not to, so their reasoning is dropped here.
         self._drops_thinking = body.thinking is not None and body.thinking.type == "disabled"
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted" and sealer.has_key
         self._window_ends_first = sequence.max_tokens < body.max_tokens
@@ -143,7 +143,7 @@ class MessagesWriter:
         if self._open == "reasoning":
             signature = self._sealer.seal("".join(self._thoughts)) or _UNSEALED
             yield from self._delta(signature, ("signature_delta", "signature"))
-        elif self._open == "tool_call" and not was_cut:  # Closing a cut call would make half of it look whole.
+        elif self._open == "tool_call" and not was_cut:  # Completing a truncated call would make it look whole.
             yield from self._delta(self._input.finish())
         if self._open:
             yield {"type": "content_block_stop", "index": self._index}

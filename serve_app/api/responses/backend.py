@@ -1,4 +1,4 @@
-"""What the Responses and Conversations routes know between requests."""
+"""What the Responses and Conversations routes share: the store, the run manager, the sealer and the tool servers."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -72,7 +72,7 @@ class ResponsesBackend:
         return ItemHistory(given + output, parent_id=previous_id)
 
     async def resolved(self, owner: str, items: list[Item], field: str, earlier: Sequence[Item] = ()) -> list[Item]:
-        """With each `item_reference` replaced by an earlier item or that of a stored response."""
+        """Replaces each `item_reference` with the item that it names, from `earlier` or from the store."""
         wanted = {index: item["id"] for index, item in enumerate(items) if item["type"] == "item_reference"}
         if not wanted:
             return items
@@ -81,7 +81,8 @@ class ResponsesBackend:
         stored = await self.database.read(responses.items_of, owner, ids) if ids and self.is_on else []
         found = {item["id"]: item for item in [*stored, *earlier]}
         for index, item_id in wanted.items():
-            if not self.is_on and items[index].get("is_reasoning"):  # LangChain keeps nothing else of a stream.
+            # LangChain keeps only the id of a streamed reasoning item.
+            if not self.is_on and items[index].get("is_reasoning"):
                 found[item_id] = {"type": "reasoning", "id": item_id, "summary": [], "content": []}
             if item_id not in found:
                 raise not_found("item", item_id, f"{field}[{index}].id")

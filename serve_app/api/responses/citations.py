@@ -17,7 +17,7 @@ class Citations:
         self._length = 0
 
     def feed(self, text: str) -> tuple[str, list[Item]]:
-        """A citation of a page that was never shown stays as it is."""
+        """Returns the text to send, with its annotations. A citation of a page that no tool showed is left as it is."""
         text, self._held = self._held + text, ""
         if begun := _BEGUN.search(text):
             text, self._held = text[: begun.start()], begun[0]

@@ -1,4 +1,4 @@
-"""From items to the neutral messages."""
+"""Converting the Responses API's items to neutral messages."""
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Message, ToolCall
@@ -36,9 +36,10 @@ def _is_silent(item: Item) -> bool:
 
 
 def messages_of(items: list[Item]) -> list[Message]:
-    """Neighbouring reasoning, messages and calls of the assistant are one turn, as the model wrote them.
+    """Converts items to messages.
 
-    The results of the server's calls follow their turn.
+    The assistant's adjacent reasoning, messages and calls form one turn, as the model wrote them. The results of calls
+    that the server ran follow their turn as tool messages.
     """
     messages: list[Message] = []
     names: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Ids. An item's id holds its response's, so a reference to it needs no index."""
+"""The ids of responses and items. An item's id contains its response's, so it can be found without an index."""
 
 import re
 
@@ -30,7 +30,10 @@ def not_found(prefix: str, given: str, param: str | None = None) -> NotFound:
 
 
 def storable(given: str) -> str:
-    """An id as it is looked up. One that a database could refuse, as for a NUL, becomes one that nothing has."""
+    """Returns the id to look up.
+
+    An id that a database might reject, such as one with a NUL, becomes one that matches nothing.
+    """
     return given if _STORABLE.fullmatch(given) else "?"
 
 
@@ -49,7 +52,7 @@ def response_of(item_id: str) -> str | None:
 
 
 def with_ids(items: list[Item], earlier: list[Item], response_id: str | None = None) -> list[Item]:
-    """Lists are paged by id, so each item needs one that no other has."""
+    """Gives an id to each item that lacks a valid and unique one, because lists are paged by id."""
     taken = {item["id"] for item in earlier}
     base = (response_id or new_id("resp")).removeprefix("resp_")
     named = []

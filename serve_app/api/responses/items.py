@@ -64,7 +64,7 @@ class _CustomCall(_ClientCall):
 
 
 def _result(output: Any) -> Any:
-    """One screenshot must not fail every later turn, so media in a result always give way to a notice."""
+    """Media in a tool's result is always replaced, so that one screenshot does not fail every later turn."""
     return output if isinstance(output, str) else _as_text_parts(output, True, "input_text")
 
 
@@ -95,7 +95,7 @@ class ItemReader:
         self._sealer = sealer
 
     def read(self, given: list[Any], field: str) -> list[Item]:
-        """What only names a stored item comes back as an `item_reference`."""
+        """Validates input items. An entry that only names a stored item is returned as an `item_reference`."""
         return [self._item(entry, (field, index)) for index, entry in enumerate(given)]
 
     def _item(self, entry: Any, location: tuple[str, int]) -> Item:
@@ -129,7 +129,7 @@ class ItemReader:
 
 
 def as_history(item: Item) -> Item:
-    """An output item without what no later turn reads."""
+    """Returns an output item without the fields that no later turn reads."""
     if item["type"] == "message":
         return item | {"content": [{k: v for k, v in part.items() if k != "logprobs"} for part in item["content"]]}
     return {key: value for key, value in item.items() if key != "encrypted_content"}

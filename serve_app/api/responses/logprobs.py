@@ -1,4 +1,7 @@
-"""Log-probabilities belong to the answer's text here, while a reply has one for every token."""
+"""Matching log-probabilities to the answer's text.
+
+A reply has one for every token, markers included, but the Responses API reports only those of the output text.
+"""
 
 from typing import Any
 
@@ -10,13 +13,13 @@ def _token(token: Candidate) -> dict[str, Any]:
 
 
 class PendingLogprobs:
-    """The tokens whose text has not come yet. Scored replies come one token to a batch."""
+    """The tokens whose text the parser has not released yet. A reply with log-probabilities has one token per batch."""
 
     def __init__(self) -> None:
         self.tokens: list[TokenLogprob] = []
 
     def claim(self, text: str) -> list[dict[str, Any]]:
-        """The latest tokens that spell the text. Those before them were markers."""
+        """Removes and returns the latest tokens that spell `text`. Earlier tokens were markers, and are discarded."""
         data = b"".join(entry.token.data for entry in self.tokens)
         # Whitespace that was held back may belong to a token that has been claimed.
         wanted = next((form for form in (text.encode(), text.lstrip().encode()) if form and form in data), data)

@@ -1,4 +1,4 @@
-"""Each kind of output item, with the events inside it."""
+"""The kinds of output item, and the events that each emits while it is written."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -13,7 +13,10 @@ Emit = Callable[[str, dict[str, Any]], None]
 
 
 class OpenItem:
-    """Opens empty, because clients append the deltas to what `output_item.added` holds."""
+    """An output item that is being written.
+
+    It is announced without content, because clients append the deltas to the item in `output_item.added`.
+    """
 
     type: ClassVar[str]
     has_plain_deltas = False

@@ -1,4 +1,4 @@
-"""Lists of items."""
+"""Paging through lists of items."""
 
 from typing import Literal
 
@@ -25,7 +25,7 @@ def read_page(http: Request) -> PageQuery:
 
 
 def rest_of(items: list[Item], page: PageQuery) -> list[Item] | None:
-    """The items from the page's start on. None if `after` is not among them."""
+    """Returns the items from the start of the page on, or None if `after` names none of them."""
     items = items if page.ascending else items[::-1]
     if page.after is None:
         return items
@@ -34,6 +34,6 @@ def rest_of(items: list[Item], page: PageQuery) -> list[Item] | None:
 
 def item_list(items: list[Item], limit: int) -> Response:
     data = items[:limit]
-    # The SDK's type has no null for the ids of an empty list.
+    # The SDK's type does not allow null here, so an empty list has empty ids.
     first, last = (data[0]["id"], data[-1]["id"]) if data else ("", "")
     return Json({"object": "list", "data": data, "first_id": first, "last_id": last, "has_more": len(items) > limit})

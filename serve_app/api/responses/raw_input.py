@@ -1,4 +1,4 @@
-"""A custom tool takes raw text. Models know only functions, so they see one with a single string parameter."""
+"""Custom tools, which take raw text. Models know only functions, so they see one with a single string parameter."""
 
 import json
 import re
@@ -32,7 +32,7 @@ def _unescaped(escape: str) -> str:
 
 
 class RawInput:
-    """Takes the text out of a call's arguments as they arrive."""
+    """Extracts the value of one string parameter from a call's arguments while they stream."""
 
     def __init__(self, key: str = "input") -> None:
         self._key = key
@@ -55,7 +55,11 @@ class RawInput:
         return self._decode(self._tail + text)
 
     def finish(self) -> str:
-        """If the model wrote another form: the only string in it, or else all of it."""
+        """Returns the text if the arguments did not begin with the expected key.
+
+        That is the key's value, or else the only string among the arguments, or else the arguments as they were
+        written.
+        """
         if self._is_open:
             return ""
         text = "".join(self._head)

@@ -97,7 +97,7 @@ class ResponsesBody(SamplingFields):
 
 @dataclass(frozen=True)
 class ParsedRequest:
-    """A request, read as far as it can be without the store."""
+    """A validated request, before its history and its item references have been read from the store."""
 
     body: ResponsesBody
     input: list[Item]
@@ -106,7 +106,7 @@ class ParsedRequest:
     tool_choice: Any
 
     def request(self, model: str, items: list[Item]) -> Request:
-        """`items` are the whole context: the history and the input."""
+        """Returns the neutral request. `items` are the whole context: the history followed by the input."""
         body = self.body
         if not (messages := messages_of(items)):
             raise InvalidRequest("`input` is required, and must hold a message.", "input")

@@ -78,7 +78,7 @@ class ResponseRoutes:
         body, backend = parsed.body, self._backend
         is_stored = backend.is_on and body.store is not False
         if is_stored or body.background:
-            backend.database.check()  # Before the engine works for nothing.
+            backend.database.check()  # Fail now, instead of generating a reply that cannot be stored.
         loop = await self._loop_plan(parsed, new, request)
         prompt = await prepare(self._pipeline, ToolLoop(loop).request() if loop else request)
         envelope = parsed.envelope(new.id, request.model, prompt.sampling, is_stored)
@@ -94,7 +94,7 @@ class ResponseRoutes:
         if body.stream:
             stored_as = (backend.manager, new) if is_stored else None
             return LiveStream(run, self._pipeline, stored_as, partial(self._conclude, run, None))
-        # Nobody knows the id before the end, so one write is enough.
+        # The client does not learn the id until the end, so an unstreamed response is stored in one write.
         error = None
         try:
             await run.generate(self._pipeline)
@@ -126,7 +126,10 @@ class ResponseRoutes:
         return Json({"object": "response.input_tokens", "input_tokens": count})
 
     async def refuse_upgrade(self, http: HTTPConnection) -> Response:
-        """On a 426 Codex falls back to HTTP at once. On any other status it tries six more times."""
+        """Refuses a WebSocket with 426, on which Codex falls back to HTTP at once.
+
+        Any other status costs six retries.
+        """
         refusal = InvalidRequest("WebSocket is not supported. POST the request to this path.")
         return error_response(http.scope, refusal, 426)
 
@@ -134,7 +137,7 @@ class ResponseRoutes:
         await socket.send_denial_response(await self.refuse_upgrade(socket))
 
     async def compact(self, _: Request) -> Response:
-        """Otherwise `compact` would be taken for an id."""
+        """Compaction is not supported. Without this route, `compact` would be taken for a response's id."""
         raise HTTPException(404)
 
     async def retrieve(self, http: Request) -> Response:
@@ -209,7 +212,7 @@ class ResponseRoutes:
         return ToolSession(self._backend.registry, new.id, parsed.toolset.sources.addresses, loop.limits.characters)
 
     async def _conclude(self, run: Run, new: NewResponse | None, error: BatonError | None) -> Outcome:
-        """End a foreground response that holds no lease. With `new` it is stored."""
+        """Ends a foreground response that holds no lease, and stores it if `new` is given."""
         response = run.writer.final(error)
         if new or response["conversation"]:
             database, ending = self._backend.database, run.final_record(response, self._backend.manager.keep_s)

@@ -1,4 +1,4 @@
-"""The items of tools that the server runs, as input: their schemas, and what the model reads of them."""
+"""Input items that record earlier calls of the server's tools: their schemas, and the text that the model reads."""
 
 import json
 from typing import Annotated, Any, Literal
@@ -44,7 +44,7 @@ class _ApprovalRequest(_ServerItem):
 
 
 def _as_error(error: Any) -> Any:
-    """Older SDKs have it as text."""
+    """Older SDKs send the error as a string."""
     return {"type": "mcp_tool_execution_error", "content": error} if isinstance(error, str) else error
 
 
@@ -132,7 +132,7 @@ def _outcome(item: Item) -> str:
 
 
 def outcomes(items: list[Item]) -> dict[str, str]:
-    """What the model is told of each call, by the id of the item in whose place the call stands."""
+    """Returns the result text of each server call, by item id. An approved call is keyed by its approval request."""
     told: dict[str, str] = {}
     answered: set[str] = set()
     for item in items:

@@ -27,7 +27,7 @@ class ToolList(OpenItem):
 
     def _filled(self, text: str) -> Item:
         listing = self._listing
-        # Not in OpenAI's item. It tells a later turn that the server has more.
+        # `filter` is Baton's addition to the item. It tells a later turn that the server has more tools than these.
         narrowed = {"filter": msgspec.to_builtins(listing.allowed)} if listing.allowed != Filter() else {}
         return {"tools": msgspec.to_builtins(listing.tools), "error": listing.error, **narrowed}
 
@@ -47,7 +47,7 @@ class ApprovalRequest(OpenItem):
 
 class ServerCall(OpenItem):
     _running: ClassVar[str | None] = None
-    """The event that says that the tool has begun."""
+    """The last part of the name of the event which reports that the tool is running."""
     result: ToolResult | None = None
 
     def open(self, item_id: str, index: int, emit: Emit) -> None:
@@ -139,7 +139,7 @@ class SearchCall(ServerCall):
         super().__init__({"action": action})
 
     def _filled(self, text: str) -> Item:
-        """`results` holds all that the model read, so that a later turn can read it too."""
+        """`results` holds the whole text that the model read, so that a later turn can show it again."""
         if self.result is None:
             return {}
         action, shown = dict(self._fields["action"]), read_shown_page(self.result.text)
@@ -153,7 +153,7 @@ class SearchCall(ServerCall):
 
 
 def streamed_item(call: LoopCall, response_id: str) -> ServerCall | None:
-    """None if the item cannot be announced before its arguments are whole."""
+    """Returns the item for a call that is beginning, or None if the item needs the complete arguments."""
     assert call.target is not None
     source = call.target.source
     if call.disposition != "run" or source.kind == "web_search":

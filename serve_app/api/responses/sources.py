@@ -43,7 +43,7 @@ def _as_approval(given: Any) -> Any:
         return {given: {"tool_names": None}}
     if not isinstance(given, dict):
         raise ValueError("it must be 'always', 'never' or an object")
-    # A filter that names nothing waives nothing.
+    # An empty `never` filter would match every tool, so it is treated as absent.
     never = given.get("never")
     is_empty = isinstance(never, dict) and never.get("tool_names") is None and never.get("read_only") is None
     return given | {"never": None} if is_empty else given
@@ -75,13 +75,19 @@ class _Search(Lenient):
 
 
 class ToolSources:
+    """The tool servers that one request declares."""
+
     def __init__(self, registry: ServerRegistry) -> None:
         self.by_label: dict[str, ToolSource] = {}
         self.addresses: dict[str, Address] = {}
         self._registry = registry
 
     def add(self, entry: dict[str, Any], location: Location) -> dict[str, Any] | None:
-        """The echo, which holds no credential. None for a tool that is not served."""
+        """Reads one entry of `tools`.
+
+        Returns its form for the response object, which holds no credential, or None if this server does not offer the
+        tool.
+        """
         path, kind = field_path(location), built_in(str(entry["type"]))
         if kind is None:
             return self._mcp(entry, location)
@@ -91,7 +97,7 @@ class ToolSources:
         echo: dict[str, Any]
         if kind == "web_search":
             search = validated(_Search, entry, under=location)
-            if not search.external_web_access:  # It asks for a cache of the web, and there is none.
+            if not search.external_web_access:  # The client wants only cached results, and Baton has no such cache.
                 return None
             echo = {"type": entry["type"] if entry["type"] in _SEARCH_TYPES else kind}
             if domains := search.filters.allowed_domains:
@@ -110,7 +116,11 @@ class ToolSources:
         return ToolSelector(found.label, name if found.kind == "mcp" else None) if found else None
 
     async def with_known_tools(self, items: list[Item]) -> list[ToolSource]:
-        """A server that the conversation has listed is asked again only if that list was narrowed in another way."""
+        """Returns the sources, with the tools that are already known.
+
+        A listing from earlier in the conversation is reused, unless it was made with a different filter or lacks a tool
+        that the request names.
+        """
         listings = {i["server_label"]: i for i in items if i["type"] == "mcp_list_tools" and not i.get("error")}
         for source in self.by_label.values():
             if source.kind != "mcp":
@@ -177,5 +187,5 @@ class ToolSources:
 
 
 def _label(kind: BuiltIn) -> str:
-    """One that no client can give."""
+    """Returns a built-in tool's label. It has a space, so it cannot clash with a client's `server_label`."""
     return f"built-in {kind}"

@@ -32,7 +32,7 @@ _HOSTED = (
     "video_read",
     "web_search",
 )
-"""Coding agents declare these with every request, so one that is not served is left out and not refused."""
+"""OpenAI's hosted tool types. Coding agents always declare some, so one that is not served is ignored, not refused."""
 
 
 class _FunctionTool(Lenient):
@@ -77,7 +77,7 @@ class _AllowedTools(Lenient):
 
 
 def flat_name(namespace: str | None, name: str) -> str:
-    """Without a dot, which several call syntaxes would misread."""
+    """Joins a namespace and a name without a dot, which several call syntaxes would misread."""
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
@@ -85,7 +85,7 @@ class Toolset:
     def __init__(self, given: list[dict[str, Any]], registry: ServerRegistry) -> None:
         self.sources = ToolSources(registry)
         self.picks: list[ToolSelector] = []
-        """What `tool_choice` names of the server's tools."""
+        """The server's tools that `tool_choice` names."""
         self.tools: list[Tool] = []
         self.client_tools: dict[str, ClientTool] = {}
         """By the name that the model sees."""
@@ -135,7 +135,7 @@ class Toolset:
         return echo
 
     def choose(self, given: Any) -> tuple[Constraints, Any]:
-        """The shape that a `tool_choice` asks for, and its echo."""
+        """Returns the constraints that a `tool_choice` asks for, and its form for the response object."""
         if given in ("auto", "none", "required"):
             constraints, echo = Constraints(tool_choice=given), given
         elif not isinstance(given, dict):
@@ -183,6 +183,6 @@ class Toolset:
                 name for name, client_tool in self.client_tools.items() if client_tool.namespace == chosen.name
             ] or [chosen.name]
         name = flat_name(chosen.namespace, chosen.name)
-        # The SDK's types have no place for a namespace here, so a bare name counts where only one tool has it.
+        # The SDK's `tool_choice` has no namespace field, so a bare name is accepted if only one tool has it.
         alike = [flat for flat, client_tool in self.client_tools.items() if client_tool.name == name]
         return alike if name not in self.client_tools and len(alike) == 1 else [name]

@@ -1,4 +1,4 @@
-"""Writing a response and its events. Until it ends, both follow from the run's steps alone."""
+"""Writing a response object and its events. Until the response ends, both follow from the run's steps alone."""
 
 import time
 
@@ -54,7 +54,7 @@ class ResponseWriter:
         """The server's call that is being written."""
         self._arguments: list[str] = []
         self._waiting: dict[int, server_output.ServerCall] = {}
-        """The items that wait for a result, by their call's place in the round."""
+        """The items that wait for a result, by their call's index in the round."""
 
     def take(self) -> list[EncodedEvent]:
         events, self._events = self._events, []
@@ -71,7 +71,7 @@ class ResponseWriter:
             self.keep_alive()
 
     def keep_alive(self) -> None:
-        """An event, since some clients do not count an SSE comment as a sign of life."""
+        """Repeats the status as an event, because some clients do not count an SSE comment as activity."""
         self._emit(f"response.{self.status}", {"response": self._response(self.status)})
 
     def write(self, batch: Batch) -> None:
@@ -126,15 +126,15 @@ class ResponseWriter:
             self._output[item.index] = item.close("incomplete")
         said = [item["type"] for item in self._output if item["type"] != "reasoning"]
         if ending == "stop" and said[-1:] != ["message"]:
-            # Agent loops take a response without a message or a call for unfinished.
+            # Agent loops treat a response without a message or a call as unfinished, so add an empty message.
             self._start(output.MessageItem(self._pending_logprobs, None))
             self._close("completed")
 
     def final(self, error: BatonError | None = None) -> Fields:
-        """The response as it ends now. Without an error or the end of the reply, it was cancelled."""
+        """Returns the response as it stands. If there is no error and the reply has not ended, it was cancelled."""
         status = "cancelled" if self.ending is None else "incomplete" if self.ending == "length" else "completed"
         response = self._response("failed" if error else status) | {"output": list(self._output)}
-        # These get no `output_item.done`, on which a client would run half a call.
+        # Unfinished items get no `output_item.done`, because a client would then run half a call.
         for item in self._waiting.values():
             response["output"][item.index] = item.so_far("incomplete")
         if self._open:
@@ -152,7 +152,7 @@ class ResponseWriter:
 
     def close(self, response: Fields, error: BatonError | None = None) -> None:
         if error:
-            # The SDK's type has the fields flat, but it raises only for the nested form.
+            # The event has both forms: the SDK's type has the fields at the top level, but it raises only for `error`.
             nested = error_body(error)
             self._emit("error", {key: nested["error"][key] for key in ("code", "message", "param")} | nested)
         # The API has no event for a cancellation.

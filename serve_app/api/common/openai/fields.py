@@ -69,7 +69,7 @@ class SamplingFields(Lenient):
     priority: int = Field(0, ge=-_INT32, lt=_INT32)
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     prompt_cache_key: Any = None
-    """Only a hint, so one that is not a string is no reason to refuse."""
+    """This is only a routing hint, so a value that is not a string is ignored instead of refused."""
 
     def neutral(
         self, model: str, inputs: list[Input], *, max_tokens: int | None, logprobs: int | None, constraints: Constraints
@@ -102,7 +102,7 @@ class SamplingFields(Lenient):
         )
 
     def answer_format(self, own: Format | None) -> Format | None:
-        """`own` is what the API's own field asks for."""
+        """Returns the reply's format: `own`, from the API's own field, or else the one in `structured_outputs`."""
         other = self.structured_outputs.neutral() if self.structured_outputs else None
         if own and other:
             raise InvalidRequest(f"`{own.param}` and `structured_outputs` cannot both be set.", "structured_outputs")
@@ -113,7 +113,7 @@ class SamplingFields(Lenient):
 
 
 class GenerationFields(SamplingFields):
-    """For the APIs whose replies have `choices`."""
+    """The fields that Chat Completions and Completions share."""
 
     stream_options: StreamOptions | None = None
     n: int = Field(1, ge=1, le=128)
