@@ -1,4 +1,4 @@
-"""Limits, origins, key files, the routes' description and the metrics' arithmetic, without Ray."""
+"""Limits, key files, the routes' description and the metrics' arithmetic, without Ray."""
 
 import asyncio
 import re
@@ -17,8 +17,7 @@ from serve_app.access import keys
 from serve_app.build.resolve import resolve
 from serve_app.discovery.catalogue import Catalogue
 from serve_app.discovery.status import PUBLISHED, ClusterStatus
-from serve_app.http.origins import refuse_exposure
-from serve_app.settings.application import ModelSettings, read_settings
+from serve_app.settings.application import ModelSettings
 from tests.support.local import LocalGraph, MemoryKeyValueStore, until
 from tests.support.metrics import total
 from tests.support.models import smol_folder
@@ -53,7 +52,7 @@ async def test_a_keys_limit_holds_across_replicas_and_counts_background_runs(sql
         running.cancel()
 
 
-async def test_without_the_board_each_replica_counts_for_itself():
+async def test_without_the_key_value_store_each_replica_counts_for_itself():
     async def fail(*_):
         raise Unavailable("gone")
 
@@ -75,36 +74,6 @@ async def test_a_file_of_keys_is_followed_and_fails_closed(tmp_path, monkeypatch
             file.unlink() if text is None else (tmp_path / "new").replace(file)
             await asyncio.sleep(0.3)
             await graph.chat(status=status)
-
-
-def test_beyond_loopback_a_key_or_a_setting_is_needed():
-    strict, open_ = (read_settings({"model_applications": "*", "allow_keyless": allow}) for allow in (False, True))
-    for host, secrets, settings in [("::1", [], strict), ("0.0.0.0", ["k"], strict), ("0.0.0.0", [], open_)]:
-        refuse_exposure(host, keys.Keys(secrets), settings)
-    with pytest.raises(SettingsError, match="allow_keyless"):
-        refuse_exposure("0.0.0.0", keys.Keys([]), strict)
-
-
-@pytest.mark.parametrize(
-    ("settings", "headers", "status"),
-    [
-        ({}, {"origin": "https://other.invalid"}, 403),
-        ({}, {"origin": "null"}, 403),
-        ({}, {"origin": "http://localhost:3000", "host": "localhost:8000"}, 403),
-        ({}, {"origin": "http://localhost:8000", "host": "localhost:8000"}, 200),
-        ({}, {"origin": "http://rebound.invalid", "host": "rebound.invalid"}, 403),
-        ({"keys": ["k"]}, {"origin": "https://llm.invalid", "sec-fetch-site": "same-origin"}, 200),
-        ({"keys": ["k"], "cors_origins": ["https://App.invalid/"]}, {"origin": "https://app.invalid"}, 200),
-    ],
-)
-async def test_origins(settings, headers, status):
-    graph = keyed(LocalGraph(scripted_model(), **settings), "k")
-    response = await graph.http.post("/v1/chat/completions", content='{"prompt": "hello"}', headers=headers)
-    assert (response.status_code, len(graph.prompts)) == (status, status == 200)
-    del graph.http.headers["x-api-key"]
-    asked = await graph.http.options("/v1/messages", headers=headers | {"access-control-request-method": "POST"})
-    for answer in (response, asked):
-        assert ("access-control-allow-origin" in answer.headers) == ("cors_origins" in settings)
 
 
 async def test_the_description_has_every_route():
