@@ -49,15 +49,17 @@ async def respond(pipeline: Pipeline, prompt: Prompt, writer: Writer, stream: bo
 
 
 def _coalesced(batches: list[Batch]) -> list[Batch]:
-    """Joins each choice's consecutive batches of plain deltas, so that a writer handles a whole text at once."""
+    """Joins each choice's consecutive batches of one delta, so that a writer handles a whole text at once."""
     groups: list[tuple[Batch, list[str]]] = []
     open_groups: dict[int, tuple[Batch, list[str]]] = {}
     for batch in batches:
-        if len(batch.events) == 1 and batch.logprobs is None and type(delta := batch.events[0]) is PartDelta:
+        if len(batch.events) == 1 and type(delta := batch.events[0]) is PartDelta:
             if (group := open_groups.get(batch.choice)) is None:
-                groups.append(group := (Batch(batch.choice, [], []), []))
+                groups.append(group := (Batch(batch.choice, [], [], None if batch.logprobs is None else []), []))
                 open_groups[batch.choice] = group
             group[0].token_ids += batch.token_ids
+            if batch.logprobs and group[0].logprobs is not None:
+                group[0].logprobs += batch.logprobs
             group[1].append(delta.text)
         else:
             open_groups.pop(batch.choice, None)

@@ -27,7 +27,7 @@ class ChoicesWriter(ABC):
         self.body = body
         self.prompt = prompt
         self.shows_token_ids = body.return_token_ids
-        options = body.stream_options
+        options = body.stream_options if body.stream else None
         self._include_usage = (
             bool(options and options.include_usage) or settings.force_include_usage or body.return_timings
         )
