@@ -6,6 +6,9 @@
 Other releases read and write these records, so no encoded name, tag, order or default here may change. For that reason
 this module imports nothing from `deployments.contracts`. `journal.py` converts between the two. The classes that come
 from `tools.records` never cross a process, so they are stored as they are, under the same rule.
+
+A class that is encoded as an object can gain a field, because an older release ignores it. Give it the default
+`msgspec.UNSET`, and convert it with `to_stored` and `to_live`, so that a run which does not use it is stored as before.
 """
 
 from typing import Any, Literal
