@@ -1,4 +1,4 @@
-"""Running a prompt's sequences on an engine."""
+"""Runs a prompt's sequences on an engine, with the admission limit, stop set and grammar that all engines share."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ from deployments.generate.stop_tokens import end_token_ids, stop_token_ids
 from deployments.model.loading import Model
 
 if TYPE_CHECKING:
-    pass
+    from deployments.generate.grammar.matcher import MatcherFactory
 
 logger = logging.getLogger("ray.serve")
 
@@ -35,7 +35,7 @@ class Generator:
         self._built = GrammarCache(model)
         self._running: set[asyncio.Timeout] = set()
         self._unstarted = 0
-        """Sequences that have been let in and have had no token yet."""
+        """How many admitted sequences have not produced a token yet. `max_waiting` bounds this."""
         self._steps = 0
         self._is_stalled = False
 
@@ -79,7 +79,7 @@ class Generator:
         self._engine.check_health()
 
     async def watch(self) -> None:
-        """An engine that has work and makes no progress counts as dead."""
+        """Declare the engine dead, and fail its requests, if it has work but makes no progress for `stall_timeout_s`."""
         timeout_s, before, idle_checks = self._model.spec.stall_timeout_s, None, 0
         while idle_checks < _STALL_CHECKS:
             await asyncio.sleep(timeout_s / _STALL_CHECKS)
@@ -114,7 +114,7 @@ class Generator:
             finally:
                 for task in tasks:
                     task.cancel()
-                # They must have left their streams before those are closed.
+                # The tasks must have stopped reading their streams before the exit stack closes those.
                 await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _open(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:

@@ -12,7 +12,7 @@ from deployments.contracts.request import Conversation, Message
 from deployments.model.cache import ModelCache
 from deployments.preprocess.answering import Answerer
 from serve_app.pipeline.preprocess import MAX_SHARING, Asker
-from tests.support.local import TIME_LIMITS, until
+from tests.support.local import until
 from tests.support.models import load
 
 
@@ -30,7 +30,7 @@ class Link:
         self.calls, self.cancelled, self.active_requests = [], 0, asyncio.Event()
         self.active_requests.set()
         self._name = (spec := load().spec).name
-        self._answerer = Answerer(ModelCache([spec], lambda _: SimpleNamespace(tokenize=shout)), TIME_LIMITS)
+        self._answerer = Answerer(ModelCache([spec], lambda _: SimpleNamespace(tokenize=shout)))
         self._asker = Asker(self._call)
 
     def ask(self, text):

@@ -14,7 +14,7 @@ from deployments.contracts.request import Tool
 from deployments.families import FAMILIES
 from deployments.families.spelling import spell_calls
 from deployments.postprocess.parser import Parser
-from deployments.postprocess.parser.values import allowed_for
+from deployments.postprocess.parser.values import allowed_types
 from serve_app.cli.parse import Case
 from tests.support.cases import OUTPUTS, check_parse
 from tests.support.server import ROOT
@@ -165,7 +165,7 @@ def test_kimis_calls_continue_the_count():
 )
 def test_the_schema_types_a_value(schema, text, value):
     parameters = {"properties": {"key": schema}, "$defs": {"count": {"type": "integer"}}}
-    assert allowed_for(parameters, "key").json(text) == json.dumps(value)
+    assert allowed_types(parameters, "key").json(text) == json.dumps(value)
 
 
 def spelled(family, arguments):
