@@ -1,4 +1,4 @@
-"""Model families. Every module here that defines `FAMILY` is one."""
+"""Model families: tables of a model's markers and call syntax. Every module here that defines `FAMILY` is one."""
 
 import importlib
 import pkgutil

@@ -11,6 +11,8 @@ PropertyOrder = Literal["declared", "alphabetical", "required_first"]
 
 @dataclass(frozen=True)
 class Reasoning:
+    """The markers around a model's reasoning, such as `<think>` and `</think>`."""
+
     opener: str
     closer: str
     label: str = ""
@@ -52,7 +54,7 @@ class Family:
 
     name: str
     clues: tuple[str, ...] = ()
-    """Texts that all stand in the family's chat templates. The family that matches with most clues wins."""
+    """Strings that all occur in the family's chat templates. Of several matches, the one with most clues wins."""
     model_types: tuple[str, ...] = ()
     """Values of `model_type` in `config.json`. They decide only if no family's clues match."""
 
@@ -63,19 +65,19 @@ class Family:
     call_tokens: tuple[str, ...] = ()
     """The markers of `calls` that the family's vocabularies hold as single tokens."""
     inner_tokens: tuple[str, ...] = ()
-    """Single tokens that are only a part of a marker. The parser gets them as text."""
+    """Single tokens that form only a part of a marker. The parser receives them as text."""
 
     layout: Literal["inline", "channels"] = "inline"
-    """Whether reasoning and calls stand between markers in one text, or each in a message of its own."""
+    """Whether reasoning and calls stand between markers in one text, or each in a Harmony message of its own."""
     reasoning: Reasoning | None = None
     calls: Calls
     call_variants: Mapping[str, Calls] = field(default_factory=dict)
-    """What a model writes instead of `calls` if its template holds the key. `calls` must parse it too."""
+    """The syntax that a model writes if its template contains the key. The parser for `calls` must read it too."""
 
     tool_variables: Callable[[list[dict[str, Any]], str], dict[str, Any]] | None = None
-    """Given the tools and the template's text, the template variables that declare them."""
+    """A function from the tools and the template's source to the template variables that declare the tools."""
     property_orders: Mapping[str, PropertyOrder] = field(default_factory=dict)
-    """The order in which a template that holds the key shows a tool's properties, if not as declared."""
+    """The order in which a template that contains the key shows a tool's properties, if not the declared one."""
 
     @property
     def library(self) -> PromptLibrary | None:

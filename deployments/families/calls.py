@@ -1,7 +1,9 @@
-"""A call syntax as data. The parser, the decoding grammar and the tool fallback are all derived from it.
+"""Describes a tool-call syntax as data.
 
-A run of *pieces* is fixed text. A piece is a marker, a word or layout (whitespace). The parser
-forgives a missing piece, and accepts any whitespace between two.
+The parser, the decoding grammar and the fallback for templates without tools are all derived from it.
+
+Fixed text is given as a tuple of *pieces*. A piece is a marker, a word or whitespace. The parser tolerates a missing
+piece, and accepts any whitespace between two pieces.
 """
 
 import re
@@ -22,12 +24,12 @@ def id_in_name(name: str, index: int | str) -> str:
 
 @dataclass(frozen=True)
 class JsonArguments:
-    """After the name: `{"a": "x"}`."""
+    """The name is followed by a JSON object: `{"a": "x"}`."""
 
 
 @dataclass(frozen=True)
 class Envelope:
-    """The name and the arguments in one object: `{"name": "f", "arguments": {"a": "x"}}`."""
+    """One JSON object holds both the name and the arguments: `{"name": "f", "arguments": {"a": "x"}}`."""
 
     key: str = "arguments"
     with_id: bool = False
@@ -35,7 +37,7 @@ class Envelope:
 
 @dataclass(frozen=True, kw_only=True)
 class TaggedArguments:
-    """After the name, each argument between tags, its value unescaped: `<parameter=a>x</parameter>`."""
+    """The name is followed by each argument between tags, with its value unescaped: `<parameter=a>x</parameter>`."""
 
     style: Literal["qwen_xml", "glm_xml", "deepseek_xml"]
     """xgrammar's name for the form."""
@@ -45,20 +47,22 @@ class TaggedArguments:
     """The markers that may open a value, and what each says about its type. With none, the schema decides."""
     after_value: str
     frame: str = ""
-    """Layout on both sides of a value."""
+    """The whitespace on both sides of a value."""
 
 
 @dataclass(frozen=True)
 class BareArguments:
-    """After the name, like JSON but with bare keys and raw strings between quote markers: `{a:<|"|>x<|"|>}`."""
+    """The name is followed by an object with bare keys and raw strings between quote markers: `{a:<|"|>x<|"|>}`."""
 
     quote: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calls:
+    """How a family writes tool calls. One call is `opening`, the name, `after_name`, the arguments and `closing`."""
+
     opening: Pieces
-    """Before the name. If there are none, a call can only be the whole reply."""
+    """The pieces before the name. If there are none, a call can only be the whole reply."""
     after_name: Pieces = ()
     arguments: JsonArguments | Envelope | TaggedArguments | BareArguments = field(default_factory=JsonArguments)
     closing: Pieces = ()
@@ -66,11 +70,11 @@ class Calls:
     """What opens and closes a group of calls."""
     per_section: Literal["one", "many"] = "many"
     separator: str | None = ""
-    """Between two calls. None if a reply holds only one."""
+    """The text between two calls, or None if a reply can hold only one."""
     ids: Literal["none", "in_name", "nine_characters"] = "none"
     """How prompts tell calls apart. With "none", results answer calls by their order."""
     id_marker: str | None = None
-    """May follow the name, with the call's id after it."""
+    """A marker that may follow the name, and is itself followed by the call's id."""
     aliases: Mapping[str, Pieces] = field(default_factory=dict)
     """Other spellings that models use for a marker."""
 
@@ -81,5 +85,5 @@ class Calls:
         return pieces[0] if pieces else None
 
     def spellings(self, *pieces: str) -> Pieces:
-        """The pieces that are not layout, with their aliases."""
+        """The given pieces without those that are whitespace, and with their aliases."""
         return tuple(form for piece in pieces if piece.strip() for form in (piece, *self.aliases.get(piece, ())))

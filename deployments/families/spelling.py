@@ -1,4 +1,4 @@
-"""Writing a call as a family's models do."""
+"""Writes tool calls as text in a family's syntax."""
 
 import json
 from typing import Any

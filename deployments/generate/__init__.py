@@ -1,1 +1,1 @@
-"""Generate: token ids in, token ids out."""
+"""The Generate stage, which runs a prompt's token ids through an engine and streams the generated ids back."""

@@ -79,7 +79,7 @@ class Generator:
         self._engine.check_health()
 
     async def watch(self) -> None:
-        """Declare the engine dead, and fail its requests, if it has work but makes no progress for `stall_timeout_s`."""
+        """Declare the engine dead, and fail its requests, if its work makes no progress for `stall_timeout_s`."""
         timeout_s, before, idle_checks = self._model.spec.stall_timeout_s, None, 0
         while idle_checks < _STALL_CHECKS:
             await asyncio.sleep(timeout_s / _STALL_CHECKS)

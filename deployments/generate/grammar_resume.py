@@ -1,8 +1,8 @@
-"""Resuming under a grammar on an engine whose grammars can only start at the beginning, as vLLM's do.
+"""Resumes a constrained reply on an engine whose grammars can only start at the beginning, as vLLM's do.
 
-The engine runs free, and a matcher here, brought to where the reply was, checks each token. A token that
-does not fit is thrown away with all after it, and that one position is drawn again from the tokens that fit.
-Nothing is replayed, and an engine that never loses a replica pays nothing.
+The engine runs without a grammar. A matcher in this process, advanced past the tokens already generated, checks each
+new token. A token that the grammar rejects is discarded with all after it, and that one position is sampled again from
+the allowed tokens. No earlier token is generated again, and a reply that is never resumed does not pay for this.
 """
 
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -28,7 +28,10 @@ def _after(job: Job, token_ids: list[int]) -> Job:
 
 
 def _one_token(job: Job, allowed_ids: list[int], rejected: list[int]) -> Job:
-    """Where too many tokens fit to be listed, as inside a string, those that were drawn and did not are banned."""
+    """A job that samples one position again, restricted to the tokens that the grammar allows.
+
+    If they are too many to list, as inside a string, the tokens that were sampled and rejected are banned instead.
+    """
     decoding = job.decoding
     if decoding.allowed_token_ids is not None:
         allowed_ids = sorted(set(allowed_ids) & set(decoding.allowed_token_ids))

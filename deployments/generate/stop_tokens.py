@@ -1,14 +1,14 @@
-"""The stop set, computed here for every API and every engine."""
+"""Computes the set of stop tokens, in one place for every API and every engine."""
 
 from deployments.contracts.request import Decoding
 from deployments.model.loading import Model
 
 
 def end_token_sources(model: Model) -> dict[int, list[str]]:
-    """Every id that the model's files or its family name as an end, and which do. The usual end of a turn is first.
+    """Map each end token's id to the files, or the family, that list it. The usual end of a turn comes first.
 
-    No single file can be trusted: Kimi's `config.json` and tokenizer name only `[EOS]`, while its turns end
-    with `<|im_end|>`.
+    No single file can be trusted: Kimi's `config.json` and tokenizer name only `[EOS]`, while its turns end with
+    `<|im_end|>`.
     """
     added = model.tokenizer.added
     named = [(added[token], f"the family {model.family.name}") for token in model.family.end_tokens if token in added]

@@ -1,1 +1,1 @@
-"""A model's small files, which every stage reads: configs, tokenizer and chat template. Never its weights."""
+"""Loads the small files of a model that every stage reads: configs, tokenizer and chat template."""

@@ -1,4 +1,4 @@
-"""What `config.json` and `generation_config.json` say, after the operator's overrides."""
+"""Reads a model's `config.json` and `generation_config.json`, with the operator's overrides applied."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,7 +16,7 @@ _SCALED_ALREADY = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepsee
 
 
 def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Overrides replace values, but reach into nested configs such as `text_config`."""
+    """Apply overrides. They replace values, except that nested configs such as `text_config` are merged."""
     merged = {**base, **overrides}
     for key in base.keys() & overrides.keys():
         if key.endswith("_config") and isinstance(base[key], dict) and isinstance(overrides[key], dict):
@@ -33,7 +33,7 @@ class ModelConfig:
         self.generation = read_object(folder / "generation_config.json") | self._overrides
 
     def eos_token_ids(self) -> Iterator[tuple[int, str]]:
-        """Each id, with the place that names it."""
+        """Yield each EOS token id with the name of the file that lists it."""
         places = {
             "config.json": self.root,
             "config.json (text_config)": self.root.get("text_config") or {},

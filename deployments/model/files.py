@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the hub."""
+"""Finds a model's files in a local folder, or downloads them from the Hugging Face Hub."""
 
 from contextlib import nullcontext
 from functools import cache
@@ -49,7 +49,7 @@ def weights(location: Location) -> Path:
 
 
 def locate_adapter(source: str) -> tuple[Location, int]:
-    """With its rank."""
+    """Return a LoRA adapter's pinned location and its rank."""
     is_folder = source.startswith(("/", ".", "~")) or Path(source).is_dir()
     location = locate(source, None) if is_folder else Location(source, _download(source, None, _ADAPTER[:1]).name)
     folder = Path(location.path) if is_folder else _download(source, location.commit, _ADAPTER[:1])
@@ -63,7 +63,7 @@ def adapter_folder(location: Location) -> Path:
 
 
 def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
-    # Slow to import, and not needed for a folder.
+    # The hub's client is slow to import, and a local folder does not need it.
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 

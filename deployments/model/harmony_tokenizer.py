@@ -11,7 +11,8 @@ from deployments.model.tokenizer import Tokenizer
 class HarmonyTokenizer(Tokenizer):
     def __init__(self) -> None:
         self.encoding = load_harmony_encoding(HarmonyEncodingName.HARMONY_GPT_OSS)
-        # The wrapper cannot give a token's bytes, and copies its thousand special tokens for each text.
+        # The Rust object is used directly. Its Python wrapper cannot give a token's bytes, and copies its thousand
+        # special tokens for each text.
         self._core = self.encoding._inner
         self._named = [token for token in self.encoding.special_tokens_set if "reserved" not in token]
         self.added = {token: self._core.encode(token, [token])[0] for token in self.encoding.special_tokens_set}
@@ -26,7 +27,7 @@ class HarmonyTokenizer(Tokenizer):
         return [token for part in split_for_tiktoken(text) for token in self._core.encode(part, allowed)]
 
     def encode_literal(self, text: str) -> list[int]:
-        # The library holds the interpreter lock, so other threads run only between slices.
+        # The library holds the GIL, so other threads run only between chunks.
         return [token for part in split_for_tiktoken(text) for token in self._core.encode(part, [])]
 
     def token_bytes(self, token_id: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Hugging Face tokenizers, read with `tokenizers` alone: Transformers would import torch."""
+"""Loads a Hugging Face tokenizer with the `tokenizers` library alone, because Transformers would import torch."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _QWEN_SPLIT = (
 
 
 def _from_merges(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
-    """`vocab.json` and `merges.txt` do not say how text is split. The tokenizer's class does."""
+    """Build a tokenizer from `vocab.json` and `merges.txt`. They name no pre-tokenizer, so its class decides that."""
     backend = tokenizers.Tokenizer(models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt")))
     backend.decoder = decoders.ByteLevel()
     kind = str(config.values.get("tokenizer_class")).removesuffix("Fast")
@@ -76,7 +76,7 @@ class HFTokenizer(Tokenizer):
         self.standalone = frozenset(
             t.content for t in added.values() if t.special and not (t.lstrip or t.single_word or t.normalized)
         )
-        if any(token.single_word for token in added.values()):  # It looks at the token after it too.
+        if any(token.single_word for token in added.values()):  # Such a token depends on what follows it.
             self.standalone = frozenset()
         self.size = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
         self.affixes = self._find_affixes(config)
@@ -107,7 +107,7 @@ class HFTokenizer(Tokenizer):
             return b"".join(bytes([_BYTES[char]]) if char in _BYTES else char.encode() for char in spelling)
         if match := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(match[1])
-        # Decoded alone, a token would lose its leading space.
+        # A token that is decoded alone loses its leading space, so it is decoded after another.
         anchor = self.encode("a")
         return self.decode([*anchor, token_id]).removeprefix(self.decode(anchor)).encode()
 

@@ -1,4 +1,4 @@
-"""Loading a model's small files."""
+"""Loads a model's configs, tokenizer and templates into the `Model` that every stage works from."""
 
 import pkgutil
 from dataclasses import dataclass
@@ -17,12 +17,14 @@ from deployments.model.tokenizer import Tokenizer, TokenizerConfig
 
 @dataclass(frozen=True)
 class Model:
+    """Everything about a model except its weights."""
+
     spec: ModelSpec
     family: Family
     config: ModelConfig
     tokenizer: Tokenizer
     named_tokens: dict[str, str]
-    """Spellings by role, such as `eos_token`."""
+    """The spellings of the tokens that the tokenizer's config names, such as `eos_token`."""
     templates: dict[str, str]
 
     @cached_property
@@ -31,7 +33,7 @@ class Model:
 
     @cached_property
     def calls(self) -> Calls:
-        """The syntax that this model writes."""
+        """The call syntax that this model writes, which may be a variant of its family's."""
         variants = self.family.call_variants
         return next((variants[clue] for clue in variants if clue in self.template_text), self.family.calls)
 
@@ -42,7 +44,7 @@ class Model:
 
     @cached_property
     def control_tokens(self) -> dict[str, int]:
-        """The tokens that count by their id: the special ones, and the family's markers that are single tokens."""
+        """The tokens that are recognised by id: special tokens, and the family's markers that are single tokens."""
         tokenizer, markers = self.tokenizer, self.family.markers
         return {
             spelling: token_id

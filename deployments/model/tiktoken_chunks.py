@@ -1,4 +1,4 @@
-"""Cutting long text for tiktoken, which can overflow its stack on a long run of one kind of character."""
+"""Splits long text for tiktoken, which can overflow its stack on a long run of one kind of character."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,11 @@ _FULL_WINDOW = re.compile(rf"\s{{{_WINDOW}}}|\S{{{_WINDOW}}}")
 
 
 def _long_runs(text: str) -> Iterator[re.Match[str]]:
-    """A search reads every character. But each long run covers a whole window, and those are quickly ruled out."""
+    """Find the runs of whitespace, or of other characters, that are too long.
+
+    The search reads every character. But every such run covers a whole window, so most texts are ruled out by testing a
+    few characters at the start of each window.
+    """
     if any(_FULL_WINDOW.match(text, start) for start in range(0, len(text), _WINDOW)):
         yield from _LONG_RUN.finditer(text)
 

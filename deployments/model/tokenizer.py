@@ -1,4 +1,4 @@
-"""What the stages need from a tokenizer, whichever library is behind it."""
+"""The interface that the stages need from a tokenizer, whichever library is behind it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -27,31 +27,31 @@ def _spelling(token: str | dict[str, Any]) -> str:
 
 
 class Tokenizer(ABC):
-    """Encoding never holds the interpreter lock for long, so a long text can be encoded in a thread."""
+    """A model's vocabulary. Encoding never holds the GIL for long, so a long text can be encoded in a thread."""
 
     size: int
     """One more than the highest id."""
     added: dict[str, int]
     """The tokens that are found by their spelling before the rest of a text is split."""
     special_ids: frozenset[int]
-    """Those of them that `skip_special_tokens` erases."""
+    """The ids of the added tokens that `skip_special_tokens` erases."""
     files: tuple[str, ...] = ()
-    """What it was read from. Empty for a vocabulary that a library holds."""
+    """The files that it was read from. There are none if a library holds the vocabulary."""
     affixes: tuple[list[int], list[int]] = ([], [])
     """The ids, such as BOS, that belong before and after a text that has no template."""
 
     @cached_property
     def standalone(self) -> frozenset[str]:
-        """The special tokens that neither depend on the text before them nor take any of it."""
+        """The special tokens whose match neither depends on the text before them nor consumes any of it."""
         return frozenset(spelling for spelling, token_id in self.added.items() if token_id in self.special_ids)
 
     def chunks(self, text: str) -> Iterable[str]:
-        """The text as `encode` cuts it, whatever it holds."""
+        """The chunks into which `encode` splits a long text, regardless of the tokens in it."""
         return [text]
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """Encode a text in which added tokens stand for themselves. Nothing is put around it."""
+        """Encode a text in which the spelling of an added token becomes that token. No BOS or EOS is added."""
 
     @abstractmethod
     def encode_literal(self, text: str) -> list[int]:
@@ -69,7 +69,7 @@ class Tokenizer(ABC):
         return b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
 
     def with_special_tokens(self, token_ids: list[int]) -> list[int]:
-        """Put the frame around a text's ids, unless the text spelled it already."""
+        """Add the `affixes`, such as BOS, to a text's ids, unless the text has spelled them already."""
         before, after = self.affixes
         if token_ids[: len(before)] != before:
             token_ids = before + token_ids

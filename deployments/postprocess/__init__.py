@@ -1,1 +1,1 @@
-"""Postprocess: token ids become events."""
+"""The Postprocess stage, which decodes and parses generated token ids into events."""

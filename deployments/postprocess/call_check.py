@@ -1,4 +1,4 @@
-"""Whether a finished call fits its tool's schema. The client gets it either way."""
+"""Checks a finished tool call against its tool's schema, for metrics and logs. The client gets it either way."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -16,7 +16,7 @@ _PATTERN_SECONDS = 0.05
 
 
 def _pattern(_validator: Any, pattern: str, value: Any, _schema: Any) -> Iterator[ValidationError]:
-    """A client's pattern can take for ever, and `re` has no way to give up."""
+    """The `pattern` keyword with a timeout. A client's pattern can run for ever, and `re` cannot be interrupted."""
     if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_SECONDS):
         yield ValidationError("The pattern does not match.")
 
@@ -25,7 +25,7 @@ _Validator = validators.extend(Draft202012Validator, {"pattern": _pattern})
 
 
 def check_call(name: str, arguments: str, tools: list[Tool]) -> tuple[Outcome, str]:
-    """The outcome, and for a miss the path of the schema's keyword. Neither holds the model's text."""
+    """Return the outcome and, if the schema is violated, the path of the keyword. Neither holds the model's text."""
     tool = next((tool for tool in tools if tool.name == name), None)
     if tool is None:
         return "unknown_tool", ""

@@ -1,4 +1,4 @@
-"""One choice's way from tokens to events."""
+"""Turns the tokens of one choice into events, log-probabilities and usage."""
 
 import hashlib
 from array import array
@@ -23,7 +23,7 @@ def _widened(packed_ids: bytes) -> "array[int]":
 
 
 class Choice:
-    """Synchronous, and a function of the prompt and the tokens alone."""
+    """The state of one choice. Its output depends only on the prompt and the tokens, so a reply can be resumed."""
 
     def __init__(self, model: Model, prompt: Prompt, sequence: Sequence) -> None:
         self._tokenizer = model.tokenizer
@@ -42,7 +42,7 @@ class Choice:
         self.ending: Finish | None = None
         self._token_ids: list[int] = []
         if sequence.generated_ids:
-            # The events behind these tokens were delivered before.
+            # This is a resumed reply. Its earlier tokens restore the state, and their events have been delivered.
             self.feed(Step(sequence.choice, sequence.generated_ids))
 
     @property
@@ -54,13 +54,13 @@ class Choice:
         return self._parser.parts.unread_calls
 
     def so_far(self) -> Sequence:
-        """What another engine needs to go on."""
+        """The sequence with the tokens generated so far, from which another engine can resume it."""
         return replace(self._sequence, generated_ids=list(self._token_ids))
 
     def feed(self, step: Step) -> Batch:
         if self._token_ids and len(step.token_ids) == 1 and step.finish is None and step.scores is None:
             return self._feed_one(step)
-        if not self._token_ids:  # A later engine would count this reply's own prefix.
+        if not self._token_ids:  # After a resume, the engine would count this reply's own tokens as cached.
             self._usage.cached_tokens = min(step.cached_tokens, self._usage.prompt_tokens)
         self._token_ids += step.token_ids
         events: list[Event] = []
@@ -84,7 +84,7 @@ class Choice:
         return Batch(step.choice, token_ids, [*events, *self._parser.take(), self.ending], logprobs)
 
     def _feed_one(self, step: Step) -> Batch:
-        """The same for a token in the middle of a reply."""
+        """A fast path of `feed` for the usual step: one token in the middle of a reply, without log-probabilities."""
         self._token_ids += step.token_ids
         self._usage.output_tokens += 1
         self._parse(step.token_ids[0])
@@ -114,7 +114,7 @@ class Choice:
         return Finish(ending, stop, self._usage)
 
     def _salt(self) -> bytes:
-        """A call's id comes from all the tokens before it, so that a resumed reply gives the same one."""
+        """Hash all tokens so far. A call's id is derived from this, so that a resumed reply gives the same id."""
         if not self._prompt_is_hashed:
             self._prompt_is_hashed = True
             self._hash.update(_widened(self._sequence.packed_prompt))

@@ -1,4 +1,4 @@
-"""Decoding tokens one at a time."""
+"""Incremental detokenization."""
 
 from encodings.utf_8 import IncrementalDecoder
 
@@ -8,7 +8,7 @@ from deployments.model.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Holds back the bytes of a character until it is whole. Bytes that form none become U+FFFD."""
+    """Decodes one token at a time. It buffers an incomplete UTF-8 character, and turns invalid bytes into U+FFFD."""
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
         self._token_bytes = tokenizer.token_bytes

@@ -1,4 +1,4 @@
-"""A reply's events gathered into whole texts and calls, for the commands that show a parse."""
+"""Collects a reply's events into whole texts and calls, for the commands that print a parsed reply."""
 
 from collections.abc import Iterable
 

@@ -1,8 +1,8 @@
-"""Finding stop strings in text that arrives in pieces."""
+"""Finds stop strings in text that arrives in pieces."""
 
 
 class StopStrings:
-    """Holds back text that may be the start of a stop string. The result does not depend on the cuts."""
+    """Holds back text that may be the start of a stop string. The result does not depend on how the text is split."""
 
     def __init__(self, stops: list[str], include_stop: bool) -> None:
         self._stops = stops
@@ -31,7 +31,7 @@ class StopStrings:
 
 
 def _open_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that more text could complete to `stop`."""
+    """The index of the longest suffix of `text` that is a prefix of `stop`, or the length of `text` if none is."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

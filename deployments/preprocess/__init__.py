@@ -1,1 +1,1 @@
-"""Preprocess: a `Request` becomes a `Prompt`."""
+"""The Preprocess stage, which renders and tokenizes a request into a prompt."""

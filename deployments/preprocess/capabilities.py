@@ -1,4 +1,7 @@
-"""What a chat template can express, found by trying it, so that the answer also holds for an operator's own."""
+"""Finds out what a chat template can express by rendering sample conversations with it.
+
+Probing, unlike a table of known templates, also gives the right answer for a template that an operator supplies.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,8 +16,10 @@ _CALL_ID = "probeid01"  # Mistral's templates insist on nine characters.
 
 @dataclass(frozen=True)
 class TemplateCapabilities:
+    """What a template renders correctly. Each plain flag says that it accepts the case that the flag names."""
+
     system: Literal["none", "one", "leading", "anywhere"]
-    """Which system messages are rendered where they stand."""
+    """Which system messages the template renders in their place, instead of refusing, dropping or moving them."""
     system_needs_last_user: bool
     """Whether the system text is dropped unless a user message ends the conversation."""
     repeated_roles: bool
@@ -22,7 +27,7 @@ class TemplateCapabilities:
     empty_assistant: bool
     tools: bool
     arguments: Literal["string", "mapping"] | None
-    """The form that past calls' arguments must have. None if the template ignores past calls."""
+    """The form in which the template needs the arguments of past calls, or None if it ignores past calls."""
     parallel_calls: bool
     user_after_result: bool
     thinking_parts: bool
@@ -80,7 +85,7 @@ class _TemplateProbe:
         return "probe_system" in self.render(turns[:2]) and "probe_user" in text and "probe_system" not in text
 
     def arguments(self) -> Literal["string", "mapping"] | None:
-        # The string is better where it works: the model then sees its own spacing again.
+        # A string is preferred where it works, because the model then sees its own spacing again.
         as_string = self.render_call('{"probe_key": "probe_value"}')
         as_mapping = self.render_call({"probe_key": "probe_value"})
         if as_string and as_mapping in ("", as_string):
@@ -89,7 +94,7 @@ class _TemplateProbe:
 
 
 def probe_capabilities(template: Template, needs_tools: bool) -> TemplateCapabilities:
-    """`needs_tools` is for a template that is only ever used with tools, and may fail without them."""
+    """Probe a template. Set `needs_tools` for one that is only ever used with tools, and may fail without them."""
     probe = _TemplateProbe(template, _TOOLS if needs_tools else None)
     arguments = probe.arguments()
     sample: str | dict[str, str] = '["probe_value"]' if arguments == "string" else {"probe_key": "probe_value"}

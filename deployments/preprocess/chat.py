@@ -1,4 +1,4 @@
-"""Rendering a conversation with the model's chat template."""
+"""Renders a conversation with the model's Jinja chat template, and tokenizes the result."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ from deployments.preprocess.messages import MessageAdapter
 from deployments.preprocess.template import Template
 
 _OPEN_TURN_END = "\udbfe"
-"""Marks where an open turn ends. Like the guard, it is in no client's text."""
+"""Marks the end of a message that the model is to continue. Like `GUARD`, it cannot occur in a client's text."""
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -30,13 +30,13 @@ def _template_tool(tool: Tool) -> dict[str, Any]:
 
 
 def _with_both_switches(variables: dict[str, Any]) -> dict[str, Any]:
-    """Templates know the thinking switch by one of two names, and clients use either."""
+    """Copy the thinking switch to its other name. Templates read one of two names, and clients send either."""
     given = [variables[name] for name in _THINKING_SWITCHES if isinstance(variables.get(name), bool)]
     return dict.fromkeys(_THINKING_SWITCHES, given[0]) | variables if given else variables
 
 
 def template_variables(model: Model, conversation: Conversation) -> dict[str, Any]:
-    """The operator's defaults, then what `reasoning_effort` implies, then the request's own variables."""
+    """Merge the operator's defaults, what `reasoning_effort` implies, and the request's variables. Later ones win."""
     variables = dict(_with_both_switches(model.spec.chat_template_kwargs))
     if (effort := conversation.reasoning_effort) is not None:
         variables |= dict.fromkeys(_THINKING_SWITCHES, effort != "none") | {"reasoning_effort": effort}
@@ -67,7 +67,10 @@ class ChatRenderer:
         return self._encoder.encode(text), self._start(text, conversation)
 
     def _start(self, text: str, conversation: Conversation) -> Start:
-        """Only the prompt's end counts, since history and users' text hold the markers too."""
+        """Decide whether the reply starts inside reasoning.
+
+        Only the end of the prompt is examined, because the history and users' text can hold the same markers.
+        """
         if (reasoning := self._model.family.reasoning) is None:
             return "content"
         end = text[-200:].rstrip()
@@ -107,8 +110,9 @@ class ChatRenderer:
 
 
 def _cut_open(text: str) -> str:
+    """Drop what the template wrote after the last message's text, so that the model continues that message."""
     before, cut, after = text.partition(_OPEN_TURN_END)
     if not cut:
         raise InvalidRequest("The chat template leaves out the last message, so it cannot be continued.", "messages")
-    # A template that trimmed the space after the mark would have trimmed the message's own too.
+    # If the template trimmed the space after the marker, it would also have trimmed the message's own whitespace.
     return before if after.startswith(" ") else before.rstrip()

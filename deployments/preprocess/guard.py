@@ -1,7 +1,7 @@
-"""Keeping the control tokens that a client spells as text.
+"""Keeps a control token that a client spells out, such as `<|im_end|>`, from being tokenized as that token.
 
-Before rendering, a guard character goes inside each such spelling. The tokenizer then finds only
-the markers that the template wrote, and the guards are taken out as the text between is encoded.
+Before rendering, a guard character is inserted into each such spelling. The tokenizer then finds only the markers that
+the template wrote. The guards are removed as the text between those markers is encoded.
 """
 
 import re
@@ -14,11 +14,11 @@ from deployments.preprocess.trie_regex import trie_pattern
 from deployments.runtime.deadline import check_deadline
 
 GUARD = "\udbff"
-"""Half a surrogate pair, which no text holds once `read_json` has read it."""
+"""The guard character. It is a lone surrogate, which `read_json` has removed from every client's text."""
 
 
 class Guard:
-    """Guards one set of spellings."""
+    """Inserts the guard character into every occurrence of a set of spellings."""
 
     def __init__(self, spellings: Iterable[str]) -> None:
         words = {word for word in spellings if len(word) > 1}
@@ -35,7 +35,7 @@ class Guard:
         if not any(map(text.__contains__, self._firsts)):
             return text
         text = self._spelled.sub(lambda found: found[0] + GUARD, text)
-        # What the template writes next could complete a spelling that the text begins.
+        # If the text ends with the start of a spelling, what the template writes next could complete it.
         end = len(text.rstrip())
         for start in range(max(0, end - self._longest), end):
             if text[start] in self._firsts and text[start:end] in self._beginnings:
@@ -54,6 +54,8 @@ class Guard:
 
 
 class GuardedEncoder:
+    """Tokenizes a rendered prompt, encoding each guarded spelling as ordinary text."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._encoder = CachedEncoder(tokenizer)
         self._added = re.compile(f"({trie_pattern(tokenizer.added)})")
@@ -62,7 +64,7 @@ class GuardedEncoder:
         if GUARD not in text:
             return self._encoder.encode(text)
         token_ids: list[int] = []
-        # Whatever spells nothing is encoded in one piece, as the publisher's tokenizer would see it.
+        # Text without a guarded spelling is encoded in one piece, so that it gets the publisher's tokenization.
         ordinary: list[str] = []
         for piece in self._added.split(text):
             check_deadline()

@@ -1,4 +1,4 @@
-"""Rendering a conversation for gpt-oss with the Harmony library, which its Jinja template does not equal."""
+"""Renders a conversation for gpt-oss with the Harmony library. The model's Jinja template gives other prompts."""
 
 import hashlib
 import json
@@ -77,7 +77,7 @@ def _developer(instructions: list[str], conversation: Conversation) -> list[harm
 
 
 def _turns(messages: list[Message], is_open: bool, native: dict[str, str]) -> Iterator[tuple[_Header, str]]:
-    """The header and the body of each message."""
+    """Yield the header and the body of each Harmony message."""
     answered = answered_calls(messages)
     finished = messages[:-1] if is_open else messages
     answers = [
@@ -122,7 +122,7 @@ def _digest(text: str) -> bytes:
 
 
 class HarmonyRenderer:
-    """Client text never passes through a search for markers, so it needs no guard."""
+    """Builds a prompt from token ids. A client's text is never searched for markers, so it needs no `Guard`."""
 
     def __init__(self, model: Model) -> None:
         tokenizer = model.tokenizer
@@ -130,7 +130,8 @@ class HarmonyRenderer:
         self._model = model
         self._tokenizer = tokenizer
         self._bodies = CachedEncoder(tokenizer)
-        # The library takes as long over a header as over a page of text, and an agent's history has hundreds.
+        # Headers are cached, because the library takes as long over one as over a page of text, and an agent's history
+        # has hundreds.
         rendered: LRUCache[bytes, array[int]] = LRUCache(_MAX_BYTES, lambda ids: 4 * len(ids) + _ENTRY_BYTES)
         lock, encoding = threading.Lock(), tokenizer.encoding
         self._head = cached(rendered, lambda head: _digest(head.to_json()), lock)(
@@ -147,7 +148,7 @@ class HarmonyRenderer:
         try:
             return self._encode(conversation)
         except BaseException as error:
-            # The library's panics, as on a huge run of spaces, have a class that cannot be imported.
+            # The library panics on some input, such as a huge run of spaces. That exception's class cannot be imported.
             if isinstance(error, ValueError | RuntimeError) or type(error).__name__ == "PanicException":
                 raise InvalidRequest(
                     f"Harmony cannot render the conversation: {str(error)[:200]}", "messages"
@@ -163,7 +164,7 @@ class HarmonyRenderer:
         token_ids = self._head(harmony.Conversation.from_messages(head)).tolist()
         for header, body in _turns(messages[count:], conversation.ending == "open_turn", native):
             check_deadline()
-            # The library holds the interpreter lock for a whole call, so bodies are encoded apart, in slices.
+            # The library holds the GIL for a whole call, so bodies are encoded separately and in chunks.
             *opening, end = self._header(header)
             token_ids += [*opening, *self._bodies.encode_literal(body), end]
         if conversation.ending == "open_turn":

@@ -1,4 +1,4 @@
-"""Past calls and their results, paired and named as the family's prompts need them."""
+"""Pairs past tool calls with their results, and gives them the order and ids that a family's prompts need."""
 
 import hashlib
 import re
@@ -17,7 +17,7 @@ def _nine_characters(call_id: str) -> str:
 
 
 def _next_index(call: ToolCall, index: int) -> int:
-    """A history whose start was trimmed has ids that are higher than its count of calls."""
+    """The index of the call after this one. If a history's start was trimmed, its ids run ahead of its call count."""
     return max(index, int(match[2])) + 1 if (match := _IN_NAME.fullmatch(call.id)) else index + 1
 
 
@@ -30,9 +30,10 @@ def next_call_index(messages: list[Message]) -> int:
 
 
 def answered_calls(messages: list[Message]) -> dict[int, tuple[int, int]]:
-    """For each tool message that answers a call: the places of that call's message, and of the call in it.
+    """Map the index of each tool result to the index of its call's message, and the call's position in that.
 
-    Clients reuse ids across turns and even within one, so a result answers the latest turn's first open call.
+    Clients reuse ids across turns and even within one. So a result belongs to the latest turn that has its id, and
+    there to the first call that is still unanswered.
     """
     answered = {}
     open_calls: dict[str, deque[tuple[int, int]]] = {}
@@ -60,7 +61,7 @@ def normalize_history(messages: list[Message], syntax: Calls) -> list[Message]:
             if syntax.ids == "nine_characters":
                 call_id = _nine_characters(call.id)
             else:
-                # The template prints the id in place of the name, and the model would imitate a foreign one.
+                # The template prints the id in place of the name, and the model would imitate an id in another form.
                 is_own = (match := _IN_NAME.fullmatch(call.id)) is not None and match[1] == call.name
                 call_id = call.id if is_own else id_in_name(call.name, index)
             calls.append(replace(call, id=call_id))
@@ -75,7 +76,7 @@ def normalize_history(messages: list[Message], syntax: Calls) -> list[Message]:
 
 
 def _results_behind_calls(messages: list[Message], in_call_order: bool) -> list[Message]:
-    """Templates refuse or drop a result if another message stands between it and its call."""
+    """Move each result up to its call. Templates refuse or drop one that another message separates from its call."""
     answered = answered_calls(messages)
 
     def key(place: int) -> tuple[int, int]:
@@ -86,7 +87,7 @@ def _results_behind_calls(messages: list[Message], in_call_order: bool) -> list[
 
 
 def with_every_result(messages: list[Message]) -> list[Message]:
-    """A stand-in follows each call that was left unanswered, as one is that the token limit cut off."""
+    """Add a placeholder result after each unanswered call, such as one that the token limit cut off."""
     answered = set(answered_calls(messages).values())
     whole = []
     for place, message in enumerate(messages):
@@ -98,7 +99,7 @@ def with_every_result(messages: list[Message]) -> list[Message]:
 
 
 def one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """For a template that refuses two calls in a message: each call becomes a turn, followed by its results."""
+    """Give each call a message of its own, followed by its results, for a template that refuses parallel calls."""
     answered = answered_calls(messages)
     results: dict[tuple[int, int], list[Message]] = defaultdict(list)
     for place, call in answered.items():

@@ -1,4 +1,4 @@
-"""Fitting a conversation to what its template can express."""
+"""Adapts a conversation to what its chat template can express."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,9 +15,10 @@ from deployments.runtime.deadline import check_deadline
 
 
 class MessageAdapter:
-    """Rewrites what the template would refuse, drop or move. Whatever it can express stays as it is.
+    """Rewrites the messages that the template would refuse, drop or move, and leaves all others as they are.
 
-    Each text is guarded before markers of our own are put around it.
+    A client's text is guarded before Baton puts its own markers around it. User messages and tool results, where third
+    parties' text arrives, get the stricter `untrusted_guard`.
     """
 
     def __init__(self, capabilities: TemplateCapabilities, syntax: Calls, guard: Guard, untrusted_guard: Guard) -> None:
@@ -49,7 +50,7 @@ class MessageAdapter:
         return list(map(self._entry, adapted))
 
     def _acceptable(self, messages: list[Message]) -> list[Message]:
-        """A reply that was empty or cut off must not fail every later turn."""
+        """Repair the history, so that one reply that was empty or cut off does not fail every later turn."""
         capabilities = self._capabilities
         if capabilities.arguments and not capabilities.user_after_result:
             messages = with_every_result(messages)
@@ -66,7 +67,10 @@ class MessageAdapter:
         return replace(message, content=guard(message.content), name=guard(message.name))
 
     def _with_known_roles(self, messages: list[Message]) -> Iterator[tuple[Message, bool]]:
-        """Each message in a role that the template renders in place, and whether it is a tool result made user text."""
+        """Yield each message in a role that the template renders in place.
+
+        The flag beside it is true for a tool result that has become a user message.
+        """
         system, knows_calls = self._capabilities.system, self._capabilities.arguments is not None
         leading = True
         for message in messages:
@@ -94,7 +98,7 @@ class MessageAdapter:
         return is_result or not self._capabilities.repeated_roles
 
     def _entry(self, message: Message) -> dict[str, Any]:
-        """A message as templates read it. Empty fields are left out, since templates print or trip over them."""
+        """Convert a message to a template's mapping, without the empty fields that templates print or fail on."""
         reasoning = self._guard.value(message.reasoning)
         content: Any = message.content
         if reasoning and self._capabilities.thinking_parts:
@@ -114,7 +118,7 @@ class MessageAdapter:
 
 
 def _with_system_in_last_user(messages: list[Message]) -> list[Message]:
-    """Where such a template had put it when the tool loop began."""
+    """Move the system text into the last user message, where such a template put it when the tool loop began."""
     system, *rest = messages
     if not (users := [place for place, message in enumerate(rest) if message.role == "user"]):
         return messages

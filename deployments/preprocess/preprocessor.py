@@ -1,4 +1,4 @@
-"""From a request to a prompt, for one model."""
+"""Turns a request into a prompt for one model, and answers the other questions that need its tokenizer."""
 
 import pkgutil
 from collections.abc import Iterable
@@ -92,7 +92,7 @@ class Preprocessor:
         return self._chat.render(conversation)
 
     def tokenize(self, item: Input, add_special_tokens: bool, spellings: bool) -> Tokenized:
-        """The ids that generation would see, however long they are."""
+        """Return the ids that generation would see, even if they exceed the context window."""
         token_ids, _ = self._encode(item, add_special_tokens)
         return Tokenized(token_ids, list(map(self._model.tokenizer.spelling, token_ids)) if spellings else None)
 
@@ -101,7 +101,7 @@ class Preprocessor:
         return self._model.tokenizer.decode(token_ids)
 
     def pieces(self, token_ids: list[int]) -> list[tuple[str, bool]]:
-        """Runs of text, and between them each control token, which is marked True."""
+        """Split the ids into runs of text and single control tokens. The flag is true for a control token."""
         self._check_ids(token_ids, "tokens")
         controls, pieces = self._model.control_spellings, []
         for is_control, run in groupby(token_ids, controls.__contains__):
@@ -117,7 +117,7 @@ class Preprocessor:
             return item, "raw"
         tokenizer = self._model.tokenizer
         start: Start
-        # A client that sends plain text is its own template, so the markers that it spells count.
+        # A client that sends plain text has applied a template itself, so the markers that it spells become tokens.
         token_ids, start = (tokenizer.encode(item), "raw") if isinstance(item, str) else self._chat.encode(item)
         return tokenizer.with_special_tokens(token_ids) if add_special_tokens else token_ids, start
 

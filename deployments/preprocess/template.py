@@ -1,4 +1,4 @@
-"""Chat templates, in the Jinja set-up that their authors tested them in."""
+"""Runs chat templates in a sandbox with the Jinja options and filters of Transformers, where they were tested."""
 
 import json
 import re
@@ -27,7 +27,7 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Unlike Jinja's own filter, this keeps key order and leaves HTML alone. A guard is never escaped."""
+    """Transformers' `tojson`, which unlike Jinja's keeps key order and does not escape HTML. Nor is `GUARD` escaped."""
     text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
     return _NOT_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text) if ensure_ascii else text
 
@@ -37,7 +37,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _finalize(value: Any) -> Any:
-    """Python's `str` of a list or mapping would spell a guard out."""
+    """Print a list or mapping with its guards intact. Python's `str` would write each as an escape sequence."""
     return _string(value) if isinstance(value, dict | list) else value
 
 

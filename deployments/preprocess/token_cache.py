@@ -1,4 +1,7 @@
-"""Remembering the ids of the pieces between control tokens, since an agent sends its whole history with every turn."""
+"""Caches the token ids of the text between control tokens.
+
+An agent sends its whole history with every turn. With this cache, only the new messages are tokenized.
+"""
 
 import re
 import sys
@@ -16,11 +19,14 @@ from deployments.runtime.deadline import check_deadline
 MAX_BYTES = 128 * 2**20
 _ENTRY_BYTES = 200
 _MIN_CACHED_LENGTH = 2000
-"""Below this many characters, one call of the tokenizer is faster than several look-ups."""
+"""For a text shorter than this, one call of the tokenizer is faster than several look-ups."""
 
 
 def _boundary_tokens(tokenizer: Tokenizer) -> Iterable[str]:
-    """The tokens that are found wherever they are spelled, because no other can begin earlier and run into them."""
+    """The tokens before which a text can be split without changing its ids.
+
+    The tokenizer finds each wherever it is spelled, because no other token can begin earlier and overlap it.
+    """
     firsts = {spelling[0] for spelling in tokenizer.standalone}
     tails = {word[start:] for word in tokenizer.added for start in range(1, len(word)) if word[start] in firsts}
     tails |= tokenizer.added.keys() - tokenizer.standalone
@@ -28,7 +34,7 @@ def _boundary_tokens(tokenizer: Tokenizer) -> Iterable[str]:
 
 
 class CachedEncoder:
-    """Gives the same ids as its tokenizer. The pieces that were used longest ago go first."""
+    """Gives the same ids as its tokenizer, from an LRU cache that is bounded in bytes. It is thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, max_bytes: int = MAX_BYTES) -> None:
         self._tokenizer = tokenizer
@@ -43,7 +49,7 @@ class CachedEncoder:
             return self._tokenizer.encode(text)
         token_ids = array("i")
         for part in self._tokenizer.chunks(text):
-            # A piece begins with its border, so no tokenizer takes it for the start of a text.
+            # Each piece begins with its boundary token, so that the tokenizer does not treat it as the start of a text.
             starts = [0, *(found.start() for found in self._boundary.finditer(part) if found.start())]
             for start, end in zip(starts, [*starts[1:], len(part)], strict=True):
                 token_ids += self._piece(part[start:end], is_literal=False)
@@ -68,5 +74,5 @@ class CachedEncoder:
 
 
 def _size(text: str, token_ids: "array[int]") -> int:
-    # A string that is not ASCII may grow by a UTF-8 copy, so its own size is not steady.
+    # Python may attach a UTF-8 copy to a string that is not ASCII, so this is an upper bound for both.
     return len(text) * (1 if text.isascii() else 8) + sys.getsizeof(token_ids) + _ENTRY_BYTES

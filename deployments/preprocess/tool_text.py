@@ -1,4 +1,4 @@
-"""Tools, calls and results as message text, for templates that know none."""
+"""Writes tools, calls and results as message text, for templates that have no support for them."""
 
 import json
 from typing import Any

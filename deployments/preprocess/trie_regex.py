@@ -1,11 +1,11 @@
-"""Finding any of many words."""
+"""Builds a regular expression that finds any of many strings quickly."""
 
 import re
 from collections.abc import Iterable
 
 
 def trie_pattern(words: Iterable[str]) -> str:
-    """A pattern for the longest of the words. It is a tree, so its speed does not depend on their number."""
+    """A pattern that matches the longest of the words. It is a trie, so its speed does not depend on their number."""
     tails: dict[str, list[str]] = {}
     for word in words:
         tails.setdefault(word[:1], []).append(word[1:])

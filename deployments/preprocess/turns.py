@@ -1,4 +1,4 @@
-"""Dropping the oldest turns of a conversation that is too long."""
+"""Drops the oldest turns of a conversation that exceeds the context window."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -7,10 +7,10 @@ from deployments.contracts.request import Message
 
 
 def newest_that_fit(messages: list[Message], fits: Callable[[list[Message]], bool]) -> list[Message]:
-    """As much as fits, or the least that makes sense if nothing does.
+    """Return the longest end of the conversation that fits, or the shortest meaningful one if none does.
 
-    The leading system messages and the last user message stay, and a call is never parted from its result.
-    Whole exchanges go first, and then the oldest rounds of the tool loop in progress.
+    The leading system messages and the last user message always stay, and a call is never separated from its result.
+    Whole exchanges are dropped first, and then the oldest rounds of the tool loop in progress.
     """
     head = next((place for place, message in enumerate(messages) if message.role != "system"), len(messages))
     users = [place for place, message in enumerate(messages) if message.role == "user"]

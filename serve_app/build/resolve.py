@@ -1,4 +1,4 @@
-"""Deciding everything that a model's settings leave open, once for all stages."""
+"""Resolves a model's settings into a `ModelSpec`, deciding every default once so that all stages agree."""
 
 import logging
 from pathlib import Path

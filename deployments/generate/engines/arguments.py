@@ -9,7 +9,7 @@ _SUFFIXES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
 
 class SharedArgs(BaseModel):
-    """The arguments that bind every stage and every engine."""
+    """The arguments that every engine takes, and that the other stages obey too."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 

@@ -12,7 +12,7 @@ from deployments.contracts.steps import FinishReason, Step
 
 DEAD = "The model's engine has died. Its replica is being replaced."
 MAX_LISTED_IDS = 1024
-"""In `allowed_token_ids` and in `logit_bias`. It is vLLM's limit."""
+"""The most ids that `allowed_token_ids` or `logit_bias` may hold. This is vLLM's limit."""
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,20 @@ class Job:
         return token_ids
 
     def bias_with_past_penalties(self) -> dict[int, float]:
-        """For an engine that takes a resumed sequence as a longer prompt, and so would forget its penalties."""
+        """Return `logit_bias` with the frequency and presence penalties of the tokens already generated added.
+
+        An engine that takes a resumed sequence as a longer prompt would otherwise forget those penalties.
+        """
         bias, sampling = dict(self.decoding.logit_bias), self.sampling
         if sampling.frequency_penalty or sampling.presence_penalty:
             for token, count in Counter(self.sequence.generated_ids).most_common():
                 if token in bias or len(bias) < MAX_LISTED_IDS:
                     bias[token] = bias.get(token, 0) - sampling.frequency_penalty * count - sampling.presence_penalty
-        # The bans of a guided reply come last, and must stay.
+        # `resume_with_grammar` adds its bans last, so the cut to the limit keeps the end.
         return dict(list(bias.items())[-MAX_LISTED_IDS:])
 
     def finish_reason(self, token_id: int, count: int) -> FinishReason | None:
-        """Whether the reply ends with this token, its `count`th."""
+        """Why the reply ends if this is its `count`th token, or None if it goes on."""
         if token_id in self.stop_token_ids:
             return "stop"
         return "length" if count >= self.sequence.max_tokens else None
@@ -58,20 +61,20 @@ class EngineLoad:
     running: float
     waiting: float
     kv_use: float = 0
-    """From 0 to 1. Only vLLM has a cache of fixed size."""
+    """The fraction of the KV cache in use. Only vLLM has a cache of fixed size."""
 
 
 class Engine(Protocol):
-    """Used from one event loop, which it never blocks. It raises only `BatonError`s."""
+    """An inference engine. It is used from one event loop, which it never blocks, and raises only `BatonError`s."""
 
     resumes_grammars: bool
     """Whether a job may have both a grammar and generated tokens."""
 
     async def prepare(self) -> None:
-        """The part of the start that needs the loop. It raises a `SettingsError` if the engine cannot serve."""
+        """Finish the part of start-up that needs the event loop. Raise a `SettingsError` if the engine cannot serve."""
 
     def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
-        """Entering accepts or refuses the job, before prefill. Leaving frees its slot.
+        """Run a job. Entering the context accepts or refuses it before prefill, and leaving frees its batch slot.
 
         The steps hold only new tokens, and the last one has a `finish`.
         """
@@ -82,7 +85,7 @@ class Engine(Protocol):
     def load(self) -> EngineLoad: ...
 
     def passes(self) -> int:
-        """A number that grows while the engine works without giving a token."""
+        """A count of forward passes. It shows progress that yields no token, such as a long prefill."""
 
     def check_health(self) -> None:
         """Raise `EngineDead` if the engine has died."""

@@ -1,4 +1,4 @@
-"""A vocabulary as a `tokenizer.json`, for an engine that needs to know tokens but never encodes text."""
+"""Writes a vocabulary as a `tokenizer.json`, for an engine that needs each token's bytes but never encodes text."""
 
 import json
 from pathlib import Path

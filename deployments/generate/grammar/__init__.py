@@ -1,1 +1,1 @@
-"""Constrained decoding: a prompt's shape becomes one xgrammar structural tag, which any real engine can enforce."""
+"""Constrained decoding. A prompt's constraints become one xgrammar structural tag, which the engine enforces."""

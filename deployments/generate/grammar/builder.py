@@ -1,4 +1,4 @@
-"""Choosing what to constrain, and checking that xgrammar can."""
+"""Builds a prompt's grammar, after checking that xgrammar can compile each schema that the client sent."""
 
 import json
 import logging
@@ -31,7 +31,7 @@ def _fault(model: Model, form: Format, param: str, deadline: float) -> str | Non
         if time.monotonic() > deadline:
             raise TimeoutError
         return probe.fault(_tag(form), model.vocabulary)
-    except TimeoutError:  # Also for a tool that is not strict: a request may have many.
+    except TimeoutError:  # Even a tool that is not strict is refused, because a request may have many slow ones.
         raise InvalidRequest(f"`{param}` cannot be compiled: it takes too long or too much memory.", param) from None
     except BlockingIOError:
         raise Unavailable(_OVERLOADED) from None
@@ -58,8 +58,8 @@ def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str, de
         "strict" if tool.strict else "forced" if is_forced else "loose", style == "json", model.property_order
     )
     value = json_value(adapter.arguments(tool.parameters), style)
-    # In a fixed order, a model that skips ahead can never write the optional property that it skipped.
-    # In a free one, xgrammar no longer insists on the required ones.
+    # With a fixed order of properties, a model that skips an optional one can never go back and write it. With a free
+    # order, xgrammar no longer enforces the required ones. So the order is free only where nothing is guaranteed.
     value["any_order"] = adapter.strictness == "loose" and adapter.saw_optional
     is_object = tool.parameters.get("type", "object") == "object"
     if (fault := _fault(model, value, param, deadline) if is_object else "its type is not object") is None:
@@ -71,7 +71,7 @@ def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str, de
 
 
 def build_grammar(model: Model, prompt: Prompt) -> str:
-    """A structural tag. This can take long, so call it in a thread."""
+    """Return the structural tag for the whole reply. This can take seconds, so call it in a thread."""
     constraints, deadline = prompt.constraints, time.monotonic() + _ALL_PROBES_TIMEOUT_S
     answer = None
     if constraints.format is not None:

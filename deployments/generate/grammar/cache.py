@@ -1,4 +1,4 @@
-"""Remembering built grammars, since an agent sends the same tools with every turn. Engines cache the compiling."""
+"""Caches built grammars, because an agent sends the same tools with every turn. Engines cache the compiled form."""
 
 import asyncio
 import hashlib
@@ -20,11 +20,13 @@ Value = TypeVar("Value")
 
 
 class SizedLRUCache(LRUCache[Key, Value]):
+    """An LRU cache that is bounded in bytes."""
+
     def __init__(self, max_bytes: int, size: Callable[[Value], int]) -> None:
         super().__init__(max_bytes, lambda value: size(value) + _ENTRY_BYTES)
 
     def put_if_small(self, key: Key, value: Value) -> None:
-        """One huge grammar must not push all others out."""
+        """Store the value unless it would take over an eighth of the cache, so that one cannot evict all others."""
         if self.getsizeof(value) <= self.maxsize // 8:
             self[key] = value
 
@@ -35,7 +37,7 @@ class GrammarCache:
         self._built: SizedLRUCache[bytes, str] = SizedLRUCache(max_bytes, len)
 
     async def grammar(self, prompt: Prompt) -> str:
-        # The builder sees nothing that is not in the key.
+        # The builder gets only the fields that form the key, so a cached grammar cannot depend on any other.
         basis = Prompt(model="", sequences=[], constraints=prompt.constraints, tools=prompt.tools, start=prompt.start)
         key = hashlib.sha256(msgspec.json.encode(basis)).digest()
         if (grammar := self._built.get(key)) is None:

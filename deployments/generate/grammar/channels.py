@@ -1,4 +1,4 @@
-"""The grammar of a reply that is a series of messages. Its last end token is a stop token, and so is left out."""
+"""The grammar of a Harmony reply, a series of messages. The token that ends the last is left to the stop set."""
 
 from deployments.contracts.prompt import Prompt
 from deployments.families.harmony import CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, PYTHON, START

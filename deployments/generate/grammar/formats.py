@@ -6,7 +6,7 @@ from typing import Any
 Format = dict[str, Any]
 
 _MAX_WHITESPACE = 20
-"""In a row inside JSON: enough for deep indents, and an end to a model that writes nothing else."""
+"""The longest run of whitespace inside JSON. It allows deep indents, but stops a model that writes nothing else."""
 
 
 def sequence(*elements: Format | None) -> Format:
@@ -38,7 +38,10 @@ def json_value(schema: Any, style: str = "json") -> Format:
 
 
 class MarkerFormats:
-    """Blocks that hold markers. One that has a token of its own must be that token, since the parser goes by id."""
+    """Builds formats that involve markers.
+
+    A marker that has a token of its own must be generated as that token, because the parser recognises it by id.
+    """
 
     def __init__(self, tokens: Mapping[str, int]) -> None:
         self._tokens = tokens

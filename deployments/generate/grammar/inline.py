@@ -21,7 +21,7 @@ _ENVELOPE_START = '{"name"'
 
 
 def _differing_from(start: str) -> Format:
-    """The shortest beginnings of a text that show that it does not begin with `start`."""
+    """Match a text up to the first character in which it differs from `start`."""
     return regex("|".join(f"{re.escape(start[:at])}[^{re.escape(start[at])}]" for at in range(len(start))))
 
 
@@ -35,7 +35,11 @@ class InlineGrammar:
         self._several = prompt.constraints.parallel_calls and prompt.constraints.tool_choice != "named"
 
     def build(self, arguments: dict[str, Format] | None, answer: Format | None) -> Format:
-        """`arguments` has each tool that may be called, or is None to leave calls free. `answer` is None if free."""
+        """Build the format of the whole reply.
+
+        `arguments` has the format of each tool that may be called, or is None to leave calls unconstrained. `answer` is
+        None if the answer is unconstrained.
+        """
         if arguments and self._constraints.must_call:
             return self._after_reasoning(self._forced(arguments), None)
         if answer is not None:
@@ -90,7 +94,7 @@ class InlineGrammar:
         return repeated(sequence(self._markers.pieces(separator) if separator else None, item))
 
     def _group(self, arguments: dict[str, Format], skip: int = 0) -> Format:
-        """A section, or one call where there are none. `skip` leaves out pieces at its start."""
+        """The format of a section of calls, or of one call if there are no sections, less its first `skip` pieces."""
         syntax, pieces = self._syntax, self._markers.pieces
         bodies = either(*(self._body(name, value) for name, value in arguments.items()))
         if syntax.section is None:

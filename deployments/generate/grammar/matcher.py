@@ -1,4 +1,4 @@
-"""Holding a sequence to its grammar."""
+"""Enforces a grammar on a sequence in this process, with xgrammar's token masks."""
 
 import torch
 import xgrammar
@@ -30,7 +30,7 @@ class Matcher:
         return found
 
     def try_accept(self, token_id: int) -> bool:
-        """Go on past the token, if it fits."""
+        """Advance past the token if the grammar allows it, and return whether it does."""
         return bool(self._matcher.is_terminated() or self._matcher.accept_token(token_id))
 
     def accept(self, token_id: int) -> None:
@@ -39,6 +39,8 @@ class Matcher:
 
 
 class MatcherFactory:
+    """Compiles grammars for one model's vocabulary, and caches them."""
+
     def __init__(self, model: Model) -> None:
         self._size = model.vocabulary_size
         self._end_ids = end_token_ids(model)
@@ -46,7 +48,7 @@ class MatcherFactory:
         self._compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_limit_bytes=_CACHE_BYTES)
 
     def matcher(self, grammar: str, job: Job) -> Matcher:
-        """This can take seconds, and releases the interpreter lock, so call it in a thread."""
+        """Return a matcher that has accepted the job's generated tokens. This is slow, so call it in a thread."""
         try:
             compiled = self._compiler.compile_structural_tag(grammar)
         except Exception as error:  # It raises several unrelated classes.

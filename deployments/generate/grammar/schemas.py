@@ -1,8 +1,7 @@
-"""Adapting a JSON schema to xgrammar, which reads several keywords more narrowly than JSON Schema does.
+"""Adapts a JSON schema to xgrammar, which reads several keywords more narrowly than JSON Schema does.
 
-A grammar that forbids a right value is worse than none: the model is pushed into a wrong one, and
-nobody is told. So a keyword that xgrammar can enforce only too narrowly is kept only as far as the
-client asked for a guarantee.
+A grammar that forbids a valid value is worse than none: the model is pushed into a wrong value, and nobody is told. So
+a keyword that xgrammar enforces too narrowly is kept only where the client asked for a guarantee.
 """
 
 from dataclasses import dataclass
@@ -13,7 +12,10 @@ from deployments.families.base import PropertyOrder
 Schema = dict[str, Any]
 
 _SHORT = 256
-"""xgrammar allows no escapes in a string with a length. Longer strings hold prose or code, which needs them."""
+"""The largest `maxLength` that counts as short.
+
+xgrammar allows no escapes in a string of bounded length, and longer strings hold prose or code, which needs them.
+"""
 _COMBINATORS = ("anyOf", "oneOf", "allOf")
 _MAPS = ("properties", "$defs", "definitions", "patternProperties")
 _CHILDREN = ("items", "prefixItems", "additionalProperties", *_COMBINATORS)
@@ -24,7 +26,7 @@ _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 @dataclass
 class SchemaAdapter:
     strictness: Literal["strict", "forced", "loose"]
-    """Whether the schema must hold, or a call must come and end, or neither."""
+    """With "strict" the schema must hold. With "forced" a call must be made and finished. "loose" promises neither."""
     is_json: bool = True
     """Whether the model writes JSON. In other forms, a long bounded string costs 0.2 s for each token."""
     order: PropertyOrder = "declared"

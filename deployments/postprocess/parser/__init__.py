@@ -1,7 +1,7 @@
-"""The one parser: a streaming state machine, driven by a family's table.
+"""The parser of every family's output: a streaming state machine that is driven by the family's table.
 
-It is synchronous, does no I/O, looks at each character a bounded number of times, and gives the
-same result however its input is cut. Output that it cannot read comes back as text.
+It is synchronous, does no I/O, looks at each character a bounded number of times, and gives the same result however its
+input is split. Output that it cannot parse is returned as text.
 """
 
 from collections.abc import Callable, Collection
@@ -25,7 +25,7 @@ class Parser:
     ) -> None:
         """`tokens` are the spellings that will come through `feed_token`. With None, all input is text.
 
-        `salt` gives the bytes from which the next call's id is made.
+        `salt` returns the bytes from which the next call's id is derived.
         """
         self._reader = Reader(family, tokens)
         names = ToolNames(family.calls, prompt, salt)
@@ -42,6 +42,7 @@ class Parser:
         next(self._machine, None)
 
     def take(self) -> list[Event]:
+        """Return the events since the last call."""
         events, self.parts.events = self.parts.events, []
         return events
 

@@ -1,4 +1,4 @@
-"""Reading the answer: text with calls in it, or one JSON value."""
+"""Parses the answer, which is either text with tool calls in it or one JSON value."""
 
 import re
 
@@ -21,7 +21,7 @@ class AnswerReader:
     def __init__(
         self, family: Family, prompt: Prompt, reader: Reader, parts: PartWriter, calls: CallReader | None
     ) -> None:
-        """`calls` is None where the text can hold none."""
+        """`calls` is None if the text cannot hold tool calls."""
         self._family = family
         self._prompt = prompt
         self._reader = reader
@@ -59,7 +59,10 @@ class AnswerReader:
                 self._text(found)
 
     def _fence_closes(self) -> Reading[bool]:
-        """Whether a later line closes the open fence. If none does, it was no example, and its calls are real."""
+        """Look ahead for a line that closes the open code fence.
+
+        If there is none, the fence held no example, and the calls after it are real.
+        """
         reader = self._reader
         start = reader.position
         at_line_start = False
@@ -79,7 +82,7 @@ class AnswerReader:
         return self._fences_close
 
     def plain_text(self, write: Write, enders: tuple[str, ...]) -> Reading[str | None]:
-        """Pass on text, without the control tokens that mean nothing, up to one of `enders`."""
+        """Pass text to `write` up to one of `enders`, dropping control tokens that have no meaning here."""
         reader = self._reader
         markers = reader.markers_by_id(*enders)
         while (found := (yield from reader.until(markers, write))) is not None and found not in enders:
@@ -89,7 +92,7 @@ class AnswerReader:
         return found
 
     def keeps(self, token: str) -> bool:
-        """Whether a control token that means nothing where it stands is shown all the same."""
+        """Whether a control token that has no meaning in its place is shown to the client anyway."""
         return not self._prompt.output.skip_special_tokens or (not self._calls and token in self._family.call_tokens)
 
     def _is_quoted(self, token: str) -> bool:
@@ -111,7 +114,10 @@ class AnswerReader:
         self._last = text[-1] if self._last or text.strip() else ""
 
     def _whole_reply(self, enders: tuple[str, ...]) -> Reading[bool]:
-        """Read the JSON that the answer begins with, where that is a call or the answer. True if the rest is to go."""
+        """Read the JSON at the start of the answer, if that JSON is a tool call or the required answer.
+
+        Return True if the text after it must be discarded.
+        """
         reader, constraints, calls = self._reader, self._prompt.constraints, self._calls
         may_be_call = calls is not None and (constraints.must_call or not calls.triggers)
         if not may_be_call and not wants_json(self._prompt):

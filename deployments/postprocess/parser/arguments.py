@@ -1,4 +1,4 @@
-"""Arguments that a model does not write as JSON, streamed on as JSON."""
+"""Converts arguments that a model writes in another syntax to JSON, while they stream."""
 
 import json
 from typing import Any
@@ -10,7 +10,7 @@ from deployments.postprocess.parser.values import AllowedTypes, allowed_types
 
 
 class _Value:
-    """Gathers a value until its type is known, and streams it from then on."""
+    """Buffers a value until it can only be a string, and streams it from then on."""
 
     def __init__(self, allowed: AllowedTypes, write: Write) -> None:
         self._allowed = allowed
@@ -33,7 +33,7 @@ class _Value:
 
 
 def _raw_until(reader: Reader, ends: tuple[str, ...], write: Write) -> Reading[str | None]:
-    """Raw text, in which any other marker is only its spelling."""
+    """Pass raw text to `write` up to one of `ends`. Any other marker is written as its spelling."""
     markers = reader.markers(*ends)
     while (found := (yield from reader.until(markers, write))) is not None and found not in ends:
         reader.skip()
@@ -103,7 +103,7 @@ def _open_value(reader: Reader, form: TaggedArguments, parameters: dict[str, Any
 
 
 def read_bare(reader: Reader, form: BareArguments, closers: tuple[str, ...], write: Write) -> Reading[None]:
-    """The object that comes next."""
+    """Convert the next object, which has bare keys and quote markers, to JSON."""
     markers = reader.markers(*"{}[],", form.quote, *closers)
     nesting: list[str] = []
     word: list[str] = []
@@ -128,7 +128,7 @@ def read_bare(reader: Reader, form: BareArguments, closers: tuple[str, ...], wri
 
 
 def _write_word(text: str, in_object: bool, write: Write) -> None:
-    """What stands between two delimiters: a key and its colon, a bare value, or both. A key may hold colons."""
+    """Write the text between two delimiters: a key and its colon, a bare value, or both. A key may hold colons."""
     if in_object and ":" in text:
         key, _, text = text.rpartition(":")
         write((json.dumps(key.strip(), ensure_ascii=False) if key.strip() else "") + ": ")

@@ -1,4 +1,4 @@
-"""Reading calls in a family's syntax."""
+"""Parses tool calls in a family's syntax."""
 
 from deployments.families.calls import BareArguments, Calls, Envelope, Pieces, TaggedArguments
 from deployments.postprocess.parser.arguments import read_bare, read_tagged
@@ -21,11 +21,13 @@ class CallReader:
         self._section_closers = syntax.spellings(*section[1])
         self._closers = syntax.spellings(*syntax.closing, *section[1])
         self.triggers = self._section_openers + self._openers
-        """What begins calls in the answer."""
+        """The markers that begin tool calls in the answer."""
         self.reasoning_enders = self._section_openers or self._openers
 
     def read(self, trigger: str) -> Reading[None]:
-        """Read on from a trigger that was just found. What turns out to be no call comes back as text."""
+        """Read the calls after a trigger that was just found. Anything that proves not to be a call is returned as
+        text.
+        """
         reader = self._reader
         start = reader.position
         if self._syntax.section is None:
@@ -41,14 +43,14 @@ class CallReader:
                 if not (yield from self._call()):
                     break
                 start = reader.position
-        # Half a header that the token limit cut off is neither a call nor something to show.
+        # A header that the token limit cut off is dropped, because it is neither a call nor text for the user.
         if not (reader.is_exhausted and reader.was_truncated):
             unread = reader.since(start)
             self._parts.unread_calls += bool(unread.strip())
             self._parts.text(unread)
 
     def read_bare(self) -> Reading[bool]:
-        """Envelopes that no marker announces. If there are none, the input is left as it was."""
+        """Read JSON envelopes that no marker announces. If there are none, consume nothing."""
         start = self._reader.position
         found = yield from EnvelopeReader(self._reader, self._parts, self._names, (), bare=True).read()
         if not found:
@@ -56,7 +58,7 @@ class CallReader:
         return found
 
     def read_arguments(self, name: str, enders: Pieces = ()) -> Reading[None]:
-        """A call of which only JSON arguments are left to read."""
+        """Read the JSON arguments of a call whose name is already known."""
         self._parts.begin_call(self._names.new_call(name))
         yield from self._json(enders)
         self._parts.end_call()
@@ -65,7 +67,7 @@ class CallReader:
         reader, syntax = self._reader, self._syntax
         is_opened = yield from reader.take(*self._openers)
         yield from reader.space()
-        # Whatever their own syntax, models fall back on the commonest.
+        # Models of every family sometimes fall back on the commonest syntax, a JSON envelope.
         if (yield from at_json(reader, "{", "[")):
             found = yield from EnvelopeReader(reader, self._parts, self._names, self._closers, bare=False).read()
         else:

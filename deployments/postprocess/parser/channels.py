@@ -1,4 +1,4 @@
-"""A reply that is a series of messages, each with a header that names its channel and recipient."""
+"""Parses a Harmony reply: a series of messages, each with a header that names its channel and recipient."""
 
 import json
 import re
@@ -36,7 +36,7 @@ def read_channels(
 
 
 def _header(reader: Reader, parts: PartWriter) -> Reading[str | None]:
-    """None if no body follows. The words then come back as text, unless the token limit cut them off."""
+    """Read a message's header. If no body follows, return None and emit it as text, unless the token limit cut it."""
     start = reader.position
     words: list[str] = []
     while (found := (yield from reader.until(reader.markers(), words.append))) is not None:
@@ -51,7 +51,7 @@ def _header(reader: Reader, parts: PartWriter) -> Reading[str | None]:
 
 
 def _code(name: str, reader: Reader, parts: PartWriter, names: ToolNames) -> Reading[None]:
-    """Raw code becomes the arguments that every other family writes."""
+    """Wrap raw code as `{"code": …}`, the arguments that every other family writes for the Python tool."""
 
     def write(text: str) -> None:
         parts.arguments(json.dumps(text, ensure_ascii=False)[1:-1])

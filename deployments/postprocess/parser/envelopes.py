@@ -1,4 +1,4 @@
-"""Calls written as one JSON object: `{"name": "f", "arguments": {…}}`."""
+"""Parses calls that are written as one JSON object, an envelope: `{"name": "f", "arguments": {…}}`."""
 
 from deployments.postprocess.parser.json_scan import at_json, escaped, scan_json, unquoted
 from deployments.postprocess.parser.names import ToolNames
@@ -10,7 +10,7 @@ _KEYS = ("name", "type", "id", *_ARGUMENT_KEYS)
 
 
 class EnvelopeReader:
-    """`bare` means that no marker announced a call, so that only an offered tool's envelope counts as one."""
+    """With `bare`, no marker has announced a call, so an object counts as one only if it names an offered tool."""
 
     def __init__(
         self, reader: Reader, parts: PartWriter, names: ToolNames, enders: tuple[str, ...], bare: bool
@@ -22,7 +22,10 @@ class EnvelopeReader:
         self._bare = bare
 
     def read(self) -> Reading[bool]:
-        """One envelope or a list of them. If the first is none, nothing was written and the input is left anywhere."""
+        """Read one envelope or a list of them.
+
+        If the first object is not an envelope, return False. Nothing has been written then, and the caller must rewind.
+        """
         reader = self._reader
         is_list = yield from reader.take("[")
         yield from reader.space()

@@ -1,4 +1,4 @@
-"""A reply in which reasoning, the answer and calls follow each other in one text."""
+"""Parses the reasoning of a reply in which reasoning, the answer and calls follow each other in one text."""
 
 from deployments.contracts.json_text import read_json
 from deployments.contracts.prompt import Prompt

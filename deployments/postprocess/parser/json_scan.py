@@ -1,4 +1,4 @@
-"""Following JSON as it streams, without building it."""
+"""Finds the end of a JSON value as it streams, without building the value."""
 
 import json
 from contextlib import suppress
@@ -12,12 +12,12 @@ _IN_STRING = Reader.literally('"', "\\")
 
 
 def escaped(text: str) -> str:
-    """Text as it stands inside a JSON string."""
+    """Escape text for the inside of a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 def at_json(reader: Reader, *openers: str) -> Reading[str | None]:
-    """Which of these characters comes next, unless it begins a marker such as `[EOS]`."""
+    """Return which of these characters comes next. One that begins a marker, such as `[EOS]`, does not count."""
     found = yield from reader.at(reader.markers(*openers))
     return found if found in openers else None
 

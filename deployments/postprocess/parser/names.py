@@ -1,4 +1,4 @@
-"""Which tool a call names, and the id that the client gets for it."""
+"""Decides which tool a call names, and which id the client gets for the call."""
 
 import hashlib
 import re
@@ -23,7 +23,10 @@ class ToolNames:
         self._given: set[str] = set()
 
     def resolve(self, header: str) -> str | None:
-        """The name in a header such as `functions.f:0`. One that was not offered passes, for the client to refuse."""
+        """Return the tool's name in a header such as `functions.f:0`, or None if the header holds no name.
+
+        A name that was not offered is returned too, so that the client can refuse the call.
+        """
         header = header.strip()
         if header in self.tools:
             return header
@@ -41,7 +44,7 @@ class ToolNames:
                 if rest.startswith(known) and _AFTER_NAME.fullmatch(rest, len(known)):
                     return known
         elif self._ids == "in_name":
-            # The model imitated a foreign id, which names nothing.
+            # The model imitated an id of another form, which holds no name. Only a single tool leaves no doubt.
             return next(iter(self.tools)) if len(self.tools) == 1 and _NAME.fullmatch(header) else None
         return name if _NAME.fullmatch(name) else None
 

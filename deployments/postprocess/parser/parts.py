@@ -1,4 +1,7 @@
-"""The parser's output: parts that start, grow and end, without the whitespace that only frames them."""
+"""The parser's output: events for the parts of a reply (reasoning, text and calls) as they start, grow and end.
+
+Whitespace that only separates two parts is dropped.
+"""
 
 from dataclasses import dataclass, field
 
@@ -15,7 +18,7 @@ class ParsedCall:
 
 
 class _TrimmedText:
-    """One kind of text, with its outer whitespace held back until it is known to stand between words."""
+    """Trims a stream of text. Trailing whitespace is held back until more text shows that it is not at the end."""
 
     def __init__(self, trailing: str) -> None:
         self.leading = ""
@@ -25,7 +28,7 @@ class _TrimmedText:
         self._trailing = trailing
 
     def is_plain(self, text: str) -> bool:
-        """Whether `release` would give it back as it is."""
+        """Whether `release` would return the text unchanged."""
         return self.begun and not (self.leading or self.held) and text[-1:] not in self._trailing
 
     def release(self, text: str) -> str:
@@ -46,11 +49,13 @@ class _TrimmedText:
 
 
 class PartWriter:
+    """Turns what the readers find into events. It also applies the stop strings and the limit of one call."""
+
     def __init__(self, prompt: Prompt, expects_calls: bool) -> None:
         self.events: list[Event] = []
         self.calls: list[ParsedCall] = []
         self.unread_calls = 0
-        """How often what began as a call came back as text."""
+        """How many times something that began as a call could not be parsed, and was returned as text."""
         self.may_stop = True
         self.stop: str | None = None
         """The stop string that ended the answer. Nothing is written after it."""
@@ -69,7 +74,7 @@ class PartWriter:
         self._write("reasoning", self._reasoning.release(text))
 
     def begin_text(self) -> None:
-        """After reasoning, or in a message of its own."""
+        """Start answer text that follows reasoning, or that stands in a message of its own."""
         self.in_reasoning = False
         self._text.new_paragraph()
 

@@ -1,7 +1,7 @@
 """The parser's input: text and control tokens that arrive in pieces.
 
-The parser is written as generators that yield when they need more input. Each method here waits
-until its answer can no longer change, so nothing built on them depends on how the input was cut.
+The parser is written as generators that yield when they need more input. Each method here waits until its answer can no
+longer change, so nothing built on them depends on how the input was split.
 """
 
 import re
@@ -43,7 +43,8 @@ class Reader:
         """`tokens` are the spellings that arrive as control tokens. With None, the family's are found by spelling."""
         self._tokens = tokens or ()
         self._spelled = family.markers if tokens is None else ()
-        # In a message on a channel, the end of a call is only the end of that message.
+        # When markers are found by spelling, an end token ends the input. One that also closes a call, as Harmony's
+        # does, ends only its message.
         self._ends = set(family.end_tokens) - set(family.calls.closing) if tokens is None else set()
         self._past: list[str] = []
         self._base = 0
@@ -56,7 +57,10 @@ class Reader:
         """Whether the token limit ended the input."""
 
     def pass_on(self, text: str) -> bool:
-        """Do what `until` would, if it waits and the text holds nothing that it looks for. That is most tokens."""
+        """A fast path for most tokens. If `until` is waiting and the text cannot begin a marker, write it directly.
+
+        Return False if the text has to go through `feed` instead.
+        """
         if self._waiting is None or self.ended or self._waiting[0].first.search(text):
             return False
         self._past.append(self._text)
@@ -79,16 +83,18 @@ class Reader:
             self.ended, self.was_truncated = True, was_truncated
 
     def markers(self, *spellings: str) -> Markers:
-        """For inside a call, where a grammar lets the model spell a marker in ordinary tokens."""
+        """Markers to find by token or by spelling. Inside a call, a grammar lets the model spell one in ordinary
+        tokens.
+        """
         return _markers(frozenset((*spellings, *self._spelled)))
 
     def markers_by_id(self, *spellings: str) -> Markers:
-        """For free text, where the spelling of a marker that has a token of its own is only text."""
+        """Markers to find in free text. There, a marker that has a token of its own counts only as that token."""
         return self.markers(*(spelling for spelling in spellings if spelling not in self._tokens))
 
     @staticmethod
     def literally(*spellings: str) -> Markers:
-        """For inside a JSON string, where no other spelling means anything."""
+        """Exactly these spellings, without the family's markers, as is needed inside a JSON string."""
         return _markers(frozenset(spellings))
 
     @property
@@ -107,7 +113,7 @@ class Reader:
         self._text, self._at = "".join(reversed(pieces)), position - self._base
 
     def since(self, position: int) -> str:
-        """All that was consumed after a position, control tokens spelled out."""
+        """Return all that was consumed after a position, with control tokens spelled out."""
         now = self.position
         self.rewind(position)
         start, self._at = self._at, now - self._base

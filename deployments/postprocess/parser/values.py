@@ -1,4 +1,4 @@
-"""Typing a value that was written without quotes. The text cannot tell `1` from `"1"`, but the tool's schema can."""
+"""Infers the JSON type of an unquoted argument. The text cannot tell `1` from `"1"`, but the tool's schema can."""
 
 import json
 import math
@@ -15,7 +15,7 @@ _LONGEST_SCALAR = 64
 
 @dataclass
 class AllowedTypes:
-    """What a property's schema lets its value be."""
+    """The JSON types that a property's schema allows."""
 
     types: set[str] = field(default_factory=lambda: set(_ALL))
     strings: set[str] = field(default_factory=set)
@@ -23,7 +23,7 @@ class AllowedTypes:
 
     @property
     def max_buffered(self) -> float:
-        """How many characters a value may have before it can only be a string, and so can be streamed."""
+        """How many characters to buffer. A longer value can only be a string, and so can be streamed."""
         if "string" not in self.types or self.types & {"object", "array"}:
             return math.inf
         return _LONGEST_SCALAR + max(map(len, self.strings), default=0) if self.strings or len(self.types) > 1 else 0

@@ -1,4 +1,4 @@
-"""The engine's thread, and its border with the event loop."""
+"""The Transformers engine: a thread that runs the model, and the queues between it and the event loop."""
 
 import asyncio
 import logging
@@ -38,7 +38,7 @@ def _load(model: Model, args: TransformersArgs) -> PreTrainedModel:
 
 
 def _default_threads() -> int:
-    """Ray limits a replica to one thread. A CPU model wants the node's cores, within its container's quota."""
+    """The node's cores, within its container's quota. Ray's default of one thread a replica is too few for a model."""
     import ray
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -115,7 +115,7 @@ class TransformersEngine:
                 self._loop.call_soon_threadsafe(self._fail_all)
 
     def _take_arrivals(self) -> bool:
-        """Wait if there is nothing to do. False once the engine is closed."""
+        """Give new sequences to the scheduler, and block while it has none. Return False once the engine is closed."""
         while not self._scheduler or not self._arrivals.empty():
             if (seq := self._arrivals.get()) is None:
                 return False

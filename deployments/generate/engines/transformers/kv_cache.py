@@ -1,4 +1,4 @@
-"""Keys and values of one sequence, and their reuse by later ones."""
+"""The KV cache of one sequence, and the prefix cache through which later sequences reuse it."""
 
 from collections.abc import Sequence
 
@@ -29,7 +29,7 @@ class KeyValues:
         return all_keys[:, :, :end], all_values[:, :, :end]
 
     def prefix(self, length: int) -> "KeyValues":
-        """The first positions. They are shared: having no spare room, they are copied on the first write."""
+        """A view of the first positions. It has no spare capacity, so the first write to it copies the tensors."""
         prefix = KeyValues()
         prefix.length = length
         prefix._layers = {layer: (k[:, :, :length], v[:, :, :length]) for layer, (k, v) in self._layers.items()}

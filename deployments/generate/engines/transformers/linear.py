@@ -1,4 +1,4 @@
-"""Faster linear layers for the few rows that decoding has."""
+"""Speeds up linear layers on a CPU for the small batches of decoding."""
 
 import platform
 from functools import partial
@@ -12,7 +12,7 @@ def _linear(layer: torch.nn.Linear, rows: torch.Tensor) -> torch.Tensor:
 
 
 def use_onednn(model: torch.nn.Module) -> None:
-    """In float32 torch takes MKL's kernels, which on AMD cores need about twice as long as oneDNN's."""
+    """Run float32 linear layers on oneDNN. Torch's default, MKL, takes about twice as long on AMD cores."""
     if torch.backends.mkldnn.is_available() and platform.machine() == "x86_64":
         for layer in model.modules():
             if type(layer) is torch.nn.Linear and layer.weight.dtype == torch.float32:

@@ -1,4 +1,4 @@
-"""Running the model over the next tokens of several sequences."""
+"""Model runners, which do one forward pass over the next tokens of several sequences."""
 
 import logging
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ def _attend(
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Attention for a row in which the chunks stand end to end. Each sees only its own sequence."""
+    """Attention for a packed row, in which the chunks stand end to end. Each chunk attends only to its own sequence."""
     if chunks is None:
         raise NotImplementedError("it does not pass options on to its attention")
     if attention_mask is not None or any(options.get(name) is not None for name in ("softcap", "s_aux")):
@@ -73,7 +73,7 @@ def _attend(
 
 
 class PackedRunner:
-    """One pass for all sequences, without padding: the weights are read once, whatever the lengths."""
+    """Runs all sequences in one pass without padding, so the weights are read once whatever their lengths."""
 
     def __init__(self, model: PreTrainedModel, max_cached_tokens: int) -> None:
         self._model = model
@@ -107,7 +107,7 @@ class PackedRunner:
 
 
 class SerialRunner:
-    """A pass for each sequence, with the model's own cache. It is slower, and suits any architecture."""
+    """Runs one pass for each sequence, with the model's own cache. It is slower, but suits any architecture."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
@@ -128,7 +128,7 @@ class SerialRunner:
 
 
 def choose_runner(model: PreTrainedModel, max_cached_tokens: int) -> ModelRunner:
-    """The packed runner, if attention is the only way in which this model's positions see each other."""
+    """Choose the packed runner if plain attention is the model's only link between positions, else the serial one."""
     original = model.config._attn_implementation
     try:
         layer_types, _ = get_layer_types_and_kwargs(model.config.get_text_config(decoder=True))

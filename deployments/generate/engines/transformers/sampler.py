@@ -1,4 +1,4 @@
-"""Drawing one sequence's next token, with the same meaning for each setting as in vLLM."""
+"""Samples one sequence's next token. Each setting has the same meaning as in vLLM."""
 
 import random
 from collections import Counter
@@ -78,7 +78,7 @@ class Sampler:
         cumulative = weights.cumsum(0)
         if sampling.top_p < 1:
             cumulative = cumulative[: int(torch.searchsorted(cumulative, sampling.top_p * cumulative[-1])) + 1]
-        # Chance depends only on the seed and the position, so neither batching nor resuming changes a draw.
+        # The random number depends only on the seed and the position, so neither batching nor resuming changes it.
         chance = random.Random(f"{self._seed}:{self._counts.total()}").random()
         index = int(torch.searchsorted(cumulative, chance * cumulative[-1], right=True))
         return index if token_ids is None else int(token_ids[index])

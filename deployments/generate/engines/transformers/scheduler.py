@@ -1,4 +1,4 @@
-"""Deciding which tokens go into each pass of the model."""
+"""Continuous batching with chunked prefill: decides which tokens go into each forward pass."""
 
 import logging
 from typing import Any
@@ -23,7 +23,7 @@ class ScheduledSequence:
     def __init__(self, job: Job, matcher: Matcher | None = None) -> None:
         self.job = job
         self.abandoned = False
-        """Set from another thread. The slot is freed before the next pass."""
+        """Set by the event loop's thread when the caller leaves. The sequence is dropped before the next pass."""
         self.token_ids = job.token_ids()
         self.state: Any = None
         self.computed = 0
@@ -40,7 +40,7 @@ class ScheduledSequence:
         return Chunk(self.state, self.token_ids[self.computed : self.computed + size], logits)
 
     def advance(self, size: int, logits: torch.Tensor) -> Step | None:
-        """Take in the result of a chunk. There is no step until the whole prompt has been read."""
+        """Take the logits of a chunk, and sample a token if prefill is complete. Until then, return None."""
         job = self.job
         alternatives = job.decoding.logprobs
         if self._prompt_scores is not None:
@@ -58,7 +58,7 @@ class ScheduledSequence:
 
 
 class Scheduler:
-    """Sequences join and leave between passes. Prompts are read in chunks, so a long one stalls nobody."""
+    """Sequences join and leave between passes. Prompts are prefilled in chunks, so a long one stalls no other."""
 
     def __init__(self, runner: ModelRunner, max_sequences: int, max_prompt_tokens: int) -> None:
         self._runner = runner
@@ -108,14 +108,15 @@ class Scheduler:
             if len(self._active) == self._max_sequences or self._awaits_same_prompt(seq):
                 self._waiting.append(seq)
                 continue
-            # The last token is always run, because its logits are needed. So is a prompt that is scored.
+            # The last token is never taken from the cache, because its logits are needed. A prompt that is scored needs
+            # the logits of every token.
             reusable = [] if seq.job.score_prompt else seq.token_ids[:-1]
             seq.state, seq.cached = self._runner.begin(seq.job.decoding.cache_salt, reusable)
             seq.computed = seq.cached
             self._active.append(seq)
 
     def _awaits_same_prompt(self, seq: ScheduledSequence) -> bool:
-        """Whether another choice is reading the same long prompt, which this one can then take from the cache."""
+        """Whether another sequence is prefilling the same long prompt, which this one can then get from the cache."""
         sequence, salt = seq.job.sequence, seq.job.decoding.cache_salt
         return sequence.prompt_length > self._max_prompt_tokens and any(
             other.pending > 1
@@ -125,12 +126,13 @@ class Scheduler:
         )
 
     def _plan(self) -> list[tuple[ScheduledSequence, int]]:
-        """One token of each decoding sequence, and a bounded number of prompt tokens, the shortest rest first."""
+        """Plan a pass: one token of each decoding sequence, and a budget of prompt tokens, shortest remainder first."""
         plan = [(seq, 1) for seq in self._active if seq.pending == 1]
         budget = self._max_prompt_tokens
         for seq in sorted(self._active, key=lambda seq: (seq.job.decoding.priority, seq.pending)):
             if seq.pending > 1 and budget:
-                # Attention makes a token dearer the later it stands, and a long pass delays every cancellation.
+                # A token costs more the later it stands, because of attention, and a long pass delays every
+                # cancellation.
                 cost = 1 + seq.computed // _TOKENS_PER_COST
                 size = min(seq.pending, max(1, budget // cost))
                 plan.append((seq, size))

@@ -1,4 +1,7 @@
-"""A model's settings as vLLM's configuration. `tests/vllm/test_config.py` lists how it differs from `vllm serve`'s."""
+"""Converts a model's settings to vLLM's configuration.
+
+`tests/vllm/test_config.py` lists how the result differs from that of `vllm serve`.
+"""
 
 import dataclasses
 import difflib
@@ -18,7 +21,7 @@ from deployments.generate.engines.arguments import VllmArgs
 from deployments.telemetry import tracing
 
 USAGE_CONTEXT = UsageContext.OPENAI_API_SERVER
-"""vLLM sizes its batches for the card only for a server. A library gets 128 sequences and 2,048 tokens on any."""
+"""vLLM sizes its batches by the GPU only as a server. As a library it takes 128 sequences and 2,048 tokens."""
 
 
 def _as_field(key: str, value: Any, annotation: Any) -> Any:
@@ -36,7 +39,7 @@ def _as_field(key: str, value: Any, annotation: Any) -> Any:
 
 
 def check_arguments(spec: ModelSpec) -> dict[str, Any]:
-    """Gives the types of all that vLLM knows."""
+    """Refuse an argument that vLLM does not know. Return the type of each one that it knows."""
     known = {field.name: field.type for field in dataclasses.fields(AsyncEngineArgs)}
     for key in spec.engine_args.keys() - known:
         nearest = difflib.get_close_matches(key, known, n=1, cutoff=0)[0]

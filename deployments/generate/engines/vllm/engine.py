@@ -1,4 +1,4 @@
-"""Starting vLLM, running jobs on it, and stopping it."""
+"""Starts vLLM, runs jobs on it, and stops it."""
 
 import asyncio
 import logging
@@ -34,7 +34,7 @@ logger = logging.getLogger("ray.serve")
 
 @contextmanager
 def _own_errors() -> Iterator[None]:
-    """Other stages may lack vLLM, so none of its errors leaves the replica."""
+    """Convert vLLM's exceptions to Baton's, because the other stages may not have vLLM installed."""
     try:
         yield
     except VLLMClientError as error:
@@ -90,7 +90,7 @@ class VllmEngine:
         return self._cores[-1]
 
     async def prepare(self) -> None:
-        await self._llm.reset_mm_cache()  # It holds the made-up images that sized the memory.
+        await self._llm.reset_mm_cache()  # It holds the dummy images from memory profiling.
         for name, adapter in self._adapters.items():
             try:
                 await self._llm.add_lora(adapter)  # If it failed at its first request, it would end the engine.
@@ -108,7 +108,8 @@ class VllmEngine:
         self.check_health()
         request_id = uuid.uuid4().hex
         try:
-            # `generate` would do the same, but gives no sign between validation and the first token.
+            # `AsyncLLM.generate` does the same, but does not signal that a request has passed validation until its
+            # first token.
             with _own_errors():
                 grammar = await self._grammars.check(job.grammar) if job.grammar else None
                 outputs = await self._llm.add_request(

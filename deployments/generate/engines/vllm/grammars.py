@@ -1,7 +1,7 @@
-"""Having vLLM check a grammar once, in a thread.
+"""Has vLLM validate each grammar only once, and in a thread.
 
-Left alone, `add_request` parses the grammar of every request on the event loop, where all streams wait for it.
-An agent sends the same one with every turn.
+By default, `add_request` parses the grammar of every request on the event loop, where all streams wait for it. An agent
+sends the same grammar with every turn.
 """
 
 import asyncio
@@ -14,11 +14,11 @@ from vllm.tokenizers import TokenizerLike
 from deployments.generate.grammar.cache import MAX_BYTES, SizedLRUCache
 
 _XGRAMMAR = StructuredOutputsConfig(backend="xgrammar")
-"""Whatever the engine's default is. No other backend reads Baton's structural tags."""
+"""The backend is always xgrammar, whatever the engine's default, because no other reads Baton's structural tags."""
 
 
 class ParamsWithCheckedGrammar(SamplingParams):
-    """Its `structured_outputs` must come from `CheckedGrammars`. All else is checked as usual."""
+    """Sampling parameters that skip grammar validation, so `structured_outputs` must come from `CheckedGrammars`."""
 
     def verify(
         self,

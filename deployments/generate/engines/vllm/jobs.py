@@ -1,4 +1,4 @@
-"""A job as vLLM's request, and its outputs as steps."""
+"""Converts a job to vLLM's request, and vLLM's outputs to steps."""
 
 from collections.abc import Iterable, Mapping
 
@@ -47,7 +47,7 @@ def params_of(job: Job, grammar: StructuredOutputsParams | None) -> SamplingPara
 def step_of(job: Job, result: RequestOutput) -> Step:
     output = result.outputs[0]
     if output.finish_reason == "abort":
-        # Baton reads nothing of a request that it has aborted. This is an engine that got SIGTERM.
+        # Baton never reads the output of a request that it aborted itself, so this means that the engine got SIGTERM.
         raise EngineDead(DEAD)
     if output.finish_reason not in _REASONS:
         raise BatonError(f"The engine ended the reply early, with the reason {output.finish_reason!r}.")
@@ -62,7 +62,7 @@ def step_of(job: Job, result: RequestOutput) -> Step:
 
 
 def _scores(token_ids: list[int], rows: Iterable[Mapping[int, Logprob] | None], job: Job) -> list[Score]:
-    """Each row holds the likeliest tokens, and the actual one even if it is not among them."""
+    """Convert vLLM's logprobs. Each row holds the top tokens, and the actual token even if it is not among them."""
     scores = []
     for token_id, row in zip(token_ids, rows, strict=True):
         logprobs = {other: max(LOWEST_LOGPROB, entry.logprob) for other, entry in (row or {}).items()}

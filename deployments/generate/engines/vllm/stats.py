@@ -1,4 +1,4 @@
-"""What the engine's scheduler is doing. It reports after every step, also one that gives no token."""
+"""Follows vLLM's scheduler, which reports after every step, including steps that produce no token."""
 
 from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import StatLoggerBase
@@ -6,7 +6,7 @@ from vllm.v1.metrics.stats import IterationStats, MultiModalCacheStats, Schedule
 
 
 class SchedulerStatsLogger(StatLoggerBase):
-    """Of one engine core. With data parallelism there are several."""
+    """Keeps the latest statistics of one engine core. With data parallelism there are several cores."""
 
     def __init__(self, vllm_config: VllmConfig, engine_index: int = 0) -> None:
         self.passes = 0
@@ -21,8 +21,9 @@ class SchedulerStatsLogger(StatLoggerBase):
     ) -> None:
         if scheduler_stats is not None:
             self.latest = scheduler_stats
-            # A scheduler whose requests all wait, as for a grammar or a KV transfer, reports too.
+            # A step counts as progress only if a request ran. The scheduler also reports while all of them wait, for
+            # example for a grammar or a KV transfer.
             self.passes += scheduler_stats.num_running_reqs > 0
 
     def log_engine_initialized(self) -> None:
-        """vLLM's own logger says it."""
+        """Do nothing, because vLLM's default logger already logs this."""
