@@ -1,11 +1,14 @@
-"""Errors that a client is told about. The class decides whose fault it is."""
+"""Errors that a client is told about. The class decides whose fault it is.
+
+The names of the classes are public: they appear in the request log and as a label of `baton_errors_total`.
+"""
 
 
 class BatonError(Exception):
     """A failure of the server, and the base of all others. `param` names the request field at fault."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
-        super().__init__(message, param)  # Pickle rebuilds an exception from these arguments.
+        super().__init__(message, param)
         self.message = message
         self.param = param
 
@@ -34,21 +37,19 @@ class Unavailable(BatonError):
 
 
 class EngineDead(Unavailable):
-    """Its replica is being replaced."""
+    """The engine has died, and Serve is replacing its replica."""
 
 
 class AlreadyDead(EngineDead):
-    """It was so before the request came."""
+    """The engine was dead before the request arrived, so the request is not to blame."""
 
 
 class Lost(Unavailable):
-    """A call's replica is gone or silent. Only the caller sees this, and calls again."""
-
-    may_have_arrived = True
+    """A call's replica is gone or silent. Only the calling stage sees this error, and it makes the call again."""
 
 
 class Abandoned(Unavailable):
-    """A stage has waited for another replica as long as it may. The stage before it need not wait again."""
+    """No replica resumed the reply within `resume_timeout_s`. The calling stage does not wait a second time."""
 
 
 class Poisonous(BatonError):

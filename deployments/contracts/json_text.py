@@ -27,7 +27,7 @@ def read_json(text: str | bytes) -> Any:
 
 
 def check_depth(value: Any, room: int = MAX_DEPTH) -> None:
-    """Raise a `ValueError` for nesting that would exhaust the stack of a template or of pickle."""
+    """Raise a `ValueError` for nesting that would exhaust the stack of a template or of an encoder."""
     if isinstance(value, dict | list):
         if not room:
             raise ValueError(f"nested more than {MAX_DEPTH} levels deep")

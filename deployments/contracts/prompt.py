@@ -1,9 +1,13 @@
 """What Preprocess makes of a request, and what Postprocess and Generate are called with."""
 
+from copy import copy
+from itertools import pairwise
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import field
+from msgspec.structs import replace
 
+from deployments.contracts.base import Strict, Tolerant
 from deployments.contracts.request import Constraints, Decoding, Output, Sampling, Tool
 from deployments.contracts.token_ids import ID_BYTES, unpack_ids
 
@@ -11,7 +15,7 @@ Start = Literal["raw", "content", "either", "reasoning"]
 """Where the reply begins: in text that is not parsed, in the answer, where the model may open reasoning, or in it."""
 
 
-class Sequence(Struct, kw_only=True):
+class Sequence(Strict, kw_only=True):
     """One choice. To resume it, send it again with `generated_ids` filled in."""
 
     choice: int
@@ -32,17 +36,17 @@ class Sequence(Struct, kw_only=True):
         return unpack_ids(self.packed_prompt)
 
 
-class Affinity(Struct, array_like=True):
-    """What leads a prompt to the Generate replica that has its prefix cached. See `routing/marks.py`."""
+class Affinity(Tolerant):
+    """Routing hints, which lead a prompt to the Generate replica that has its prefix cached."""
 
     block_hashes: list[int] = field(default_factory=list)
-    """Of the first sequence."""
+    """Those of the first sequence, from `routing.block_hashes`."""
     hint: int | None = None
-    """The mark of the client's name for the conversation."""
+    """The hash of the client's name for the conversation."""
     is_retry: bool = False
 
 
-class Prompt(Struct, kw_only=True):
+class Prompt(Strict, kw_only=True):
     model: str
     sequences: list[Sequence]
     sampling: Sampling = field(default_factory=Sampling)
@@ -57,11 +61,27 @@ class Prompt(Struct, kw_only=True):
     is_admitted: bool = False
     """Whether the request has been let in already, so that no bound on a queue applies."""
     trace: dict[str, str] = field(default_factory=dict)
-    """The caller's span, as W3C headers."""
+    """Generate's span as W3C headers, for the engine. Between stages the trace is in the envelope instead."""
     affinity: Affinity = field(default_factory=Affinity)
 
+    def __post_init__(self) -> None:
+        """Undo `without_repeats` when a prompt is decoded."""
+        for previous, sequence in pairwise(self.sequences):
+            sequence.packed_prompt = sequence.packed_prompt or previous.packed_prompt
 
-class Tokenized(Struct):
+    def without_repeats(self) -> "Prompt":
+        """The form in which a prompt is sent: only the first of an input's `n` choices carries its token ids."""
+        if len(self.sequences) < 2:
+            return self
+        compact = copy(self)
+        compact.sequences = self.sequences[:1] + [
+            replace(sequence, packed_prompt=b"") if sequence.packed_prompt is previous.packed_prompt else sequence
+            for previous, sequence in pairwise(self.sequences)
+        ]
+        return compact
+
+
+class Tokenized(Tolerant):
     token_ids: list[int]
     spellings: list[str] | None
     """Each token as the vocabulary writes it, if asked for."""

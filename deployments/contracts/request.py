@@ -2,19 +2,21 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import field
+
+from deployments.contracts.base import Strict
 
 Role = Literal["system", "user", "assistant", "tool"]
 
 
-class ToolCall(Struct):
+class ToolCall(Strict):
     id: str
     name: str
     arguments: str
     """As the client sent them: a JSON object, or broken text if the call was cut off."""
 
 
-class Message(Struct):
+class Message(Strict):
     role: Role
     content: str
     name: str | None = None
@@ -23,7 +25,7 @@ class Message(Struct):
     tool_call_id: str | None = None
 
 
-class Tool(Struct):
+class Tool(Strict):
     name: str
     description: str
     parameters: dict[str, Any]
@@ -34,7 +36,7 @@ class Tool(Struct):
     """The name under which gpt-oss was trained on it, such as `browser.open`. `python` takes one string, `code`."""
 
 
-class Format(Struct):
+class Format(Strict):
     """The form that the answer must have."""
 
     kind: Literal["json_schema", "regex", "choice", "grammar", "structural_tag"]
@@ -44,7 +46,7 @@ class Format(Struct):
     name: str | None = None
 
 
-class Constraints(Struct, kw_only=True):
+class Constraints(Strict, kw_only=True):
     """What the reply must look like."""
 
     tool_choice: Literal["auto", "none", "required", "named"] = "auto"
@@ -64,7 +66,7 @@ class Constraints(Struct, kw_only=True):
         return [tool for tool in tools if self.allowed_tools is None or tool.name in self.allowed_tools]
 
 
-class Conversation(Struct, kw_only=True):
+class Conversation(Strict, kw_only=True):
     """Input that goes through the chat template."""
 
     messages: list[Message]
@@ -77,7 +79,7 @@ class Conversation(Struct, kw_only=True):
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
-class Sampling(Struct, kw_only=True):
+class Sampling(Strict, kw_only=True):
     """How tokens are drawn."""
 
     temperature: float = 1.0
@@ -89,7 +91,7 @@ class Sampling(Struct, kw_only=True):
     repetition_penalty: float = 1.0
 
 
-class Decoding(Struct, kw_only=True):
+class Decoding(Strict, kw_only=True):
     """What the engine obeys beside `Sampling`. The model's files supply no defaults for these."""
 
     min_tokens: int = 0
@@ -103,7 +105,7 @@ class Decoding(Struct, kw_only=True):
     cache_salt: str | None = None
 
 
-class Output(Struct, kw_only=True):
+class Output(Strict, kw_only=True):
     """How Postprocess turns tokens into text."""
 
     stop: list[str] = field(default_factory=list)
@@ -113,7 +115,7 @@ class Output(Struct, kw_only=True):
     """Begin with the prompt, and score it too if log-probabilities are wanted."""
 
 
-class Truncation(Struct):
+class Truncation(Strict):
     tokens: int | None
     """How many prompt tokens to keep. None keeps as many as leave room for the reply."""
     side: Literal["left", "right", "turns"] = "left"
@@ -123,7 +125,7 @@ class Truncation(Struct):
 Input = Conversation | str | list[int]
 
 
-class Request(Struct, kw_only=True):
+class Request(Strict, kw_only=True):
     model: str
     inputs: list[Input]
     """Each is answered `n` times. Input `i` gets the choices from `i * n` on."""

@@ -61,6 +61,7 @@ class ModelConfig:
 
     def sampling(self) -> Sampling:
         defaults = {key: value for key, value in self._defaults().items() if value is not None}
+        defaults = {key: defaults[key] for key in Sampling.__struct_fields__ if key in defaults}
         try:
             return msgspec.convert(defaults, Sampling)
         except msgspec.ValidationError as error:

@@ -15,12 +15,12 @@ from deployments.model.loading import Model
 from deployments.postprocess.choice import Choice
 from deployments.postprocess.parser.parts import ParsedCall
 from deployments.telemetry import metrics
-from deployments.transport.relay import Address, Frames, Receiver
-from deployments.transport.resumable import ResumableCall
+from deployments.transport.channel import Sink
+from deployments.transport.resumable import Cancellable, ResumableCall
 
 
-def _one_by_one(step: Step, scores: list[Score]) -> Iterator[Step]:
-    """So that a writer can tell which part of the reply each log-probability belongs to."""
+def _single_tokens(step: Step, scores: list[Score]) -> Iterator[Step]:
+    """Split a step into single tokens, so that a writer can tell which part each log-probability belongs to."""
     for index, (token_id, score) in enumerate(zip(step.token_ids, scores, strict=True)):
         finish = step.finish if index == len(scores) - 1 else None
         yield replace(step, token_ids=[token_id], scores=[score], finish=finish)
@@ -29,32 +29,29 @@ def _one_by_one(step: Step, scores: list[Score]) -> Iterator[Step]:
 class Reply:
     """The sink of the request's calls. Steps are handled as they arrive, with no queue or task between."""
 
-    def __init__(
-        self, model: Model, prompt: Prompt, receiver: Receiver[GenerateItem], send: Callable[[PostprocessItem], None]
-    ) -> None:
+    def __init__(self, model: Model, prompt: Prompt, send: Callable[[PostprocessItem], None]) -> None:
         self._prompt = prompt
-        self._receiver = receiver
         self._send = send
         self._choices = {sequence.choice: Choice(model, prompt, sequence) for sequence in prompt.sequences}
-        self.calls: list[ParsedCall] = []
+        self.tool_calls: list[ParsedCall] = []
         """The tool calls of the finished choices."""
         self._timeout_s = model.spec.resume_timeout_s
         self._calls: dict[int, ResumableCall[GenerateItem]] = {}
         self._work_ns = dict.fromkeys(self._choices, 0)
         self._unaccepted = 0
-        self._early: list[Step] = []
+        self._steps_before_acceptance: list[Step] = []
         self._done: asyncio.Future[BatonError | None] = asyncio.get_running_loop().create_future()
 
-    async def run(self, generate: Callable[[Address, Prompt], Frames]) -> None:
+    async def run(self, generate: Callable[[Prompt, Sink[GenerateItem]], Cancellable]) -> None:
         prompt = self._prompt
-        # The only message to a running call is its cancellation. So where a stop string can end
-        # one choice before the others, each choice needs a call of its own.
+        # A call can only be cancelled as a whole. A stop string may end one choice before the others, so then each
+        # choice needs a call of its own.
         groups = [[sequence] for sequence in prompt.sequences] if prompt.output.stop else [prompt.sequences]
         self._unaccepted = len(groups)
         try:
             for group in groups:
                 choices = [sequence.choice for sequence in group]
-                call = ResumableCall(self._receiver, generate, partial(self._rest, choices), self, self._timeout_s)
+                call = ResumableCall(generate, partial(self._remainder, choices), self, self._timeout_s)
                 self._calls |= dict.fromkeys(choices, call)
             if error := await self._done:
                 raise error
@@ -62,8 +59,8 @@ class Reply:
             for call in self._calls.values():
                 call.cancel()
 
-    def _rest(self, choices: list[int]) -> Prompt:
-        # Of a request's several calls, the first answers for all.
+    def _remainder(self, choices: list[int]) -> Prompt:
+        # If a request has several calls, only the first is checked against the limit on the engine's queue.
         is_admitted = self._prompt.is_admitted or choices[0] != self._prompt.sequences[0].choice
         sequences = [self._choices[choice].so_far() for choice in choices if choice in self._choices]
         affinity = replace(self._prompt.affinity, is_retry=not self._calls.keys().isdisjoint(choices))
@@ -74,20 +71,20 @@ class Reply:
             self._unaccepted -= 1
             if not self._unaccepted:
                 self._send(item)
-                for step in self._early:
+                for step in self._steps_before_acceptance:
                     self._feed(step)
         elif self._unaccepted:
-            self._early.append(item)
+            self._steps_before_acceptance.append(item)
         else:
             self._feed(item)
 
     def end(self, error: BatonError | None) -> None:
         if error is not None:
-            self._settle(error)
+            self._finish(error)
 
     def _feed(self, step: Step) -> None:
         if step.scores is not None and len(step.token_ids) > 1:
-            for single in _one_by_one(step, step.scores):
+            for single in _single_tokens(step, step.scores):
                 self._feed(single)
             return
         if (choice := self._choices.get(step.choice)) is None:
@@ -103,14 +100,14 @@ class Reply:
                 metrics.PARSE_FAILURES.labels(self._prompt.model).inc(choice.unread_calls)
             del self._choices[step.choice]
             # The token limit may have cut the last call off, which is no fault of its form.
-            self.calls += choice.calls[:-1] if choice.ending.reason == "length" else choice.calls
-            # A call whose choices the engine finished ends by itself, and may be carrying for others.
+            self.tool_calls += choice.calls[:-1] if choice.ending.reason == "length" else choice.calls
+            # A call whose choices the engine finished ends by itself.
             call = self._calls.pop(step.choice)
             if step.finish is None:
                 call.cancel()
             if not self._choices:
-                self._settle(None)
+                self._finish(None)
 
-    def _settle(self, error: BatonError | None) -> None:
+    def _finish(self, error: BatonError | None) -> None:
         if not self._done.done():
             self._done.set_result(error)

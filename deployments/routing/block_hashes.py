@@ -1,10 +1,10 @@
-"""Numbers that stand for a prompt's prefixes, so that prompts can be compared without their tokens."""
+"""Hashes of a prompt's prefixes, so that routing can compare prompts without their tokens."""
 
 from array import array
 from zlib import crc32
 
 BLOCK = 32
-"""Tokens between two marks. A turn of a conversation is seldom shorter."""
+"""Tokens in a block. A turn of a conversation is seldom shorter."""
 
 
 def hash_text(*texts: str | None) -> int:
@@ -12,7 +12,7 @@ def hash_text(*texts: str | None) -> int:
 
 
 def hash_blocks(token_ids: list[int], seed: int) -> list[int]:
-    """One for each whole block. It holds the block's place too, so a chance match needs two prefixes of one length."""
+    """Hash the prefix up to each whole block. A hash holds its position, so only equally long prefixes can collide."""
     data = memoryview(array("i", token_ids))
     block_hashes = []
     for place in range(1, len(data) // BLOCK + 1):
@@ -22,7 +22,7 @@ def hash_blocks(token_ids: list[int], seed: int) -> list[int]:
 
 
 def sparse(block_hashes: list[int]) -> list[int]:
-    """The marks worth remembering: the last, which the next turn will repeat, and ever fewer before it.
+    """The hashes worth remembering: the last, which the next turn will repeat, and ever fewer before it.
 
     A prompt that departs from this one some way before its end is then matched to within as much again.
     """

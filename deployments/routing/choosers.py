@@ -1,21 +1,23 @@
 """Choosing a replica from the lengths of their queues. Each calling replica has its own chooser."""
 
 import random
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any
 
+from cachetools import LRUCache
+
 from deployments.contracts.prompt import Affinity
 from deployments.routing.block_hashes import sparse
 
 Queues = Mapping[str, int]
-"""Of the replicas that can take a call, by their ids. It is never empty."""
+"""How many calls each replica holds, by its id. It has the replicas that can take a call, and is never empty."""
 
 MAX_HASHES = 100_000
-"""About 30 MB, and the latest 10,000 prompts or more."""
-_STARTS_KEPT = 0.99
+"""This takes about 30 MB, and covers at least the latest 10,000 prompts."""
+_STARTS_DECAY = 0.99
 _COMMON_HITS = 3
 _MAX_PUBLISHED = 2048
 
@@ -31,7 +33,7 @@ def _not_overloaded(queues: Queues) -> list[str]:
 
 
 def by_key(queues: Queues, key: int | None) -> str:
-    """All callers agree without a word, and a replica that comes or goes moves only its own share of the keys."""
+    """Rendezvous hashing: all callers make the same choice, and a new or lost replica moves only its share of keys."""
     if key is None:
         return shortest(queues)
     return max(_not_overloaded(queues), key=lambda replica: blake2b(f"{key} {replica}".encode()).digest())
@@ -56,66 +58,71 @@ class PrefixChooser:
     """
 
     def __init__(self) -> None:
-        self._prefixes: OrderedDict[int, _Prefix] = OrderedDict()
+        self._prefixes: LRUCache[int, _Prefix] = LRUCache(MAX_HASHES)
         self._starts: defaultdict[str, float] = defaultdict(float)
-        """The conversations that each replica was given lately."""
-        self._heard: dict[str, int] = {}
-        """How many marks each living replica has published."""
+        """How many new conversations each replica was given lately, as a decaying count."""
+        self._published_counts: dict[str, int] = {}
+        """How many hashes each living replica has published."""
 
     def choose(self, queues: Queues, affinity: Affinity) -> str:
-        longest = next(filter(None, map(self._prefixes.get, reversed(affinity.block_hashes))), None) or _Prefix()
+        known = next(filter(self._prefixes.__contains__, reversed(affinity.block_hashes)), None)
+        longest = _Prefix() if known is None else self._prefixes[known]
         longest.hits += 1
         allowed = _not_overloaded(queues)
         holders = [replica for replica in longest.holders if replica in allowed]
         if affinity.is_retry:
-            # A holder is the likeliest to be the one that failed. Queues are no guide: a dead engine's is the shortest.
+            # The replica that has the prefix is probably the one that failed. The shortest queue would be a bad
+            # choice too, because a dead engine has no queue.
             chosen = random.choice([replica for replica in queues if replica not in longest.holders] or list(queues))
         elif holders and longest.hits < _COMMON_HITS:
             chosen = min(holders, key=queues.__getitem__)
         else:
-            if holders and longest.hits == _COMMON_HITS:  # The prompts that were taken for next turns were starts.
+            if holders and longest.hits == _COMMON_HITS:
+                # The prefix has proved common, so the earlier prompts that followed it were new conversations too.
                 self._starts[holders[-1]] += _COMMON_HITS - 1
             hinted = self._prefixes.get(affinity.hint) if affinity.hint is not None else None
             chosen = self._start(queues, allowed, hinted.holders[-1:] if hinted else (), holders)
         self._remember(chosen, _kept_hashes(affinity))
         return chosen
 
-    def hear(self, published: Mapping[str, Mapping[str, Any]]) -> None:
-        """Learn what other callers sent. `published` has each living replica's `RecentPrefixes.published()`."""
-        before, self._heard = self._heard, {replica: stats.get("count", 0) for replica, stats in published.items()}
-        for replica, count in self._heard.items():
+    def learn(self, published: Mapping[str, Mapping[str, Any]]) -> None:
+        """Learn what other callers sent, from each running replica's `RecentPrefixes.published()`."""
+        before, self._published_counts = (
+            self._published_counts,
+            {replica: stats.get("count", 0) for replica, stats in published.items()},
+        )
+        for replica, count in self._published_counts.items():
             if (new := count - before.get(replica, 0)) > 0:
                 self._remember(replica, published[replica]["block_hashes"][-new:])
         for replica in self._starts.keys() - published.keys():
             del self._starts[replica]
 
     def _start(self, queues: Queues, allowed: list[str], *preferred: Collection[str]) -> str:
+        """Place a new conversation, in the first of the preferred groups that has not had more than its share."""
         starts = self._starts
         fewest = min(starts[replica] for replica in allowed)
-        # Tighter than for queues: a conversation stays, so an uneven start is paid for with each of its turns.
+        # This bound is tighter than the one on queues, because a conversation stays on its replica for all its turns.
         allowed = [replica for replica in allowed if starts[replica] <= 1.1 * fewest + 2]
         groups = ([replica for replica in group if replica in allowed] for group in preferred)
         group = next(filter(None, groups), allowed)
         chosen = min(group, key=lambda replica: queues[replica] + starts[replica] + random.random() / 2)
         for replica in starts:
-            starts[replica] *= _STARTS_KEPT
+            starts[replica] *= _STARTS_DECAY
         starts[chosen] += 1
         return chosen
 
     def _remember(self, replica: str, block_hashes: Iterable[int]) -> None:
         for block_hash in block_hashes:
-            prefix = self._prefixes.pop(block_hash, None) or _Prefix()
+            prefix = self._prefixes.get(block_hash) or _Prefix()
             if prefix.holders[-1:] != (replica,):
-                others = (holder for holder in prefix.holders if holder != replica and holder in self._heard)
+                others = (holder for holder in prefix.holders if holder != replica and holder in self._published_counts)
                 prefix.holders = (*others, replica)
             self._prefixes[block_hash] = prefix
-        while len(self._prefixes) > MAX_HASHES:
-            self._prefixes.popitem(last=False)
 
 
 @dataclass
 class RecentPrefixes:
-    """A Generate replica's latest prompts, for the callers that did not send them."""
+    """The hashes of a Generate replica's latest prompts. It publishes them for the callers that did not send them."""
 
     _block_hashes: deque[int] = field(default_factory=lambda: deque(maxlen=_MAX_PUBLISHED))
     _count: int = 0

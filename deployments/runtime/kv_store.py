@@ -1,17 +1,21 @@
-"""Where replicas leave small notes for each other: the key-value table of Ray's head. It needs no process of ours."""
+"""The cluster's key-value store, through which replicas share their metrics and counts. It is a table on Ray's head."""
 
 import asyncio
 from collections.abc import Awaitable
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 from urllib.parse import quote
 
 from deployments.contracts.errors import Unavailable
+from deployments.runtime.ray_private import InternalKeyValues
+
+Result = TypeVar("Result")
 
 _NAMESPACE = b"baton"
 _TIMEOUT_S = 3
 
 
 def folder(*parts: str) -> str:
+    """A key prefix that no other list of parts shares."""
     return "".join(f"{quote(part, safe='')}/" for part in parts)
 
 
@@ -19,14 +23,14 @@ class KeyValueStore(Protocol):
     """Every failure is an `Unavailable`."""
 
     async def put(self, key: str, value: bytes, overwrite: bool = True) -> bool:
-        """Whether the key is new."""
+        """Return whether the key is new."""
 
     async def read(self, prefix: str) -> dict[str, bytes]: ...
 
     async def delete(self, key: str) -> None: ...
 
 
-async def _bounded(call: Awaitable[Any]) -> Any:
+async def _bounded(call: Awaitable[Result]) -> Result:
     try:
         return await asyncio.wait_for(call, _TIMEOUT_S)
     except Exception:
@@ -35,22 +39,18 @@ async def _bounded(call: Awaitable[Any]) -> Any:
 
 class RayKeyValueStore:
     def __init__(self) -> None:
-        from ray.experimental.internal_kv import internal_kv_get_gcs_client
-
-        self._client = internal_kv_get_gcs_client()
+        self._table = InternalKeyValues(_NAMESPACE, _TIMEOUT_S)
 
     async def put(self, key: str, value: bytes, overwrite: bool = True) -> bool:
-        call = self._client.async_internal_kv_put(key.encode(), value, overwrite, _NAMESPACE, _TIMEOUT_S)
-        return bool(await _bounded(call))
+        return await _bounded(self._table.put(key.encode(), value, overwrite))
 
     async def read(self, prefix: str) -> dict[str, bytes]:
         while True:
-            keys = await _bounded(self._client.async_internal_kv_keys(prefix.encode(), _NAMESPACE, _TIMEOUT_S))
-            found = (
-                await _bounded(self._client.async_internal_kv_multi_get(keys, _NAMESPACE, _TIMEOUT_S)) if keys else {}
-            )
-            if len(found) == len(keys):  # Or else one was deleted meanwhile, and what replaces it may be missing.
+            keys = await _bounded(self._table.keys(prefix.encode()))
+            found = await _bounded(self._table.get(keys)) if keys else {}
+            # If a key was deleted between the two calls, the key that replaces it may be missing from the list.
+            if len(found) == len(keys):
                 return {key.decode(): value for key, value in found.items()}
 
     async def delete(self, key: str) -> None:
-        await _bounded(self._client.async_internal_kv_del(key.encode(), False, _NAMESPACE, _TIMEOUT_S))
+        await _bounded(self._table.delete(key.encode()))

@@ -68,11 +68,10 @@ def token_routes(pipeline: Pipeline, settings: Settings) -> list[BaseRoute]:
     async def detokenize(http: Request) -> Response:
         body = await read_body(http, partial(validated, DetokenizeBody))
         model = pipeline.model(body.model).name
-        reply: dict[str, Any] = {"prompt": await pipeline.detokenize(model, body.tokens)}
-        if body.return_pieces:
-            reply["pieces"] = [
-                {"text": text, "control": mark} for text, mark in await pipeline.pieces(model, body.tokens)
-            ]
+        result = await pipeline.detokenize(model, body.tokens, body.return_pieces)
+        reply: dict[str, Any] = {"prompt": result.text}
+        if result.pieces is not None:
+            reply["pieces"] = [{"text": text, "control": is_control} for text, is_control in result.pieces]
         return Json(reply)
 
     return [Route("/tokenize", tokenize, methods=["POST"]), Route("/detokenize", detokenize, methods=["POST"])]

@@ -11,7 +11,7 @@ from deployments.generate.deployment import Generate
 from deployments.generate.engines import ENGINES, engine_arguments
 from deployments.postprocess.deployment import Postprocess
 from deployments.preprocess.deployment import Preprocess
-from deployments.routing.routers import ConversationRouter, PrefixRouter, ShortestQueue
+from deployments.transport.slots import MAX_ONGOING_REQUESTS
 from serve_app.build.resolve import default_engine, resolve
 from serve_app.discovery.status import PUBLISHED, ROOT
 from serve_app.ingress.deployment import Ingress
@@ -22,7 +22,6 @@ from serve_app.settings.scaling import StageSettings, serve_autoscaling
 DRAIN_S = 900
 """How long a replica that is being stopped may go on with its running replies."""
 
-_ROUTERS = {Preprocess: ConversationRouter, Postprocess: ShortestQueue, Generate: PrefixRouter}
 _PUBLISH_PREFIXES_S = 2
 
 
@@ -39,15 +38,9 @@ def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options:
         if labels := actor.pop("label_selector", None):
             options["placement_group_bundle_label_selector"] = [labels]
         bundles[0] = bundles[0] | {resource: amount for resource, amount in own.items() if amount}
-    if router := _ROUTERS.get(cls):
-        options["request_router_config"] = {
-            "request_router_class": router,
-            "request_routing_stats_period_s": _PUBLISH_PREFIXES_S,
-        }
     return serve.deployment(
         name=name,
-        # A stream holds its place until it ends, and the engine does the queueing.
-        max_ongoing_requests=4096,
+        max_ongoing_requests=MAX_ONGOING_REQUESTS,
         graceful_shutdown_timeout_s=DRAIN_S,
         graceful_shutdown_wait_loop_s=0.5,
         health_check_timeout_s=15,
@@ -67,9 +60,15 @@ def generate_deployment(spec: ModelSpec, settings: ModelSettings) -> Any:
     if engine_arguments(spec).uses_ray_workers:
         # vLLM starts a worker in each bundle of the replica's placement group, on any node.
         placement = {"placement_group_bundles": [{"GPU": 1}] * gpus_needed(spec), "placement_group_strategy": "PACK"}
-    # Serve replaces a replica after three failed checks, and until then a dead engine looks idle.
     return _stage(
-        Generate, spec.deployment, settings, num_replicas=settings.replicas, health_check_period_s=1, **placement
+        Generate,
+        spec.deployment,
+        settings,
+        num_replicas=settings.replicas,
+        # Serve replaces a replica after three failed checks, and until then a dead engine looks idle.
+        health_check_period_s=1,
+        request_router_config={"request_routing_stats_period_s": _PUBLISH_PREFIXES_S},
+        **placement,
     )
 
 

@@ -13,10 +13,9 @@ from collections.abc import Collection
 from typing import Any
 
 import psutil
-from ray._raylet import GcsClient  # type: ignore[attr-defined]
-from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION  # type: ignore[attr-defined]
-from ray.core.generated.gcs_pb2 import GcsNodeInfo  # type: ignore[attr-defined]
 from ray.exceptions import RayError
+
+from deployments.runtime.ray_private import Head
 
 _POLL_S = 1
 _CALL_S = 5
@@ -47,7 +46,7 @@ class Drain:
         head = None
         while not self.done.is_set():
             try:
-                head = head or GcsClient(address=self._address)
+                head = head or Head(self._address, _CALL_S)
                 if await self._is_empty(head):
                     self.done.set()
                 self.heard_at = time.monotonic()
@@ -55,21 +54,20 @@ class Drain:
                 print(f"Ray's head at {self._address} does not answer: {error}", file=sys.stderr)
             await asyncio.sleep(_POLL_S)
 
-    async def _is_empty(self, head: Any) -> bool:
+    async def _is_empty(self, head: Head) -> bool:
         """Replicas, vLLM's workers and the proxy are all actors. Serve ends the proxy after HAProxy's last reply."""
-        nodes = head.get_all_node_info(timeout=_CALL_S, state_filter=GcsNodeInfo.ALIVE).values()
-        own = next((node.node_id for node in nodes if node.instance_id == self._pod), None)
+        own = head.node_of(self._pod)
         if own is None:
             return True
         self._drain(head, own)  # First, so that no actor arrives after the count.
-        actors = (await head.async_get_all_actor_info(actor_state_name="ALIVE", timeout=_CALL_S)).values()
+        actors = await head.living_actors()
         for node in nodes_to_drain(own, actors):
             self._drain(head, node)
         return all(actor.node_id != own for actor in actors)
 
-    def _drain(self, head: Any, node: bytes) -> None:
-        if node not in self._draining:  # Ray cannot refuse a drain with this reason.
-            head.drain_node(node.hex(), DRAIN_NODE_REASON_PREEMPTION, "eviction", self._deadline_ms, timeout=_CALL_S)
+    def _drain(self, head: Head, node: bytes) -> None:
+        if node not in self._draining:
+            head.drain(node, self._deadline_ms)
             self._draining.add(node)
             print(f"Node {node.hex()} is draining.", flush=True)
 

@@ -7,12 +7,10 @@ import urllib.request
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import ray
 from ray import serve
-from ray.serve._private.api import serve_start
 from ray.serve.config import AutoscalingConfig
 from ray.serve.schema import (
     ApplicationStatusOverview,
@@ -26,6 +24,7 @@ from ray.serve.schema import (
 from deployments.contracts.errors import SettingsError
 from deployments.generate.engines import ENGINES
 from deployments.model.files import weights
+from deployments.runtime import ray_private
 from serve_app.access.keys import Keys
 from serve_app.build.application import DRAIN_S, gpus_needed
 from serve_app.build.resolve import default_engine, resolve
@@ -37,11 +36,6 @@ from serve_app.store.database import Database
 
 _PROXY_START_S = 60
 _NESTED = {"autoscaling_config": AutoscalingConfig, "ray_actor_options": RayActorOptionsSchema}
-
-
-def _node() -> Any:
-    """The processes that `ray.init` started. Ray has no public view of them."""
-    return ray._private.worker.global_worker.node
 
 
 def _cause(message: str) -> str:
@@ -132,18 +126,8 @@ class Launch:
     def deploy(self) -> None:
         if self._gpus > (gpus := int(ray.cluster_resources().get("GPU", 0))):
             raise SettingsError(f"The models need {self._gpus} GPU(s), and this machine has {gpus}.")
-        logs = Path(_node().get_logs_dir_path())
-        self._say(f"Starting the graph. Its logs are in {logs}")
-        # As `serve run` does it. No public function deploys a config with its per-deployment overrides.
-        config = self._config
-        self._client = serve_start(
-            http_options=config.http_options.model_dump(),
-            proxy_location=config.proxy_location,
-            grpc_options=config.grpc_options.model_dump(),
-            global_tracing_config=config.tracing_config,
-            controller_options=config.controller_options,
-        )
-        self._client.deploy_apps(config, _blocking=False)
+        self._say(f"Starting the graph. Its logs are in {ray_private.logs_folder()}")
+        self._serve = ray_private.ServeInstance(self._config)
 
     def wait_until_ready(self) -> None:
         started = last_word = time.monotonic()
@@ -167,7 +151,7 @@ class Launch:
 
     def watch(self) -> None:
         """Return only by an interrupt, or by an error if Ray itself is gone."""
-        while _node().remaining_processes_alive():
+        while ray_private.are_node_processes_alive():
             time.sleep(1)
         raise SettingsError("One of Ray's processes has died. Its logs say why.")
 
@@ -186,19 +170,19 @@ class Launch:
         threading.Thread(target=run, daemon=True).start()
         try:
             while not wait([done], 0.5).done:
-                if not _node().remaining_processes_alive():
+                if not ray_private.are_node_processes_alive():
                     raise SettingsError("Ray stopped before the requests had finished. Signal only this process.")
         finally:
             is_over.set()
         done.result()
 
     def _drain(self, is_over: threading.Event) -> None:
-        """It can outlive Ray, and then Serve's public functions and any new call would start another."""
+        """This thread can outlive Ray. It then makes no new call, since that would start another cluster."""
         # Serve stops an application's deployments all at once, which would fail a request that is between two.
         asyncio.run(self._drain_ingress())
         if not is_over.is_set():
-            self._client.delete_apps([app.name for app in self._config.applications], blocking=False)
-        while not is_over.wait(0.2) and self._client.get_serve_details()["applications"]:
+            self._serve.start_deleting([app.name for app in self._config.applications])
+        while not is_over.wait(0.2) and self._serve.has_applications():
             pass
 
     async def _drain_ingress(self) -> None:

@@ -3,6 +3,7 @@
 import logging
 from fnmatch import fnmatchcase
 
+import msgspec
 from msgspec.structs import replace
 
 from deployments.contracts.errors import InvalidRequest, ModelNotFound
@@ -18,14 +19,14 @@ class Catalogue:
         self.set_externals([])
 
     def set_externals(self, externals: list[ModelSpec]) -> None:
-        """The models that are applications of their own. A name stays with the first that has it."""
+        """Set the models that are Serve applications of their own. If two models have one name, the first keeps it."""
         if externals == self._externals:
             return
         self._externals = externals
         self.models: dict[str, ModelSpec] = {}
-        """By their own names. An adapter is a copy of its model under another."""
+        """The models by name. A LoRA adapter is listed as a copy of its base model under the adapter's name."""
         self.bases: dict[str, ModelSpec] = {}
-        """The model that serves each of those."""
+        """For each of those names, the model whose replicas serve it."""
         for spec in self._own + externals:
             for name in (spec.name, *spec.adapters):
                 if self.bases.setdefault(name, spec) is spec:
@@ -34,10 +35,11 @@ class Catalogue:
                     logger.error("The name %r of the application %r is taken.", name, spec.application)
         aliases = [(alias, spec) for spec in self.models.values() for alias in spec.aliases]
         self.names = dict(self.models)
-        """Then their aliases."""
+        """The same models, by their names and then by their aliases."""
         for alias, spec in aliases:
             if "*" not in alias:
                 self.names.setdefault(alias, spec)
+        self._encoded_specs = {(spec.application, spec.name): msgspec.msgpack.encode(spec) for spec in externals}
         self._patterns = [(alias, spec) for alias, spec in aliases if "*" in alias]
 
     def find(self, name: str | None) -> ModelSpec:
@@ -54,8 +56,8 @@ class Catalogue:
                 return spec
         raise ModelNotFound(f"The model {name[:200]!r} does not exist. This server has {served}.", "model")
 
-    def external(self, name: str) -> ModelSpec | None:
-        """What the shared stages must be told with a call for this model."""
+    def external_spec(self, name: str) -> bytes | None:
+        """What a call for an external model must carry, since Preprocess and Postprocess were started without it."""
         if (base := self.bases.get(name)) is None:
             raise ModelNotFound(f"The model {name!r} is no longer served.", "model")
-        return base if base.application else None
+        return self._encoded_specs.get((base.application, base.name))

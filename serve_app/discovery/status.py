@@ -1,4 +1,4 @@
-"""The graph as Serve's controller sees it. Asking never wakes a replica."""
+"""The deployments' state according to Serve's controller. Asking never starts one that is scaled to zero."""
 
 import asyncio
 import contextvars
@@ -17,7 +17,7 @@ from serve_app.discovery.catalogue import Catalogue
 logger = logging.getLogger("ray.serve")
 
 Details = dict[str, Any]
-State = Literal["ready", "starting", "asleep", "failed"]
+ModelState = Literal["ready", "starting", "asleep", "failed"]
 
 PUBLISHED = "baton_model"
 """The key in a Generate deployment's `user_config` under which a model's own application gives its spec."""
@@ -27,21 +27,11 @@ FRESH_S = 1.0
 DISCOVERY_S = 3.0
 
 
-async def serve_details() -> Details:
-    """`serve.status` blocks, and leaves out the configs."""
-    from ray.serve.context import _get_global_client
-
-    client = _get_global_client()
-    assert client is not None
-    details: Details = await client._controller.get_serve_instance_details.remote()
-    return details
-
-
 def _running(deployment: Details) -> int:
     return sum(replica["state"] == "RUNNING" for replica in deployment["replicas"])
 
 
-def _state(deployment: Details | None) -> State:
+def _state(deployment: Details | None) -> ModelState:
     if deployment and _running(deployment):
         return "ready"
     if deployment and deployment["status"] in ("DEPLOY_FAILED", "UNHEALTHY"):
@@ -50,25 +40,25 @@ def _state(deployment: Details | None) -> State:
 
 
 class ClusterStatus:
-    """While the controller is away, the last answer stands."""
+    """The state of the deployments, and the external models. While the controller is down, its last answer is used."""
 
     def __init__(
-        self, application: str, catalogue: Catalogue, patterns: list[str], ask: Callable[[], Awaitable[Details]]
+        self, application: str, catalogue: Catalogue, patterns: list[str], fetch: Callable[[], Awaitable[Details]]
     ) -> None:
         self.application = application
         self.details: Details = {"applications": {}}
         self._catalogue = catalogue
         self._patterns = patterns
-        self._ask = ask
-        self._asking: asyncio.Task[None] | None = None
-        self._asked_at = -FRESH_S
+        self._fetch = fetch
+        self._fetching: asyncio.Task[None] | None = None
+        self._fetched_at = -FRESH_S
         self._is_ready = False
 
     async def refresh(self, timeout_s: float = 1) -> None:
-        if (self._asking is None or self._asking.done()) and time.monotonic() - self._asked_at >= FRESH_S:
-            self._asking = asyncio.create_task(self._update(), context=contextvars.Context())
-        if self._asking:
-            await asyncio.wait([self._asking], timeout=timeout_s)
+        if (self._fetching is None or self._fetching.done()) and time.monotonic() - self._fetched_at >= FRESH_S:
+            self._fetching = asyncio.create_task(self._update(), context=contextvars.Context())
+        if self._fetching:
+            await asyncio.wait([self._fetching], timeout=timeout_s)
 
     async def discover(self) -> None:
         while self._patterns:
@@ -76,7 +66,7 @@ class ClusterStatus:
             await self.refresh()
 
     async def is_ready(self) -> bool:
-        """Once the shared stages and any one model are up. It then stays so: no model's fate fails it."""
+        """True once the shared stages and any one model are up. It then stays true, whatever happens to a model."""
         if not self._is_ready:
             await self.refresh()
             stages = self._deployments(self.application)
@@ -86,7 +76,7 @@ class ClusterStatus:
             self._is_ready = is_shared_up and not {"ready", "asleep"}.isdisjoint(self.states().values())
         return self._is_ready
 
-    def states(self) -> dict[str, State]:
+    def states(self) -> dict[str, ModelState]:
         return {
             name: _state(self._deployments(spec.application or self.application).get(spec.deployment))
             for name, spec in self._catalogue.bases.items()
@@ -109,7 +99,7 @@ class ClusterStatus:
 
     async def _update(self) -> None:
         try:
-            details = await asyncio.wait_for(self._ask(), 30)
+            details = await asyncio.wait_for(self._fetch(), 30)
             for name, application in details["applications"].items():
                 # While Serve builds a changed application, or if it cannot, it lists none of the old deployments.
                 application["deployments"] = application["deployments"] or self._deployments(name)
@@ -117,7 +107,7 @@ class ClusterStatus:
             self._catalogue.set_externals(list(self._externals()))
         except Exception as error:
             logger.warning("Serve's controller did not give the graph's state: %r", error)
-        self._asked_at = time.monotonic()
+        self._fetched_at = time.monotonic()
 
     def _externals(self) -> Iterator[ModelSpec]:
         for name, application in sorted(self.details["applications"].items()):

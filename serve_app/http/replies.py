@@ -12,7 +12,8 @@ from deployments.contracts.events import Batch, PartDelta
 from deployments.contracts.prompt import Prompt
 from serve_app.events import KEEP_ALIVE_S, ApiEvent, Fields, encode_json
 from serve_app.http.sse import EventStream
-from serve_app.pipeline.client import Pipeline, ReplyStream
+from serve_app.pipeline.client import Pipeline
+from serve_app.pipeline.stream import ReplyStream
 from serve_app.telemetry import request_log
 
 logger = logging.getLogger("ray.serve")

@@ -1,6 +1,5 @@
 """The Ingress deployment."""
 
-import asyncio
 import logging
 from typing import Any
 
@@ -13,18 +12,15 @@ from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import ModelSpec
 from deployments.runtime.kv_store import RayKeyValueStore
 from deployments.runtime.process import tune_process
+from deployments.runtime.ray_private import serve_details
 from deployments.telemetry import tracing
-from deployments.transport.handles import remote_method
+from deployments.transport.serve import ServeDeployment
 from serve_app.access.keys import keys_from_environment, listed
 from serve_app.access.sealing import SEALING_KEYS
-from serve_app.api.responses.backend import ResponsesBackend
-from serve_app.discovery.catalogue import Catalogue
-from serve_app.discovery.status import serve_details
 from serve_app.http.origins import refuse_exposure
 from serve_app.ingress.app import make_app
 from serve_app.ingress.placement import refuse_several_nodes
 from serve_app.ingress.services import Services
-from serve_app.pipeline.client import Pipeline
 from serve_app.settings.application import Settings
 from serve_app.settings.store import default_url, sqlite_file
 from serve_app.store.database import Database
@@ -37,7 +33,7 @@ async def _open_store(setting: str | None) -> Database | None:
         return None
     database = Database(setting or default_url())
     if sqlite_file(database.url):
-        await asyncio.to_thread(refuse_several_nodes, database.url)
+        await refuse_several_nodes(database.url)
     try:
         await database.open()
     except (ConnectionError, SettingsError) as error:
@@ -61,12 +57,18 @@ class Ingress:
     ) -> None:
         keys = keys_from_environment()
         refuse_exposure((await serve_details())["http_options"].get("host", HTTPOptions().host), keys, settings)
-        pipeline = Pipeline(
-            Catalogue(specs), remote_method(preprocess, "call"), remote_method(postprocess, "reply", stream=True)
+        self._services = Services(
+            application=serve.get_replica_context().app_name,
+            settings=settings,
+            specs=specs,
+            preprocess=ServeDeployment(preprocess),
+            postprocess=ServeDeployment(postprocess),
+            database=await _open_store(settings.store),
+            keys=keys,
+            sealing_keys=listed(SEALING_KEYS),
+            kv_store=RayKeyValueStore(),
+            serve_details=serve_details,
         )
-        state = ResponsesBackend(pipeline, settings, await _open_store(settings.store), listed(SEALING_KEYS))
-        application = serve.get_replica_context().app_name
-        self._services = Services(application, settings, pipeline, state, keys, RayKeyValueStore(), serve_details)
         await self._services.cluster.refresh(timeout_s=30)
         tracing.provider()
         tune_process()

@@ -1,39 +1,47 @@
-"""All that an Ingress replica holds, put together without Ray."""
+"""An Ingress replica without Ray: the long-lived objects that its routes share, and their background tasks."""
 
 import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from deployments.contracts.model import ModelSpec
 from deployments.runtime.kv_store import KeyValueStore
 from deployments.telemetry.reports import Reporter
+from deployments.transport.pool import Deployment
 from serve_app.access.keys import Keys
 from serve_app.access.quotas import Quotas
 from serve_app.api.responses.backend import ResponsesBackend
+from serve_app.discovery.catalogue import Catalogue
 from serve_app.discovery.status import ClusterStatus, Details
 from serve_app.http.active_requests import ActiveRequests
 from serve_app.pipeline.client import Pipeline
 from serve_app.settings.application import AdmissionLimits, Settings, checked
+from serve_app.store.database import Database
 from serve_app.telemetry.aggregation import MetricsAggregator
 
 
 class Services:
     def __init__(
         self,
+        *,
         application: str,
         settings: Settings,
-        pipeline: Pipeline,
-        state: ResponsesBackend,
+        specs: list[ModelSpec],
+        preprocess: Deployment,
+        postprocess: Deployment,
+        database: Database | None,
         keys: Keys,
+        sealing_keys: list[str],
         kv_store: KeyValueStore,
-        ask: Callable[[], Awaitable[Details]],
+        serve_details: Callable[[], Awaitable[Details]],
     ) -> None:
         self.settings = settings
-        self.pipeline = pipeline
-        self.state = state
+        self.pipeline = pipeline = Pipeline(Catalogue(specs), preprocess, postprocess)
+        self.state = ResponsesBackend(pipeline, settings, database, sealing_keys)
         self.keys = keys
         self.active_requests = ActiveRequests()
-        self.cluster = ClusterStatus(application, pipeline.catalogue, settings.model_applications, ask)
+        self.cluster = ClusterStatus(application, pipeline.catalogue, settings.model_applications, serve_details)
         self.quotas = Quotas(kv_store, application)
         self._reporter = Reporter(kv_store, application)
         self.aggregator = MetricsAggregator(kv_store, self.cluster, self._reporter)
@@ -41,7 +49,7 @@ class Services:
         self.set_limits({})
 
     def set_limits(self, changes: Mapping[str, Any]) -> None:
-        """`changes` stand in for the application's own values."""
+        """Apply Ingress's `user_config`. A limit that it does not name keeps its value from the `args`."""
         own = self.settings.model_dump(include=set(AdmissionLimits.model_fields))
         limits = checked(AdmissionLimits, own | dict(changes), under=("user_config",))
         self.quotas.limits = limits.key_limits
@@ -50,6 +58,7 @@ class Services:
         self.pipeline.start_timeout_s = limits.start_timeout_s
 
     def start(self) -> None:
+        self.pipeline.connect()
         self.state.start()
         self._reporter.start()
         loops = (

@@ -1,75 +1,79 @@
-"""Ingress's calls to Preprocess.
-
-A call costs more than preparing a short prompt. So small asks that come in one turn of the loop share one, which
-happens only while Ingress is busy. A large ask has its own, to the replica that has its conversation's tokens cached.
-"""
+"""Ingress's calls to Preprocess. A large one goes to the replica that has its conversation's tokens cached."""
 
 import asyncio
-import contextvars
-import pickle
-from collections.abc import Awaitable, Callable
-from typing import Any
+import logging
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
-from deployments.contracts.asks import SMALL_BYTES, Ask, AskAlone
+from msgspec import Raw, Struct
+
+from deployments.contracts.calls import SMALL_CALL_BYTES, TokenizeRequest
+from deployments.contracts.errors import BatonError, Lost, Unavailable
 from deployments.contracts.request import Conversation, Request
 from deployments.routing.block_hashes import hash_text
+from deployments.routing.choosers import by_key
+from deployments.transport.envelope import Call, unpack
+from deployments.transport.pool import ChannelPool, Deployment
 
-Call = Callable[[int | None, list[bytes]], Awaitable[list[Any]]]
+logger = logging.getLogger("ray.serve")
 
-MAX_SHARING = 16
+Result = TypeVar("Result", bound=Struct)
+
+TIMEOUT_S = 510
+"""For all attempts together, and any wait for a replica. It outlasts the work on the largest body."""
+ATTEMPTS = 3
+_MAX_SILENT_BEATS = 29
+"""More than for the other stages, because a thread that renders a huge prompt can keep the heartbeats waiting."""
 _KEY_CHARACTERS = 4000
 
 
-def conversation_key(ask: Ask) -> int | None:
-    """The same for each turn. System prompts are shared, so it is the first other message that tells them apart."""
-    item, hint = ask.arguments[0], None
-    if isinstance(item, Request):
-        hint, item = item.cache_key, item.inputs[0]
+def conversation_key(body: Struct) -> int | None:
+    """The same for each turn of a conversation. System prompts are shared, so the first other message decides it."""
+    if isinstance(body, Request):
+        hint, item = body.cache_key, body.inputs[0]
+    else:
+        hint, item = None, body.input if isinstance(body, TokenizeRequest) else ""
     if not isinstance(item, Conversation):
         return None
     first = next((message.content for message in item.messages if message.role != "system"), "")
     return hash_text(hint, first[:_KEY_CHARACTERS], first[-_KEY_CHARACTERS:])
 
 
-class _Shared:
-    def __init__(self, call: Call) -> None:
-        self.asks: list[bytes] = []
-        self.is_sent = False
-        self.waiting = 0
-        # In a request's own context, Serve would cancel the call when that request's client leaves.
-        self.task = asyncio.create_task(self._send(call), context=contextvars.Context())
+class _Outcome:
+    """The sink of a call that has one item."""
 
-    async def _send(self, call: Call) -> list[Any]:
-        self.is_sent = True
-        return await call(None, self.asks)
+    def __init__(self) -> None:
+        self.future: asyncio.Future[Raw | BatonError] = asyncio.get_running_loop().create_future()
+
+    def put(self, item: Raw | BatonError) -> None:
+        if not self.future.done():
+            self.future.set_result(item)
+
+    def end(self, error: BatonError | None) -> None:
+        if error is not None:
+            self.put(error)
 
 
-class Asker:
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._gathering: _Shared | None = None
+class PreprocessClient:
+    def __init__(self, deployment: Deployment) -> None:
+        self.pool: ChannelPool[Raw] = ChannelPool(deployment, Raw, _MAX_SILENT_BEATS)
 
-    async def ask(self, ask: Ask) -> Any:
-        pickled = pickle.dumps(ask, pickle.HIGHEST_PROTOCOL)
-        # A model in an application of its own may have to be loaded first.
-        can_share = len(pickled) <= SMALL_BYTES and ask.external is None
-        if can_share and not isinstance(answer := await self._share(pickled), AskAlone):
-            return answer
-        [answer] = await self._call(conversation_key(ask), [pickled])
-        return answer
-
-    async def _share(self, pickled: bytes) -> Any:
-        shared = self._gathering
-        if shared is None or shared.is_sent or not shared.waiting or len(shared.asks) == MAX_SHARING:
-            shared = self._gathering = _Shared(self._call)
-        place = len(shared.asks)
-        shared.asks.append(pickled)
-        shared.waiting += 1
-        try:
-            return (await asyncio.shield(shared.task))[place]
-        finally:
-            shared.waiting -= 1
-            if not shared.waiting:
-                shared.task.cancel()
-                if self._gathering is shared:
-                    self._gathering = None
+    async def call(self, call: Call, body: Struct, result_type: type[Result]) -> Result:
+        """`body` is the call's own before it was packed. A call whose replica is lost is made again."""
+        choose = partial(by_key, key=conversation_key(body) if len(call.body) > SMALL_CALL_BYTES else None)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(TIMEOUT_S):
+                for _ in range(ATTEMPTS):
+                    opened = self.pool.open(call, outcome := _Outcome(), choose)
+                    try:
+                        result = await outcome.future
+                    except asyncio.CancelledError:
+                        opened.cancel()
+                        raise
+                    if isinstance(result, Raw):
+                        return unpack(result, result_type)
+                    if not isinstance(result, Lost):
+                        raise result
+                    logger.warning("A call to Preprocess failed: %s", result)
+        raise Unavailable("No replica could prepare the prompt.")

@@ -16,7 +16,8 @@ from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Request
 from deployments.contracts.steps import Accepted
 from serve_app.events import KEEP_ALIVE_S, EncodedEvent
-from serve_app.pipeline.client import Pipeline, ReplyStream
+from serve_app.pipeline.client import Pipeline
+from serve_app.pipeline.stream import ReplyStream
 from serve_app.runs import journal
 from serve_app.runs.event_log import encode_events
 from serve_app.runs.plan import Plan, RunStep

@@ -6,8 +6,8 @@ REPLICAS = {
     # Serve's extra threads guard against code that blocks the event loop. Baton's never does, so they only cost CPU.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    # A long conversation does not fit gRPC's default of 4 MiB.
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(512 * 2**20),
+    # Handles do not see the calls on a channel, so the replicas must report their own load for autoscaling.
+    "RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE": "0",
     # The fast path buffers 1,000 log lines, which would delay warnings. Baton has no access log to gain from that.
     "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1",
     # Serve hands its own metrics to Ray ten times a second, though Ray exports them only every ten seconds.

@@ -1,82 +1,80 @@
-"""Ingress's calls to Preprocess, which small asks share."""
+"""Ingress's calls to Preprocess."""
 
 import asyncio
 import threading
-from types import SimpleNamespace
 
 import pytest
 
-from deployments.contracts.asks import SMALL_BYTES, Ask
-from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Conversation, Message
-from deployments.model.cache import ModelCache
-from deployments.preprocess.answering import Answerer
-from serve_app.pipeline.preprocess import MAX_SHARING, Asker
-from tests.support.local import until
+from deployments.contracts.calls import SMALL_CALL_BYTES
+from deployments.contracts.errors import ContextOverflow, Unavailable
+from deployments.contracts.request import Conversation, Message, Request
+from deployments.preprocess.preprocessor import Preprocessor
+from deployments.preprocess.stage import PreprocessStage
+from deployments.transport import pool
+from tests.support.local import LocalGraph, until
 from tests.support.models import load
 
 
-def shout(conversation):
-    text = conversation.messages[0].content
-    if text == "bad":
-        raise InvalidRequest("No.")
-    while text == "slow" and threading.current_thread() is threading.main_thread():
-        pass
-    return text.upper()
-
-
-class Link:
-    def __init__(self):
-        self.calls, self.cancelled, self.active_requests = [], 0, asyncio.Event()
-        self.active_requests.set()
-        self._name = (spec := load().spec).name
-        self._answerer = Answerer(ModelCache([spec], lambda _: SimpleNamespace(tokenize=shout)))
-        self._asker = Asker(self._call)
-
-    def ask(self, text):
-        ask = Ask(self._name, None, {}, "tokenize", (Conversation(messages=[Message("user", text)]),))
-        return asyncio.create_task(self._asker.ask(ask))
-
-    async def _call(self, key, asks):
-        self.calls.append((key is not None, len(asks)))
-        try:
-            await self.active_requests.wait()
-        except asyncio.CancelledError:
-            self.cancelled += 1
-            raise
-        return await self._answerer.answer(asks)
-
-
 @pytest.fixture
-def link():
-    return Link()
+def graph():
+    return LocalGraph(load())
 
 
-async def test_small_asks_share_calls_and_each_gets_its_own_answer(link):
-    texts = [f"n{number}" for number in range(MAX_SHARING + 3)]
-    refusal, *answers = await asyncio.gather(*map(link.ask, ["bad", *texts]))
-    assert (type(refusal), answers) == (InvalidRequest, [text.upper() for text in texts])
-    assert link.calls == [(False, MAX_SHARING), (False, 4)]
+def prepare(graph, text):
+    return asyncio.create_task(graph.pipeline.prepare(Request(model="m", inputs=[text])))
 
 
-async def test_a_large_ask_goes_alone_and_by_its_key(link):
-    assert await asyncio.gather(link.ask("a"), link.ask("b" * SMALL_BYTES)) == ["A", "B" * SMALL_BYTES]
-    assert sorted(link.calls) == [(False, 1), (True, 1)]
+@pytest.mark.parametrize("slow", ["word " * 20_000, "slow"], ids=["large", "small"])
+async def test_a_slow_call_runs_in_a_thread_and_holds_up_no_other(graph, monkeypatch, slow):
+    quick_is_done, original = threading.Event(), Preprocessor.prepare
+
+    def held_back(self, request):
+        if request.inputs == [slow]:
+            if threading.current_thread() is threading.main_thread():
+                assert len(slow) < SMALL_CALL_BYTES
+                raise TimeoutError  # As its deadline does.
+            assert quick_is_done.wait(10)
+            raise ContextOverflow("It is too long.")
+        return original(self, request)
+
+    monkeypatch.setattr(Preprocessor, "prepare", held_back)
+    first = prepare(graph, slow)
+    assert (await prepare(graph, "word")).sequences
+    quick_is_done.set()
+    with pytest.raises(ContextOverflow):
+        await first
 
 
-async def test_a_small_ask_that_proves_slow_is_made_again_alone(link):
-    assert await asyncio.gather(link.ask("slow"), link.ask("a")) == ["SLOW", "A"]
-    assert link.calls == [(False, 2), (True, 1)]
+async def test_a_result_does_not_wait_for_the_calls_that_arrived_with_it(graph, monkeypatch):
+    started, original = [], Preprocessor.prepare
+    monkeypatch.setattr(Preprocessor, "prepare", lambda *arguments: started.append(1) or original(*arguments))
+    first, *others = [prepare(graph, "word") for _ in range(30)]
+    await first
+    assert len(started) < 10
+    await asyncio.gather(*others)
 
 
-@pytest.mark.parametrize("leaving", [1, 2])
-async def test_a_shared_call_is_cancelled_only_with_its_last_ask(link, leaving):
-    link.active_requests.clear()
-    asks = [link.ask("a"), link.ask("b")]
-    await until(lambda: link.calls)
-    for ask in asks[:leaving]:
-        ask.cancel()
-    await asyncio.wait(asks[:leaving])
-    link.active_requests.set()
-    assert await asyncio.gather(*asks[leaving:], link.ask("c")) == ["B", "C"][leaving - 1 :]
-    assert link.cancelled == leaving - 1
+async def test_large_calls_of_a_conversation_keep_to_one_replica_and_small_ones_spread(graph):
+    servers = [PreprocessStage([graph.model.spec], lambda _: graph.model).server for _ in range(2)]
+    graph.stages["Preprocess"].set_replicas(*servers)
+    graph.pipeline.connect()
+    await until(lambda: len(graph.pipeline._preprocess.pool._usable) == 2)
+    for text, used in (("b " * SMALL_CALL_BYTES, 1), ("b", 2)):
+        conversation = Conversation(messages=[Message("user", text)])
+        await asyncio.gather(*(graph.pipeline.tokenize("m", conversation, False, False) for _ in range(4)))
+        assert sum(server.slots.take_mean() > 0 for server in servers) == used
+
+
+@pytest.mark.parametrize("losses", [2, 3])
+async def test_a_lost_call_is_made_three_times_in_all(graph, monkeypatch, losses):
+    monkeypatch.setattr(pool, "RECONNECT_S", 0.001)
+    calls, original = graph.stages["Preprocess"].calls, Preprocessor.prepare
+
+    def lossy(*arguments):
+        if len(calls) <= losses:
+            graph.cut("Preprocess")
+        return original(*arguments)
+
+    monkeypatch.setattr(Preprocessor, "prepare", lossy)
+    [result] = await asyncio.gather(prepare(graph, "word"), return_exceptions=True)
+    assert (len(calls), isinstance(result, Unavailable)) == (3, losses == 3)

@@ -1,15 +1,8 @@
-import asyncio
-import threading
-
 import pytest
 
-from deployments.contracts.asks import Ask
 from deployments.contracts.errors import ContextOverflow
 from deployments.contracts.request import Request, Sampling, Truncation
-from deployments.model.cache import ModelCache
-from deployments.preprocess.answering import Answerer
 from deployments.preprocess.preprocessor import Preprocessor
-from serve_app.pipeline.preprocess import Asker
 from tests.support.models import load, variant
 
 
@@ -53,26 +46,3 @@ def test_each_choice_has_its_own_seed():
     prompt = Preprocessor(load()).prepare(Request(model="m", inputs=[[1], [2]], n=2, seed=7))
     expected = [(0, [1], 7), (1, [1], 8), (2, [2], 7), (3, [2], 8)]
     assert [(s.choice, s.prompt_ids, s.seed) for s in prompt.sequences] == expected
-
-
-async def test_a_huge_prompt_is_prepared_off_the_loop(monkeypatch):
-    small_is_done = threading.Event()
-    original = Preprocessor.prepare
-
-    def held_back(self, request):
-        if len(request.inputs[0]) > 100:
-            assert small_is_done.wait(10)
-        return original(self, request)
-
-    monkeypatch.setattr(Preprocessor, "prepare", held_back)
-    answerer = Answerer(ModelCache([load().spec], lambda _: Preprocessor(load())))
-    asker = Asker(lambda _, asks: answerer.answer(asks))
-
-    def ask(text):
-        return asker.ask(Ask("m", None, {}, "prepare", (Request(model="m", inputs=[text]),)))
-
-    huge = asyncio.create_task(ask("word " * 20_000))
-    await asyncio.sleep(0)
-    assert (await ask("word")).sequences
-    small_is_done.set()
-    assert isinstance(await huge, ContextOverflow)

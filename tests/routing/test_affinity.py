@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from deployments.contracts.asks import Ask
+from deployments.contracts.calls import DetokenizeRequest
 from deployments.contracts.errors import EngineDead
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, Step
@@ -49,7 +49,7 @@ async def test_the_key_in_the_body_goes_before_a_header(graph, path):
         assert (await affinity(graph, path, {"x-session-id": "one"}, prompt_cache_key=key)).hint == hash_text(hint)
 
 
-async def test_marks_follow_the_tokens_and_the_salt(graph):
+async def test_block_hashes_follow_the_tokens_and_the_salt(graph):
     block_hashes = (await affinity(graph)).block_hashes
     [sequence] = graph.prompts[-1].sequences
     assert block_hashes == hash_blocks(sequence.prompt_ids, hash_text(graph.model.spec.name, None)) != []
@@ -61,30 +61,23 @@ def test_the_turns_of_a_conversation_have_one_key_for_preprocess():
     def key(*texts, **fields):
         roles = ["system", "user", "assistant", "user"]
         messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
-        return conversation_key(
-            Ask("m", None, {}, "prepare", (read_chat({"messages": messages} | fields).request("m"),))
-        )
+        return conversation_key(read_chat({"messages": messages} | fields).request("m"))
 
     long = "ebb " * 5000
     assert key("Be brief.", long) == key("Be brief.", long, "flow", "more")
     assert len({key("Be brief.", long), key("Be brief.", long + "!"), key("", long, prompt_cache_key="a")}) == 3
-    assert conversation_key(Ask("m", None, {}, "detokenize", ([1, 2],))) is None
+    assert conversation_key(DetokenizeRequest([1, 2])) is None
 
 
 async def test_a_choice_that_outlives_the_first_is_resumed_as_a_retry():
-    class Calls(list):
-        def open(self, call, prompt, sink):
-            self.append((prompt, sink))
+    def generate(prompt, sink):
+        calls.append((prompt, sink))
+        return asyncio.Future()  # It only needs a `cancel`.
 
-        def cancel(self, key):
-            pass
-
-    calls, sequences = (
-        Calls(),
-        [Sequence(choice=choice, packed_prompt=pack_ids([5]), max_tokens=9) for choice in (0, 1)],
-    )
-    reply = Reply(load(), Prompt(model="m", sequences=sequences), calls, lambda _: None)
-    running = asyncio.create_task(reply.run(None))
+    calls = []
+    sequences = [Sequence(choice=choice, packed_prompt=pack_ids([5]), max_tokens=9) for choice in (0, 1)]
+    reply = Reply(load(), Prompt(model="m", sequences=sequences), lambda _: None)
+    running = asyncio.create_task(reply.run(generate))
     await until(lambda: calls)
     sink = calls[0][1]
     sink.put(Accepted())

@@ -29,11 +29,11 @@ def turn(user, turns, system=SYSTEM, **fields):
 
 
 def living(chooser, **recent):
-    chooser.hear({replica: recent[replica].published() if replica in recent else {} for replica in IDLE})
+    chooser.learn({replica: recent[replica].published() if replica in recent else {} for replica in IDLE})
     return chooser
 
 
-def test_marks_are_equal_exactly_as_far_as_the_tokens_are():
+def test_hashes_are_equal_exactly_as_far_as_the_tokens_are():
     tokens = list(range(10 * BLOCK + 5))
     block_hashes = hash_blocks(tokens, 0)
     assert len(set(block_hashes)) == 10
@@ -43,7 +43,7 @@ def test_marks_are_equal_exactly_as_far_as_the_tokens_are():
     assert not set(hash_blocks(tokens, 1)) & set(block_hashes)
 
 
-def test_few_marks_are_kept_and_most_near_the_end():
+def test_few_hashes_are_kept_and_most_near_the_end():
     assert sparse(list(range(1, 101))) == [37, 69, 85, 93, 97, 99, 100]
     assert sparse([]) == []
 

@@ -1,58 +1,24 @@
-"""The four stages' logic in one process, joined by the real relay but without Ray."""
+"""The four stages in one process, built and joined as on Ray, but with connections in memory."""
 
 import asyncio
 import json
-import pickle
-from functools import partial
 
 import httpx2
 from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
 
-from deployments.contracts.steps import GenerateItem
+from deployments.contracts.prompt import Prompt
 from deployments.generate.engines import start_engine
-from deployments.generate.generator import Generator
-from deployments.model.cache import ModelCache
-from deployments.postprocess.reply import Reply
-from deployments.preprocess.answering import Answerer
-from deployments.preprocess.preprocessor import Preprocessor
-from deployments.transport.relay import Receiver, Sender
+from deployments.generate.stage import GenerateStage
+from deployments.postprocess.stage import PostprocessStage
+from deployments.preprocess.stage import PreprocessStage
+from deployments.transport.envelope import unpack
 from serve_app.access.keys import Keys
-from serve_app.api.responses.backend import ResponsesBackend
-from serve_app.discovery.catalogue import Catalogue
 from serve_app.ingress.app import make_app
 from serve_app.ingress.services import Services
-from serve_app.pipeline.client import Pipeline
 from serve_app.settings.application import Settings
 from serve_app.store.database import Database
-
-
-class Call:
-    """A streaming call. As over a network, frames that are on their way are lost if it is cancelled."""
-
-    def __init__(self, frames, delay=lambda: 0):
-        self.count = 0
-        self._delay = delay
-        self._wire = asyncio.Queue()
-        self._callee = asyncio.create_task(self._run(frames))
-
-    async def _run(self, frames):
-        try:
-            async for frame in frames:
-                self.count += 1
-                self._wire.put_nowait(frame)
-                await asyncio.sleep(0)
-        finally:
-            self._wire.put_nowait(None)
-
-    async def __aiter__(self):
-        while (frame := await self._wire.get()) is not None:
-            for _ in range(self._delay()):
-                await asyncio.sleep(0)
-            yield frame
-
-    def cancel(self):
-        self._callee.cancel()
+from tests.support.channels import MemoryDeployment
 
 
 class MemoryKeyValueStore:
@@ -74,49 +40,39 @@ class MemoryKeyValueStore:
         self.notes.pop(key, None)
 
 
-def crossed(value):
-    return pickle.loads(pickle.dumps(value))
-
-
 class LocalGraph:
     """With a `store`, enter it. Several on one store are like Ingress replicas, each with an engine of its own."""
 
     def __init__(self, model, *, store="off", keys=(), sealing_keys=(), kv_store=None, engine=None, **settings):
         self.model = model
         self.engine = engine or start_engine(model)
-        self.prompts = []
-        answerer = Answerer(ModelCache([model.spec], lambda _: Preprocessor(model)))
-        self.generator = Generator(model, self.engine)
-        self.calls = {"Generate": [], "Postprocess": []}
-        receiver, generate_sender, reply_sender = Receiver(GenerateItem), Sender(), Sender()
-
-        def generate(address, prompt):
-            call = Call(generate_sender.stream(address, partial(self.generator.generate, crossed(prompt))))
-            self.calls["Generate"].append(call)
-            return call
-
-        def reply(address, prompt, _guest):
-            self.prompts.append(prompt)
-            call = Call(reply_sender.stream(address, lambda send: Reply(model, prompt, receiver, send).run(generate)))
-            self.calls["Postprocess"].append(call)
-            return call
-
-        async def preprocess(_key, asks):
-            return crossed(await answerer.answer(asks))
+        generate = GenerateStage(model, self.engine)
+        self.generator = generate.generator
+        self.stages = {"Generate": MemoryDeployment(generate.server)}
+        preprocess = PreprocessStage([model.spec], lambda _: model)
+        postprocess = PostprocessStage([model.spec], lambda _: self.stages["Generate"], lambda _: model)
+        self.stages["Preprocess"] = MemoryDeployment(preprocess.server)
+        self.stages["Postprocess"] = MemoryDeployment(postprocess.server)
 
         async def details():
             running = {"status": "HEALTHY", "target_num_replicas": 1, "replicas": [{"state": "RUNNING"}]}
             deployments = dict.fromkeys(("Preprocess", "Postprocess", model.spec.deployment), running)
             return {"applications": {"baton": {"status": "RUNNING", "deployments": deployments}}}
 
-        self.pipeline = Pipeline(Catalogue([model.spec]), preprocess, reply)
-        settings = Settings(models=[{"source": "unused"}], **settings)
         self.database = None if store == "off" else Database(store)
-        self.state = ResponsesBackend(self.pipeline, settings, self.database, list(sealing_keys))
-        keys = keys if isinstance(keys, Keys) else Keys(keys)
         self.services = Services(
-            "baton", settings, self.pipeline, self.state, keys, kv_store or MemoryKeyValueStore(), details
+            application="baton",
+            settings=Settings(models=[{"source": "unused"}], **settings),
+            specs=[model.spec],
+            preprocess=self.stages["Preprocess"],
+            postprocess=self.stages["Postprocess"],
+            database=self.database,
+            keys=keys if isinstance(keys, Keys) else Keys(keys),
+            sealing_keys=list(sealing_keys),
+            kv_store=kv_store or MemoryKeyValueStore(),
+            serve_details=details,
         )
+        self.pipeline, self.state = self.services.pipeline, self.services.state
         self.app = make_app(self.services)
         self.http = httpx2.AsyncClient(transport=httpx2.ASGITransport(self.app), base_url="http://baton")
 
@@ -129,15 +85,21 @@ class LocalGraph:
     async def __aexit__(self, *_):
         await self.services.close()
 
+    @property
+    def prompts(self):
+        """What Postprocess has been called with."""
+        return [unpack(call.body, Prompt) for call in self.stages["Postprocess"].calls]
+
     def cut(self, stage):
-        """End every call to a stage, as the death of its replica does."""
-        while self.calls[stage]:
-            self.calls[stage].pop().cancel()
+        """Break every connection to a stage, as the death of its replica does."""
+        self.stages[stage].cut()
 
     def replace_engine(self):
         self.engine.close()
         self.engine = start_engine(self.model)
-        self.generator = Generator(self.model, self.engine)
+        generate = GenerateStage(self.model, self.engine)
+        self.generator = generate.generator
+        self.stages["Generate"].set_replicas(generate.server)
 
     def last_prompt(self):
         return self.model.tokenizer.decode(self.prompts[-1].sequences[0].prompt_ids)

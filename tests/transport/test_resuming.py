@@ -8,8 +8,7 @@ import pytest
 
 from deployments.contracts.errors import EngineDead
 from deployments.contracts.steps import Step
-from deployments.transport import relay
-from deployments.transport import resumable as resumable
+from deployments.transport import connection, pool, resumable
 from tests.support.local import LocalGraph, until
 from tests.support.models import load
 from tests.support.scripted import PORT, scripted_model, scripted_settings
@@ -20,6 +19,7 @@ TOOLS = [{"function": {"name": name, "parameters": PORT}} for name in ("get_tide
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(resumable, "FIRST_WAIT_S", 0.001)
+    monkeypatch.setattr(pool, "RECONNECT_S", 0.001)
 
 
 def model(**settings):
@@ -87,24 +87,12 @@ async def test_an_engine_without_progress_counts_as_dead():
 
 
 async def test_a_silent_replica_is_left_and_a_slow_one_is_not(monkeypatch):
-    monkeypatch.setattr(relay, "BEAT_S", 0.01)
+    monkeypatch.setattr(connection, "HEARTBEAT_S", 0.01)
     graph = LocalGraph(scripted_model(step_ms=200))
+    generate = graph.stages["Generate"]
     await graph.chat(max_tokens=2)
-    assert len(graph.calls["Generate"]) == 1
+    assert len(generate.calls) == 1
     asking = asyncio.create_task(graph.chat(max_tokens=3))
     await until(lambda: graph.generator._steps == 3)
-    graph.calls["Generate"][-1]._wire.put_nowait = lambda _: None
-    assert ((await asking)["usage"]["completion_tokens"], len(graph.calls["Generate"])) == (3, 3)
-
-
-async def test_a_call_to_preprocess_is_retried():
-    graph = LocalGraph(scripted_model())
-    preprocess, failures = graph.pipeline._asker._call, [ConnectionError, ConnectionError]
-
-    async def shaky(*arguments):
-        if failures:
-            raise failures.pop()
-        return await preprocess(*arguments)
-
-    graph.pipeline._asker._call = shaky
-    await graph.chat()
+    generate.wires[-1].is_frozen = True
+    assert ((await asking)["usage"]["completion_tokens"], len(generate.calls)) == (3, 3)

@@ -117,7 +117,7 @@ async def test_a_stop_string_frees_its_own_slot_while_another_choice_runs(script
 
 
 async def test_a_client_that_stops_reading_is_cancelled(graph, monkeypatch):
-    monkeypatch.setattr("serve_app.pipeline.client.MAX_BACKLOG", 50)
+    monkeypatch.setattr("serve_app.pipeline.stream.MAX_BACKLOG", 50)
     async with graph.pipeline.reply(await graph.pipeline.prepare(Request(model="m", inputs=["other"]))) as reply:
         await until(lambda: not graph.engine.running())
         with pytest.raises(Unavailable, match="did not read"):

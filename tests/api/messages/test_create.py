@@ -3,6 +3,7 @@
 import anthropic
 import pytest
 
+from deployments.contracts.errors import Unavailable
 from deployments.contracts.steps import Step
 from serve_app.http import replies
 from tests.support.local import LocalGraph
@@ -211,10 +212,11 @@ async def test_bad_input_is_named_in_anthropics_shape(graph, fields, words):
 
 
 async def test_an_unreachable_stage_is_a_529(graph):
-    async def fail(*_):
-        raise ConnectionError
+    async def refuse():
+        raise Unavailable("The next stage could not start.")
 
-    graph.pipeline._asker._call = fail
+    graph.stages["Preprocess"].set_replicas()
+    graph.stages["Preprocess"].demand_replica = refuse
     response = await graph.http.post("/v1/messages", json={"messages": [user("a")], "max_tokens": 9})
     assert (response.status_code, response.headers["retry-after"]) == (529, "1")
     assert response.json()["error"]["type"] == "overloaded_error"

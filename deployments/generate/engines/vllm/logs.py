@@ -5,9 +5,10 @@ import re
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
-from ray._private.worker import global_worker
 from vllm import AsyncEngineArgs
 from vllm.logger import configure_logging_if_needed
+
+from deployments.runtime.ray_private import worker_output_file
 
 _EXCEPTION = re.compile(r" ERROR [^\]\n]+\] ([\w.]*(?:Error|Exception): .+)")
 
@@ -23,6 +24,6 @@ def configure_logging(arguments: AsyncEngineArgs) -> None:
 
 def cause_of_failed_start() -> str | None:
     """vLLM's error says only "see root cause above". Its processes write that to the file of Ray's worker."""
-    path = global_worker.get_out_file_path()
+    path = worker_output_file()
     found = path and _EXCEPTION.search(Path(path).read_text(errors="replace"))
     return f"{found[1]} The engine's log is {path}" if found else None

@@ -1,0 +1,15 @@
+"""The base classes of the contracts. They decide what a replica does with a field that a later release has added.
+
+A field that has its default value is never sent. So a new field disturbs no older replica until a request uses it.
+For this to hold, give a new field the default None or False, and never change an existing default.
+"""
+
+from msgspec import Struct
+
+
+class Strict(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """For data that decides the reply. An unknown field refuses the call, and the error names the field."""
+
+
+class Tolerant(Struct, omit_defaults=True):
+    """For data that leaves the reply the same, such as a routing hint. An unknown field is ignored."""

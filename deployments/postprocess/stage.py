@@ -1,0 +1,85 @@
+"""A Postprocess replica without Ray. It passes each prompt to Generate, and turns the tokens into events."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from deployments.contracts.events import PostprocessItem
+from deployments.contracts.model import ModelSpec
+from deployments.contracts.prompt import Prompt
+from deployments.contracts.request import Tool
+from deployments.contracts.steps import GenerateItem
+from deployments.model.cache import ModelCache
+from deployments.model.loading import Model, load_model
+from deployments.postprocess.call_check import check_call
+from deployments.postprocess.parser.parts import ParsedCall
+from deployments.postprocess.reply import Reply
+from deployments.routing.choosers import PrefixChooser
+from deployments.telemetry import metrics
+from deployments.transport.channel import Sink
+from deployments.transport.envelope import Call, new_call, unpack
+from deployments.transport.pool import ChannelPool, Deployment, OpenCall, Replica
+from deployments.transport.server import ChannelServer
+from deployments.transport.slots import Limits
+
+logger = logging.getLogger("ray.serve")
+
+
+class _GenerateClient:
+    """Sends a model's prompts to the Generate replica that is likeliest to have their prefix cached."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self._chooser = PrefixChooser()
+        self.pool: ChannelPool[GenerateItem] = ChannelPool(deployment, GenerateItem, on_replicas=self._learn)
+
+    def _learn(self, replicas: dict[str, Replica]) -> None:
+        self._chooser.learn({name: replica.routing_stats for name, replica in replicas.items()})
+
+    def start(self, trace: dict[str, str], prompt: Prompt, sink: Sink[GenerateItem]) -> OpenCall[GenerateItem]:
+        call = new_call("generate", prompt.model, prompt.without_repeats(), None, trace)
+        return self.pool.open(call, sink, lambda queues: self._chooser.choose(queues, prompt.affinity))
+
+
+class PostprocessStage:
+    def __init__(
+        self,
+        specs: list[ModelSpec],
+        find_generate: Callable[[ModelSpec], Deployment],
+        load: Callable[[ModelSpec], Model] = load_model,
+        limits: Callable[[], Limits] = Limits,
+        on_tool_call: Callable[[str, str], None] = lambda model, outcome: None,
+    ) -> None:
+        """`find_generate` gives a model's Generate deployment, in this application or in the model's own."""
+        self._specs = specs
+        self._models = ModelCache(specs, load)
+        self._find_generate = find_generate
+        self._on_tool_call = on_tool_call
+        self._clients: dict[tuple[str | None, str], _GenerateClient] = {}
+        self._checker = ThreadPoolExecutor(1, "call-check")  # No reply waits for its calls to be checked.
+        self.server = ChannelServer("Postprocess", {"reply": self._reply}, limits)
+
+    def connect(self) -> None:
+        for spec in self._specs:
+            self._client(spec).pool.start()
+
+    def _client(self, spec: ModelSpec) -> _GenerateClient:
+        if (key := (spec.application, spec.name)) not in self._clients:
+            self._clients[key] = _GenerateClient(self._find_generate(spec))
+        return self._clients[key]
+
+    async def _reply(self, call: Call, send: Callable[[PostprocessItem], None]) -> None:
+        prompt = unpack(call.body, Prompt)
+        model = await self._models.get(call.model, call.external_spec)
+        reply = Reply(model, prompt, send)
+        await reply.run(partial(self._client(model.spec).start, call.trace))
+        if reply.tool_calls:
+            self._checker.submit(self._count, prompt.model, reply.tool_calls, prompt.constraints.callable(prompt.tools))
+
+    def _count(self, model: str, calls: list[ParsedCall], tools: list[Tool]) -> None:
+        for call in calls:
+            outcome, keyword = check_call(call.name, "".join(call.arguments), tools)
+            metrics.TOOL_CALLS.labels(model, outcome).inc()
+            self._on_tool_call(model, outcome)
+            if outcome not in ("valid", "unchecked"):
+                logger.warning("A call of %r by the model %r missed: %s %r", call.name, model, outcome, keyword[:200])

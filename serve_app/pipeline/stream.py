@@ -1,0 +1,89 @@
+"""A reply's events on their way from Postprocess to the API that writes them."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from deployments.contracts.errors import BatonError, Unavailable
+from deployments.contracts.events import Batch, PostprocessItem
+from deployments.contracts.prompt import Prompt
+from deployments.contracts.steps import Accepted
+from serve_app.telemetry import request_log
+
+MAX_BACKLOG = 100_000
+"""How many tokens and log-probabilities may wait for a client. No back-pressure reaches the engine."""
+
+
+class ReplyStream:
+    """One request's batches of events, gathered until its writer takes them."""
+
+    def __init__(self, prompt: Prompt, cancel: Callable[[], None]) -> None:
+        self._prompt = prompt
+        self._cancel = cancel
+        self._token_ids = {sequence.choice: list(sequence.generated_ids) for sequence in prompt.sequences}
+        """The tokens so far of each choice that has not ended."""
+        self._batches: list[Batch] = []
+        self._backlog = 0
+        self._accepted = False
+        self._ended = False
+        self._error: BatonError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._log = request_log.current.get()
+
+    def remainder(self) -> Prompt:
+        """What another Postprocess replica needs to resume the reply."""
+        open_ones = (sequence for sequence in self._prompt.sequences if sequence.choice in self._token_ids)
+        return replace(
+            self._prompt, sequences=[replace(s, generated_ids=list(self._token_ids[s.choice])) for s in open_ones]
+        )
+
+    def put(self, item: PostprocessItem) -> None:
+        if isinstance(item, Accepted):
+            self._accepted = True
+            if self._log:
+                self._log.add_prompt(self._prompt, item.replica)
+        else:
+            self._batches.append(item)
+            self._token_ids[item.choice] += item.token_ids
+            if finish := item.finish:
+                del self._token_ids[item.choice]
+            if self._log:
+                self._log.add_batch(item, finish)
+            self._backlog += len(item.token_ids) + (sum(1 + len(e.top) for e in item.logprobs) if item.logprobs else 0)
+            if self._backlog > MAX_BACKLOG:
+                self._batches.clear()
+                self._cancel()
+                self.end(Unavailable("The reply was cancelled, because the client did not read it."))
+        self.wake()
+
+    def end(self, error: BatonError | None) -> None:
+        self._ended, self._error = True, error
+        self.wake()
+
+    def wake(self) -> None:
+        """Make a waiting `take` return."""
+        if (waiter := self._waiter) is not None and not waiter.done():
+            waiter.set_result(None)
+
+    async def accepted(self) -> None:
+        while not self._accepted:
+            if self._error is not None:
+                raise self._error
+            await self._change()
+
+    def _change(self) -> asyncio.Future[None]:
+        self._waiter = self._loop.create_future()
+        return self._waiter
+
+    async def take(self) -> list[Batch] | None:
+        """Return the batches that have arrived, possibly none, or None at the end. A failure is raised after them."""
+        if not self._batches and not self._ended:
+            await self._change()
+        batches, self._batches, self._backlog = self._batches, [], 0
+        if batches or not self._ended:
+            return batches
+        if self._error is not None:
+            raise self._error
+        return None
