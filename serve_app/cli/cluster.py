@@ -91,7 +91,7 @@ def local_ray(folder: Path) -> Iterator[None]:
             include_dashboard=False,
             logging_level=logging.WARNING,
             log_to_driver=False,
-            object_store_memory=256 * 2**20,  # Baton's calls use gRPC, not the object store.
+            object_store_memory=256 * 2**20,  # Baton's calls do not use the object store.
             runtime_env={"env_vars": {"HOME": home}},  # Replicas find the user's model cache there.
         )
         os.environ["HOME"] = home
