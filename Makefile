@@ -42,6 +42,7 @@ install-simulated: $(SIMULATED)/installed
 lint: $(INSTALLED)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports --no-cache
 	.venv/bin/mypy
 
 # Real agents against the real graph, on the replay engine and then on vLLM. Needs Linux and Node.js.
