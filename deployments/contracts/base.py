@@ -2,6 +2,9 @@
 
 A field that has its default value is never sent. So a new field disturbs no older replica until a request uses it.
 For this to hold, give a new field the default None or False, and never change an existing default.
+
+The items of a reply, in `steps.py` and `events.py`, are sent as arrays, for speed. Add a field at the end, where an
+older replica ignores it. If it must not be ignored, add a class instead, whose tag an older replica refuses.
 """
 
 from msgspec import Struct

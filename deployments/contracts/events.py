@@ -79,14 +79,14 @@ class Batch(Struct, array_like=True, omit_defaults=True, tag=1):
     events: list[Event]
     logprobs: list[TokenLogprob] | None = None
     work_us: int = 0
-    """With `Finish`: the time that Postprocess spent on the choice."""
+    """In the batch that has `Finish`: the microseconds that Postprocess spent on the choice."""
 
     @property
     def finish(self) -> Finish | None:
         return last if self.events and isinstance(last := self.events[-1], Finish) else None
 
     def is_cut_at(self, index: int) -> bool:
-        """Whether it is the token limit that ends a part with the event at this place."""
+        """Whether the `PartEnd` at this index is there only because the reply reached its token limit."""
         return index == len(self.events) - 2 and (finish := self.finish) is not None and finish.reason == "length"
 
 

@@ -12,7 +12,7 @@ from deployments.contracts.request import Constraints, Decoding, Output, Samplin
 from deployments.contracts.token_ids import ID_BYTES, unpack_ids
 
 Start = Literal["raw", "content", "either", "reasoning"]
-"""Where the reply begins: in text that is not parsed, in the answer, where the model may open reasoning, or in it."""
+"""The parser's first state: no parsing at all, in the answer, where the model may open reasoning, or in reasoning."""
 
 
 class Sequence(Strict, kw_only=True):
@@ -54,12 +54,12 @@ class Prompt(Strict, kw_only=True):
     output: Output = field(default_factory=Output)
     constraints: Constraints = field(default_factory=Constraints)
     tools: list[Tool] = field(default_factory=list)
-    """All that the prompt declares, without their descriptions."""
+    """All the tools that the prompt declares, without their descriptions."""
     start: Start = "raw"
     past_calls: int = 0
     """The index of the reply's first call, for families that count calls over the whole conversation."""
     is_admitted: bool = False
-    """Whether the request has been let in already, so that no bound on a queue applies."""
+    """Whether the request was admitted before, as a resumed one was. The limit on the engine's queue is then waived."""
     trace: dict[str, str] = field(default_factory=dict)
     """Generate's span as W3C headers, for the engine. Between stages the trace is in the envelope instead."""
     affinity: Affinity = field(default_factory=Affinity)

@@ -75,7 +75,7 @@ class Conversation(Strict, kw_only=True):
     """How the prompt ends: with the assistant's header, inside the last message, or after it."""
     reasoning_effort: str | None = None
     format: Format | None = None
-    """For the families whose prompts state it. `Constraints` has the one that is enforced."""
+    """The format to state in the prompt, for families that do so. The one in `Constraints` is what is enforced."""
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
@@ -92,7 +92,7 @@ class Sampling(Strict, kw_only=True):
 
 
 class Decoding(Strict, kw_only=True):
-    """What the engine obeys beside `Sampling`. The model's files supply no defaults for these."""
+    """The engine's settings other than `Sampling`. Unlike those, they take no defaults from the model's files."""
 
     min_tokens: int = 0
     stop_token_ids: list[int] = field(default_factory=list)
@@ -119,7 +119,7 @@ class Truncation(Strict):
     tokens: int | None
     """How many prompt tokens to keep. None keeps as many as leave room for the reply."""
     side: Literal["left", "right", "turns"] = "left"
-    """Which tokens go. With "turns" it is a conversation's oldest messages, and `tokens` is not used."""
+    """Which end is cut off. "turns" drops a conversation's oldest messages, and then `tokens` is not used."""
 
 
 Input = Conversation | str | list[int]

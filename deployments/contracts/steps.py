@@ -14,6 +14,7 @@ class Accepted(Struct, array_like=True, tag=0):
     """The first item of a call, sent before prefill. A refusal ends the call with an error instead."""
 
     replica: str = ""
+    """The id of the Generate replica, for the request log."""
 
 
 class Score(Struct, array_like=True):

@@ -1,18 +1,18 @@
-"""Settings of the interpreter for a replica."""
+"""Tuning a replica's garbage collector and logging, which otherwise take much of its CPU."""
 
 import gc
 import logging
 from typing import Any
 
 _YOUNG_OBJECTS = 20_000
-"""With Python's 700, the objects of the running requests are searched for cycles hundreds of times a second."""
+"""The collector's first threshold. At Python's default of 700, it would run hundreds of times a second."""
 _ACCESS = "serve_access_log"
 
 
 def tune_process() -> None:
     """Call it once the replica has started."""
     gc.collect()
-    gc.freeze()  # Or each full collection would walk all of Ray's, torch's and vLLM's objects while streams wait.
+    gc.freeze()  # Otherwise each full collection walks all of Ray's, torch's and vLLM's objects while streams wait.
     gc.set_threshold(_YOUNG_OBJECTS)
     skip_dropped_access_records(logging.getLogger("ray.serve"))
 

@@ -1,4 +1,4 @@
-"""Histograms without the locks of `prometheus_client`, since every token adds to one and every request to eight."""
+"""Histograms without the locks of `prometheus_client`, which are too slow for a value that every token records."""
 
 from bisect import bisect_left
 from collections import defaultdict

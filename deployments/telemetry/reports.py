@@ -1,4 +1,7 @@
-"""Each replica's metrics on the board. A scrape reads only these, so it neither waits for a replica nor wakes one."""
+"""Each replica reports its metrics to the cluster's key-value store every few seconds.
+
+A scrape of `/metrics` reads only these reports, so it neither waits for a replica nor starts one.
+"""
 
 import asyncio
 import contextvars
@@ -31,7 +34,7 @@ class Report(msgspec.Struct):
     at: float
     families: list[MetricFamily]
     includes: list[str] = msgspec.field(default_factory=list)
-    """In the sum of replicas that are long gone: the keys of the reports that it replaces."""
+    """The reports of replicas that ended long ago are merged into one. It lists here the keys that it replaces."""
 
 
 def reports_of(application: str) -> str:
@@ -49,7 +52,7 @@ def _families() -> list[MetricFamily]:
 
 class Reporter:
     def __init__(self, kv_store: KeyValueStore, application: str, refresh: Callable[[], None] = lambda: None) -> None:
-        """`refresh` sets the gauges that are not kept up to date."""
+        """`refresh` is called before each report, to set the gauges that are sampled."""
         self._kv_store = kv_store
         self._key = reports_of(application) + uuid.uuid4().hex[:12]
         self._refresh = refresh

@@ -20,7 +20,7 @@ def endpoint() -> str | None:
 
 @cache
 def provider() -> "TracerProvider | None":
-    """Not the global one, which Serve and vLLM each set for themselves."""
+    """Baton's own provider. It cannot use the global one, because Serve and vLLM each set that."""
     if not endpoint():
         return None
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -35,7 +35,7 @@ def provider() -> "TracerProvider | None":
 
 @contextmanager
 def span(name: str, parent: Carrier, attributes: Mapping[str, Any] | None = None) -> Iterator[Carrier]:
-    """Gives the context for the next stage. `attributes` are read at the end."""
+    """Open a span, and yield the headers that pass it to the next stage. `attributes` are read when it ends."""
     if (made := provider()) is None:
         yield parent
         return
@@ -49,7 +49,7 @@ def span(name: str, parent: Carrier, attributes: Mapping[str, Any] | None = None
     try:
         yield carrier
     except Exception as error:
-        failure = type(error).__name__  # Its message can quote the request.
+        failure = type(error).__name__  # The message is left out, because it can quote the request.
         raise
     finally:
         own.set_attributes(attributes or {})

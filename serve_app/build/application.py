@@ -1,4 +1,4 @@
-"""The graph: four deployments and the handles between them."""
+"""The Serve application: four deployments and the handles between them."""
 
 from typing import Any
 
@@ -26,12 +26,12 @@ _PUBLISH_PREFIXES_S = 2
 
 
 def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options: Any) -> Any:
-    # With a reserved CPU each, four stages would never start on two cores.
+    # Serve reserves a CPU for each replica by default, and then four stages could not start on two cores.
     actor: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus} | given.actor_options.model_dump(exclude_none=True)
     if given.autoscaling is not None:
         options.pop("num_replicas", None)
         options["autoscaling_config"] = serve_autoscaling(cls.__name__, given.autoscaling)
-    if bundles := options.get("placement_group_bundles"):  # The replica itself lives in the first.
+    if bundles := options.get("placement_group_bundles"):  # The replica's own actor runs in the first bundle.
         own = {"CPU": actor["num_cpus"], "memory": actor.get("memory"), **actor.get("resources", {})}
         kind = {f"accelerator_type:{actor['accelerator_type']}": 0.001} if "accelerator_type" in actor else {}
         bundles[:] = [bundle | kind for bundle in bundles]
@@ -51,7 +51,7 @@ def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options:
 
 
 def gpus_needed(spec: ModelSpec) -> int:
-    """For one Generate replica."""
+    """How many GPUs one Generate replica takes."""
     return engine_arguments(spec).gpus
 
 
@@ -75,7 +75,7 @@ def generate_deployment(spec: ModelSpec, settings: ModelSettings) -> Any:
 def _spec(model: ModelSettings) -> ModelSpec:
     has_gpu = ray.is_initialized() and "GPU" in ray.cluster_resources()
     spec = resolve(model, model.engine or default_engine(has_gpu)).spec
-    # A model that starts asleep would otherwise show a misspelt key only when it first wakes.
+    # A model that starts with zero replicas would otherwise report a misspelt key only at its first request.
     ENGINES[spec.engine].check_arguments(spec)
     return spec
 
@@ -97,14 +97,14 @@ def build(settings: Settings) -> serve.Application:
 
 
 class _Root:
-    """Behind HAProxy, Serve refuses a request router on an application's root. This takes that place and never runs."""
+    """The root of an external model's application. It never runs, and keeps Serve from treating Generate as ingress."""
 
     def __init__(self, generate: object) -> None:
         pass
 
 
 def build_alone(model: ModelSettings) -> serve.Application:
-    """The spec lies with Serve's controller, where Ingress finds it even while no replica runs."""
+    """Build an external model. Its spec goes into `user_config`, where Ingress finds it even while no replica runs."""
     spec = _spec(model)
     published = {PUBLISHED: msgspec.to_builtins(spec)}
     generate = generate_deployment(spec, model).options(user_config=published).bind(spec)

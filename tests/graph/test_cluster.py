@@ -31,7 +31,8 @@ class TwoNodes(Cluster):
             autoscaling={"min_replicas": 0, "max_replicas": 2, **QUICK},
             **scripted_settings(step_ms=20, max_num_seqs=2),
         )
-        self.write(front_application([ingress], stages={"Postprocess": {"autoscaling": {}}}), scaled, *models)
+        postprocess = {"autoscaling": {"target_ongoing_requests": 8, "max_replicas": 2, **QUICK}}
+        self.write(front_application([ingress], stages={"Postprocess": postprocess}), scaled, *models)
 
     def get(self, path, base=None):
         return httpx2.get((base or self.server.url) + path, headers={"x-api-key": "first"}, timeout=30)
@@ -80,12 +81,13 @@ async def test_load_takes_a_model_from_zero_to_two_and_back(cluster):
     cluster.deploy(start_timeout_s=120)
     await cluster.until(lambda: cluster.states() == {"m": "asleep"} and not cluster.replicas("Generate"))
 
-    replies, seen, before = [], {}, cluster.get("/metrics").text
+    replies, seen, postprocess, before = [], {}, set(), cluster.get("/metrics").text
 
     async def user(base):
-        while len(seen) < 2 and len(replies) < 2000:
+        while min(len(seen), len(postprocess)) < 2 and len(replies) < 2000:
             replies.append(await cluster.chat(base, max_tokens=20))
             seen.update({replica["pid"]: replica["on_gpu"] for replica in cluster.replicas("Generate")})
+            postprocess.update(replica["pid"] for replica in cluster.replicas("Postprocess"))
         for _ in range(3):
             replies.append(
                 await cluster.chat(
@@ -96,6 +98,9 @@ async def test_load_takes_a_model_from_zero_to_two_and_back(cluster):
     # Twelve are far below the target of 32, so it is the engine's queue that asks for the second replica.
     await asyncio.gather(*map(user, cluster.ingresses() * 6))
     assert ({reply.status_code for reply in replies}, list(seen.values())) == ({200}, [True, True])
+    # Serve's default policy scales Postprocess, by the load that its replicas report in place of Serve's own count.
+    assert len(postprocess) == 2
+    await cluster.until(lambda: len(cluster.replicas("Postprocess")) == 1)
     await cluster.until(lambda: cluster.states() == {"m": "asleep"} and not cluster.replicas("Generate"))
 
     usages = [reply.json()["usage"] for reply in replies]
