@@ -50,7 +50,7 @@ COMPARISONS = {
     "token": Comparison(
         "µs per token",
         1e6 / (LONG.requests * LONG.tokens),
-        1.15,
+        1.0,
         LONG,
         {
             "Chat": (CHAT, LONG),
@@ -59,7 +59,7 @@ COMPARISONS = {
             "Chat, a tool call": (CHAT, CALLING),
         },
     ),
-    "request": Comparison("ms per request", 1e3 / SHORT.requests, 1.0, SHORT, {"Chat": (CHAT, SHORT)}),
+    "request": Comparison("ms per request", 1e3 / SHORT.requests, 0.7, SHORT, {"Chat": (CHAT, SHORT)}),
 }
 
 

@@ -73,13 +73,15 @@ ROWS = {
         Workload(users=256, rounds=1, tokens=512),
         {RUST: Target(least_ratio=0.97), PYTHON: Target(least_ratio=1.4)},
     ),
-    "Short replies": Row("requests/s", _requests_per_second, Workload(users=64, rounds=12, tokens=8)),
+    "Short replies": Row(
+        "requests/s", _requests_per_second, Workload(users=64, rounds=12, tokens=8), {PYTHON: Target(least_ratio=1)}
+    ),
     "Tool calls": Row("tokens/s", _tokens_per_second, Workload(users=64, rounds=2, tokens=256, fields=_CALLING)),
     "One user, short prompt": Row(
         "ms to the first token",
         _first_token_ms,
         Workload(users=1, rounds=31, tokens=8, prompt_words=20),
-        {PYTHON: Target(most_difference=15)},
+        {PYTHON: Target(most_difference=5)},
     ),
     "Growing conversations": Row(
         "ms to the first token",

@@ -13,7 +13,7 @@ from deployments.generate.stage import GenerateStage
 from deployments.model.loading import load_model
 from deployments.telemetry import metrics
 from deployments.telemetry.reports import replica_reporter
-from deployments.transport.serve import ChannelDeployment, replica_limits
+from deployments.transport.serve import ChannelDeployment, ReplicaLimits
 
 
 class Generate(ChannelDeployment):
@@ -29,7 +29,7 @@ class Generate(ChannelDeployment):
             self._engine.close()
             raise
         replica = serve.get_replica_context().replica_id.unique_id
-        self._stage = GenerateStage(model, self._engine, replica, replica_limits)
+        self._stage = GenerateStage(model, self._engine, replica, ReplicaLimits())
         self._reporter = replica_reporter(self._set_gauges)
         self._watchdog = asyncio.create_task(self._stage.generator.watch())
         await self.listen(self._stage.server)

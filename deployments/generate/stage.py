@@ -8,7 +8,7 @@ from deployments.generate.engines.base import Engine
 from deployments.generate.generator import Generator
 from deployments.model.loading import Model
 from deployments.routing.choosers import RecentPrefixes
-from deployments.transport.envelope import Call, unpack
+from deployments.transport.envelope import Call
 from deployments.transport.server import ChannelServer
 from deployments.transport.slots import Limits
 
@@ -20,7 +20,7 @@ class GenerateStage:
         self.server = ChannelServer("Generate", {"generate": self._generate}, limits)
 
     async def _generate(self, call: Call, send: Callable[[GenerateItem], None]) -> None:
-        prompt = unpack(call.body, Prompt)
+        prompt = call.take_body(Prompt)
         prompt.trace = call.trace
         self.recent_prefixes.add(prompt.affinity)
         await self.generator.generate(prompt, send)

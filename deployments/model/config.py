@@ -60,8 +60,8 @@ class ModelConfig:
         return int(length * (rope.get("factor") or 1))
 
     def sampling(self) -> Sampling:
-        defaults = {key: value for key, value in self._defaults().items() if value is not None}
-        defaults = {key: defaults[key] for key in Sampling.__struct_fields__ if key in defaults}
+        given = self._defaults()
+        defaults = {key: given[key] for key in Sampling.__struct_fields__ if given.get(key) is not None}
         try:
             return msgspec.convert(defaults, Sampling)
         except msgspec.ValidationError as error:
@@ -69,7 +69,8 @@ class ModelConfig:
 
     def max_tokens(self) -> int | None:
         """The token limit of a request that sets none."""
-        return self._defaults().get("max_new_tokens")
+        limit = self._defaults().get("max_new_tokens")
+        return None if limit is None else int(limit)  # A file may write it as 8192.0.
 
     def _defaults(self) -> dict[str, Any]:
         return self.generation if self._use_defaults else self._overrides

@@ -9,7 +9,7 @@ from deployments.contracts.model import ModelSpec
 from deployments.postprocess.stage import PostprocessStage
 from deployments.runtime.ray_private import unchecked_handle
 from deployments.telemetry.reports import replica_reporter
-from deployments.transport.serve import ChannelDeployment, ServeDeployment, replica_limits
+from deployments.transport.serve import ChannelDeployment, ReplicaLimits, ServeDeployment
 
 
 class Postprocess(ChannelDeployment):
@@ -26,7 +26,7 @@ class Postprocess(ChannelDeployment):
         stage = PostprocessStage(
             specs,
             find_generate,
-            limits=replica_limits,
+            limits=ReplicaLimits(),
             on_tool_call=lambda model, outcome: outcomes.inc(tags={"model": model, "outcome": outcome}),
         )
         stage.connect()

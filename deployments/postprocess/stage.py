@@ -18,7 +18,7 @@ from deployments.postprocess.reply import Reply
 from deployments.routing.choosers import PrefixChooser
 from deployments.telemetry import metrics
 from deployments.transport.channel import Sink
-from deployments.transport.envelope import Call, new_call, unpack
+from deployments.transport.envelope import Call, new_call
 from deployments.transport.pool import ChannelPool, Deployment, OpenCall, Replica
 from deployments.transport.server import ChannelServer
 from deployments.transport.slots import Limits
@@ -36,8 +36,8 @@ class _GenerateClient:
     def _learn(self, replicas: dict[str, Replica]) -> None:
         self._chooser.learn({name: replica.routing_stats for name, replica in replicas.items()})
 
-    def start(self, trace: dict[str, str], prompt: Prompt, sink: Sink[GenerateItem]) -> OpenCall[GenerateItem]:
-        call = new_call("generate", prompt.model, prompt.without_repeats(), None, trace)
+    def start(self, parent: Call, prompt: Prompt, sink: Sink[GenerateItem]) -> OpenCall[GenerateItem]:
+        call = new_call("generate", prompt.model, prompt.without_repeats(), None, parent.trace, parent.request_id)
         return self.pool.open(call, sink, lambda queues: self._chooser.choose(queues, prompt.affinity))
 
 
@@ -69,10 +69,10 @@ class PostprocessStage:
         return self._clients[key]
 
     async def _reply(self, call: Call, send: Callable[[PostprocessItem], None]) -> None:
-        prompt = unpack(call.body, Prompt)
+        prompt = call.take_body(Prompt)
         model = await self._models.get(call.model, call.external_spec)
         reply = Reply(model, prompt, send)
-        await reply.run(partial(self._client(model.spec).start, call.trace))
+        await reply.run(partial(self._client(model.spec).start, call))
         if reply.tool_calls:
             self._checker.submit(self._count, prompt.model, reply.tool_calls, prompt.constraints.callable(prompt.tools))
 

@@ -19,19 +19,41 @@ ONGOING_REQUESTS_METRIC = "running_requests"
 class RunningReplica(NamedTuple):
     id: str
     metadata: dict[str, Any]
+    max_ongoing_requests: int
     routing_stats: dict[str, Any]
+
+
+def _watch(topic: str, deployment_id: Any, on_change: Callable[[Any], None]) -> object:
+    from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
+
+    listeners: Any = {(LongPollNamespace[topic], deployment_id): on_change}
+    return LongPollClient(_client()._controller, listeners, asyncio.get_running_loop(), f"baton:{deployment_id}")
 
 
 def watch_replicas(handle: "DeploymentHandle[Any]", on_change: Callable[[list[RunningReplica]], None]) -> object:
     """Follow a deployment's running replicas as Serve's own routers do. Keep the result for as long as it is needed."""
-    from ray.serve._private.long_poll import LongPollClient, LongPollNamespace
 
     def report(targets: Any) -> None:
-        replicas = targets.running_replicas
-        on_change([RunningReplica(r.replica_id.unique_id, r.replica_metadata, r.routing_stats) for r in replicas])
+        on_change(
+            [
+                RunningReplica(r.replica_id.unique_id, r.replica_metadata, r.max_ongoing_requests, r.routing_stats)
+                for r in targets.running_replicas
+            ]
+        )
 
-    listeners: Any = {(LongPollNamespace.DEPLOYMENT_TARGETS, handle.deployment_id): report}
-    return LongPollClient(_client()._controller, listeners, asyncio.get_running_loop(), f"baton:{handle.deployment_id}")
+    return _watch("DEPLOYMENT_TARGETS", handle.deployment_id, report)
+
+
+def watch_request_limits(on_change: Callable[[int, int], None]) -> object:
+    """Report this replica's `max_ongoing_requests` and `max_queued_requests` at once, and after each change."""
+    from ray import serve
+
+    def report(config: Any) -> None:
+        on_change(config.max_ongoing_requests, config.max_queued_requests)
+
+    context = serve.get_replica_context()
+    report(context._deployment_config)
+    return _watch("DEPLOYMENT_CONFIG", context.replica_id.deployment_id, report)
 
 
 def unchecked_handle(deployment: str, application: str | None) -> "DeploymentHandle[Any]":
@@ -39,14 +61,6 @@ def unchecked_handle(deployment: str, application: str | None) -> "DeploymentHan
     from ray import serve
 
     return serve.get_deployment_handle(deployment, application, _check_exists=False)
-
-
-def request_limits() -> tuple[int, int]:
-    """This replica's current `max_ongoing_requests` and `max_queued_requests`."""
-    from ray import serve
-
-    config = serve.get_replica_context()._deployment_config
-    return config.max_ongoing_requests, config.max_queued_requests
 
 
 def _client() -> Any:

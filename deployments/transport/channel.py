@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from deployments.contracts.errors import BatonError, Lost
-from deployments.transport.connection import Connection
+from deployments.transport.connection import FramedConnection
 from deployments.transport.envelope import Call, CalleeFrame, CallerFrame, encode, incompatible
 
 logger = logging.getLogger("ray.serve")
@@ -34,7 +34,7 @@ def _frame_decoder(item_type: Any) -> Callable[[bytes], CalleeFrame[Any]]:
     return decoder.decode
 
 
-class Channel(Connection, Generic[Item]):
+class Channel(FramedConnection, Generic[Item]):
     def __init__(self, secret: bytes, item_type: Any, max_silent_beats: int, on_change: Callable[[], None]) -> None:
         """`on_change` is called whenever `is_usable` has changed."""
         super().__init__(max_silent_beats)

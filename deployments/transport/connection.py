@@ -14,7 +14,7 @@ MAX_FRAME_BYTES = 2**31
 _HEADER_BYTES = 4
 
 
-class Connection(asyncio.Protocol, ABC):
+class FramedConnection(asyncio.Protocol, ABC):
     def __init__(self, max_silent_beats: int) -> None:
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
@@ -74,7 +74,11 @@ class Connection(asyncio.Protocol, ABC):
     def _flush(self) -> None:
         self._is_flush_due = False
         if self._transport and not self._transport.is_closing():
-            frame = self.take_frame()
+            try:
+                frame = self.take_frame()
+            except BaseException:
+                self.close()  # The calls are then resumed. Skipping the frame would leave gaps in their replies.
+                raise
             self._transport.write(len(frame).to_bytes(_HEADER_BYTES) + frame)
 
     def _schedule_heartbeat(self) -> None:

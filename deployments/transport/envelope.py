@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 from deployments.contracts.base import Tolerant
+from deployments.contracts.calls import Method
 from deployments.contracts.errors import ERRORS_BY_NAME, BatonError, Unavailable
 
 Item = TypeVar("Item")
@@ -36,6 +37,13 @@ class Call(Tolerant, kw_only=True):
     """The encoded `ModelSpec` of a model in another Serve application, which the callee was not started with."""
     trace: dict[str, str] = field(default_factory=dict)
     """The caller's span, as W3C headers."""
+    request_id: str = ""
+    """The id in Ingress's request log, for the callee's own log."""
+
+    def take_body(self, kind: type[Body]) -> Body:
+        """Unpack the body and let go of it, since it holds its whole frame in memory for as long as the call runs."""
+        packed, self.body = self.body, Raw()
+        return unpack(packed, kind)
 
 
 class CallerFrame(Tolerant):
@@ -45,16 +53,18 @@ class CallerFrame(Tolerant):
     cancelled: list[int] = field(default_factory=list)
 
 
-class Failure(Tolerant):
+class CallFailure(Tolerant):
     classes: list[str]
     """The error's class and then its base classes, so that an older caller finds one that it knows."""
     message: str
     param: str | None = None
 
     @classmethod
-    def of(cls, error: BatonError) -> "Failure":
+    def of(cls, error: BatonError) -> "CallFailure":
         classes = [kind.__name__ for kind in type(error).__mro__ if issubclass(kind, BatonError)]
-        return cls(classes, error.message, error.param)
+        # An error can quote a template's text, and MessagePack cannot carry half a surrogate pair.
+        message, param = (text and text.encode(errors="replace").decode() for text in (error.message, error.param))
+        return cls(classes, message or "", param)
 
     def error(self) -> BatonError:
         known = (ERRORS_BY_NAME[name] for name in self.classes if name in ERRORS_BY_NAME)
@@ -67,15 +77,30 @@ class CalleeFrame(Struct, Generic[Item], array_like=True):
     call_ids: list[int] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)
     """Each belongs to the call at the same place in `call_ids`."""
-    ended: list[tuple[int, Failure | None]] = field(default_factory=list)
+    ended: list[tuple[int, CallFailure | None]] = field(default_factory=list)
     """The calls that are over once the items have been delivered."""
     other_calls: int = 0
     """How many calls the replica holds for its other callers."""
     is_draining: bool = False
 
 
-def new_call(method: str, model: str, body: Struct, external_spec: bytes | None, trace: dict[str, str]) -> Call:
-    return Call(version=VERSION, method=method, model=model, body=pack(body), external_spec=external_spec, trace=trace)
+def new_call(
+    method: Method,
+    model: str,
+    body: Struct,
+    external_spec: bytes | None,
+    trace: dict[str, str],
+    request_id: str = "",
+) -> Call:
+    return Call(
+        version=VERSION,
+        method=method,
+        model=model,
+        body=pack(body),
+        external_spec=external_spec,
+        trace=trace,
+        request_id=request_id,
+    )
 
 
 def pack(body: Struct) -> Raw:

@@ -12,6 +12,7 @@ from deployments.contracts.errors import BatonError, RequestTooLarge
 from deployments.routing.choosers import Queues, shortest
 from deployments.transport.channel import Channel, Sink
 from deployments.transport.envelope import Call, incompatible
+from deployments.transport.slots import MAX_ONGOING_REQUESTS
 
 logger = logging.getLogger("ray.serve")
 
@@ -39,6 +40,7 @@ class Endpoint:
 class Replica:
     endpoint: Endpoint | None
     """None for a replica of a release that had no channels."""
+    max_ongoing_requests: int = MAX_ONGOING_REQUESTS
     routing_stats: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -72,8 +74,7 @@ class OpenCall(Generic[Item]):
             waiting.cancel()
 
     def start(self, channels: Mapping[str, Channel[Item]]) -> None:
-        answering = {name: channel.load for name, channel in channels.items() if channel.silent_beats <= SUSPECT_BEATS}
-        channel = channels[self._choose(answering or {name: channel.load for name, channel in channels.items()})]
+        channel = channels[self._choose(self._pool.queues())]
         call, self._call = self._call, None  # A long reply need not keep the encoded copy of its prompt.
         assert call
         self._running = channel, channel.start(call, self._sink)
@@ -121,6 +122,13 @@ class ChannelPool(Generic[Item]):
             self.waiting[opened] = asyncio.create_task(self._wait(opened), context=contextvars.Context())
         return opened
 
+    def queues(self) -> Queues:
+        """The load of each replica that answers and has room. Either condition is dropped if no replica meets it."""
+        usable = self._usable
+        answering = {name: channel.load for name, channel in usable.items() if channel.silent_beats <= SUSPECT_BEATS}
+        loads = answering or {name: channel.load for name, channel in usable.items()}
+        return {name: load for name, load in loads.items() if load < self._replicas[name].max_ongoing_requests} or loads
+
     async def _wait(self, call: OpenCall[Item]) -> None:
         """Runs until a channel has taken the call, or the call is cancelled."""
         try:
@@ -140,6 +148,8 @@ class ChannelPool(Generic[Item]):
         self._replicas = replicas
         for name in self._connectors.keys() - replicas.keys():
             self._connectors.pop(name).cancel()
+            if channel := self._usable.get(name):
+                channel.retire()
         for name, replica in replicas.items():
             if replica.endpoint and name not in self._connectors:
                 connector = self._stay_connected(name, replica.endpoint)
@@ -167,7 +177,9 @@ class ChannelPool(Generic[Item]):
     def _new_channel(self, name: str, endpoint: Endpoint) -> Channel[Item]:
         def on_change() -> None:
             if not channel.is_usable:
-                del self._usable[name]
+                self._usable.pop(name, None)
+                return
+            if name not in self._replicas:  # It was unlisted a moment ago, and its connector is about to retire it.
                 return
             self._usable[name] = channel
             waiting, self.waiting = self.waiting, {}

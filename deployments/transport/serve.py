@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
@@ -24,8 +25,17 @@ _ENDPOINT = "baton_channel"
 """The key of a replica's endpoint in its Serve metadata."""
 
 
-def replica_limits() -> Limits:
-    return Limits(*ray_private.request_limits())
+class ReplicaLimits:
+    """Gives this replica's limits, which an operator can change while it runs."""
+
+    def __init__(self) -> None:
+        self._watcher = ray_private.watch_request_limits(self._set)
+
+    def __call__(self) -> Limits:
+        return self._limits
+
+    def _set(self, max_ongoing_requests: int, max_queued_requests: int) -> None:
+        self._limits = Limits(max_ongoing_requests, max_queued_requests)
 
 
 class ChannelDeployment:
@@ -71,7 +81,7 @@ class ServeDeployment:
 
     def watch(self, on_change: Callable[[dict[str, Replica]], None]) -> None:
         def report(running: list[ray_private.RunningReplica]) -> None:
-            on_change({name: Replica(_endpoint(metadata), stats) for name, metadata, stats in running})
+            on_change({r.id: Replica(_endpoint(r.metadata), r.max_ongoing_requests, r.routing_stats) for r in running})
 
         self._watcher = ray_private.watch_replicas(self._handle, report)
 
@@ -87,7 +97,8 @@ class ServeDeployment:
         except Exception as error:  # The replica has just died, and the pool will ask again.
             logger.info("A call to another replica failed: %s", type(error).__name__)
         finally:
-            response.cancel()
+            with suppress(Exception):  # If Serve routes in a thread of its own, this raises the call's error again.
+                response.cancel()
 
 
 def _endpoint(metadata: dict[str, Any]) -> Endpoint | None:

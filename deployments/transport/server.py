@@ -12,8 +12,8 @@ import msgspec
 
 from deployments.contracts.errors import BatonError, Unavailable
 from deployments.telemetry import tracing
-from deployments.transport.connection import Connection
-from deployments.transport.envelope import VERSION, Call, CalleeFrame, CallerFrame, Failure, encode, incompatible
+from deployments.transport.connection import FramedConnection
+from deployments.transport.envelope import VERSION, Call, CalleeFrame, CallerFrame, CallFailure, encode, incompatible
 from deployments.transport.slots import Limits, Slots
 
 logger = logging.getLogger("ray.serve")
@@ -69,7 +69,7 @@ class ChannelServer:
                 await handler(call, send)
 
 
-class _Caller(Connection):
+class _Caller(FramedConnection):
     def __init__(self, server: ChannelServer) -> None:
         super().__init__(MAX_SILENT_BEATS)
         self._server = server
@@ -131,15 +131,15 @@ class _Caller(Connection):
         except BatonError as failure:
             error = failure
         except Exception:
-            error = _internal_error()
+            error = _internal_error(f"The request {call.request_id} for {call.model!r} failed.")
         finally:
             if self._tasks.pop(call.id, None):
-                self._queued.ended.append((call.id, Failure.of(error) if error else None))
+                self._queued.ended.append((call.id, CallFailure.of(error) if error else None))
                 self.flush_soon()
 
     def _without_faulty_items(self, frame: CalleeFrame[Any]) -> CalleeFrame[Any]:
         """An item that cannot be encoded fails its own call, and must not cost the others their frame."""
-        failures: dict[int, Failure | None] = {}
+        failures: dict[int, CallFailure | None] = {}
         items, frame.call_ids, frame.items = zip(frame.call_ids, frame.items, strict=True), [], []
         for call_id, item in items:
             try:
@@ -147,14 +147,14 @@ class _Caller(Connection):
                     frame.items.append(msgspec.Raw(encode(item)))
                     frame.call_ids.append(call_id)
             except Exception:
-                failures[call_id] = Failure.of(_internal_error())
+                failures[call_id] = CallFailure.of(_internal_error("An item of a reply cannot be encoded."))
                 if task := self._tasks.pop(call_id, None):
                     task.cancel()
         frame.ended = list((dict(frame.ended) | failures).items())
         return frame
 
 
-def _internal_error() -> BatonError:
+def _internal_error(summary: str) -> BatonError:
     """Log the exception that is being handled. Its text may quote a request, so the client is not shown it."""
-    logger.exception("A request failed.")
+    logger.exception("%s", summary)
     return BatonError("The server failed on this request.")

@@ -60,12 +60,14 @@ class Pipeline:
         """
         model = prompt.model
         external_spec, trace = self.catalogue.external_spec(model), request_log.trace()
+        request_id = request_log.request_id() or ""
         request_log.enter("queue", model)
         if self._queued[model] >= self.max_queued and not waits_for_start:
             raise Unavailable(f"The model is overloaded: {self.max_queued} requests wait for a replica.")
 
         def start(rest: Prompt, sink: Sink[PostprocessItem]) -> OpenCall[PostprocessItem]:
-            return self._postprocess.open(new_call("reply", model, rest.without_repeats(), external_spec, trace), sink)
+            attempt = new_call("reply", model, rest.without_repeats(), external_spec, trace, request_id)
+            return self._postprocess.open(attempt, sink)
 
         reply = ReplyStream(prompt, lambda: call.cancel())
         timeout_s = self.catalogue.bases[model].resume_timeout_s
@@ -89,7 +91,8 @@ class Pipeline:
             self._queued[model] -= 1
 
     async def _call_preprocess(self, method: Method, model: str, body: Struct, result_type: type[Result]) -> Result:
-        call = new_call(method, model, body, self.catalogue.external_spec(model), request_log.trace())
+        external_spec = self.catalogue.external_spec(model)
+        call = new_call(method, model, body, external_spec, request_log.trace(), request_log.request_id() or "")
         request_log.enter("preprocess", model)
         try:
             return await self._preprocess.call(call, body, result_type)

@@ -78,3 +78,8 @@ async def test_a_lost_call_is_made_three_times_in_all(graph, monkeypatch, losses
     monkeypatch.setattr(Preprocessor, "prepare", lossy)
     [result] = await asyncio.gather(prepare(graph, "word"), return_exceptions=True)
     assert (len(calls), isinstance(result, Unavailable)) == (3, losses == 3)
+
+
+async def test_a_default_token_limit_may_be_written_as_a_float():
+    graph = LocalGraph(load(engine_args={"override_generation_config": {"max_new_tokens": 8.0}}))
+    assert (await graph.chat())["usage"]["completion_tokens"] == 8

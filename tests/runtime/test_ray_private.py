@@ -14,9 +14,10 @@ CLIENT, WORKER = "ray.serve._private.client:ServeControllerClient", "ray._privat
 USED = {
     "ray.serve._private.long_poll:LongPollClient": "host_actor key_listeners call_in_event_loop client_id",
     "ray.serve._private.long_poll:LongPollNamespace.DEPLOYMENT_TARGETS": "",
+    "ray.serve._private.long_poll:LongPollNamespace.DEPLOYMENT_CONFIG": "",
     f"{COMMON}DeploymentTargetInfo": "running_replicas",
-    f"{COMMON}RunningReplicaInfo": "replica_id replica_metadata routing_stats",
-    f"{COMMON}ReplicaID": "unique_id",
+    f"{COMMON}RunningReplicaInfo": "replica_id replica_metadata max_ongoing_requests routing_stats",
+    f"{COMMON}ReplicaID": "unique_id deployment_id",
     "ray.serve:get_deployment_handle": "_check_exists",
     "ray.serve.context:ReplicaContext": "_deployment_config",
     "ray.serve._private.config:DeploymentConfig": "max_ongoing_requests max_queued_requests",

@@ -1,6 +1,7 @@
 """A deployment whose replicas are in this process. Its connections are in memory, so a test has nothing to close."""
 
 import asyncio
+from copy import copy
 
 from deployments.transport.pool import Endpoint, Replica
 
@@ -44,7 +45,7 @@ class MemoryDeployment:
                 self._servers.append(server)
                 server.run = self._recorded(server.run)
         ports = {self._servers.index(server): server for server in servers}
-        self._replicas = {str(port): Replica(Endpoint("memory", port, ports[port].secret)) for port in ports}
+        self._replicas = {str(port): self._replica(port, ports[port]) for port in ports}
         for on_change in self._watchers:
             on_change(self._replicas)
 
@@ -69,9 +70,12 @@ class MemoryDeployment:
         finally:
             self.demands -= 1
 
+    def _replica(self, port, server):
+        return Replica(Endpoint("memory", port, server.secret), server.slots._limits().max_ongoing_requests)
+
     def _recorded(self, run):
         def recorded(call, send):
-            self.calls.append(call)
+            self.calls.append(copy(call))
             return run(call, send)
 
         return recorded

@@ -23,7 +23,7 @@ from deployments.contracts.request import (
     Truncation,
 )
 from deployments.contracts.token_ids import pack_ids
-from deployments.transport.envelope import VERSION, CalleeFrame, CallerFrame, Failure, encode, new_call
+from deployments.transport.envelope import VERSION, CalleeFrame, CallerFrame, CallFailure, encode, new_call
 
 FOLDER = Path(__file__).with_name("recorded")
 
@@ -114,7 +114,7 @@ ITEMS = {
     "events": (events.PostprocessItem, [steps.Accepted("r"), events.Batch(1, [4], EVENTS, [LOGPROB], 7)]),
 }
 TRACE = {"traceparent": "00-ab-cd-01"}
-ENDED = [(0, None), (1, Failure(["ContextOverflow", "InvalidRequest", "BatonError"], "Too long.", "prompt"))]
+ENDED = [(0, None), (1, CallFailure(["ContextOverflow", "InvalidRequest", "BatonError"], "Too long.", "prompt"))]
 
 
 def frames():

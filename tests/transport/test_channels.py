@@ -4,15 +4,18 @@ import asyncio
 import random
 import ssl
 from contextlib import suppress
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 from msgspec.structs import replace
+from ray.serve.exceptions import BackPressureError
 
 from deployments.contracts.errors import BatonError, ContextOverflow, Lost, RequestTooLarge, Unavailable
 from deployments.transport import connection, pool, server, tcp
 from deployments.transport.envelope import new_call
 from deployments.transport.pool import ChannelPool, Endpoint, Replica
+from deployments.transport.serve import ServeDeployment
 from deployments.transport.server import ChannelServer
 from deployments.transport.slots import Limits
 from tests.support.channels import MemoryDeployment
@@ -150,6 +153,7 @@ def sending(value):
     ("work", "fields", "kind", "words"),
     [
         (raising(NewerError("too long", "prompt")), {}, ContextOverflow, "too long"),
+        (raising(ContextOverflow("half \udbfe a pair", "prompt")), {}, ContextOverflow, "half ? a pair"),
         (raising(KeyError("a secret")), {}, BatonError, "The server failed on this request."),
         (raising(asyncio.CancelledError()), {}, Unavailable, "cancelled inside the server"),
         (sending(object()), {}, BatonError, "The server failed on this request."),
@@ -287,6 +291,27 @@ async def test_serves_limits_on_a_replica_hold():
     running.cancel()
     await until(lambda: waiting.values)
     assert (type(refused.ends[0]), link.counts()) == (Unavailable, [1])
+
+
+async def test_a_full_replica_is_passed_over_whatever_the_caller_prefers():
+    link = await Link(2, limits=lambda: Limits(max_ongoing_requests=2)).connected()
+    link._works.append(forever)
+    for _ in range(4):
+        link.pool.open(new_call("run", "0", Item(0), None, {}), Collected(), choose=min)
+    await until(lambda: sum(link.counts()) == 4)
+    assert link.counts() == [2, 2]
+
+
+async def test_serves_refusal_is_reported_also_when_cancelling_raises_it_again():
+    class Refused:
+        def __await__(self):
+            self.cancel()
+
+        def cancel(self):
+            raise BackPressureError(num_queued_requests=1, max_queued_requests=1)
+
+    with pytest.raises(Unavailable, match="overloaded"):
+        await ServeDeployment(SimpleNamespace(ping=SimpleNamespace(remote=Refused))).demand_replica()
 
 
 async def test_the_load_for_autoscaling_is_a_mean_over_time(monkeypatch):
