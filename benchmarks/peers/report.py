@@ -17,12 +17,12 @@ def _verdict(ours: list[float], theirs: list[float], target: Target | None) -> t
     ratios, differences = [a / b for a, b in pairs], [a - b for a, b in pairs]
     if target is None:
         return spread(ratios, 2), True
-    is_met = target.least_ratio <= statistics.median(ratios) <= target.most_ratio
-    is_met &= statistics.median(differences) <= target.most_difference
-    if target.most_difference < float("inf"):
-        text = f"{spread(differences)} ms later; target at most {target.most_difference}"
+    is_met = target.min_ratio <= statistics.median(ratios) <= target.max_ratio
+    is_met &= statistics.median(differences) <= target.max_difference
+    if target.max_difference < float("inf"):
+        text = f"{spread(differences)} ms later; target at most {target.max_difference}"
     else:
-        wanted = f"at least {target.least_ratio}" if target.least_ratio else f"at most {target.most_ratio}"
+        wanted = f"at least {target.min_ratio}" if target.min_ratio else f"at most {target.max_ratio}"
         text = f"{spread(ratios, 2)}; target {wanted}"
     return f"{text}: {'met' if is_met else 'missed'}", is_met
 

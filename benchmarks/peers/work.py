@@ -50,9 +50,9 @@ def _first_token_ms(users: Users, _seconds: float) -> float:
 
 @dataclass(frozen=True)
 class Target:
-    least_ratio: float = 0
-    most_ratio: float = float("inf")
-    most_difference: float = float("inf")
+    min_ratio: float = 0
+    max_ratio: float = float("inf")
+    max_difference: float = float("inf")
 
 
 @dataclass(frozen=True)
@@ -71,17 +71,17 @@ ROWS = {
         "tokens/s",
         _tokens_per_second,
         Workload(users=256, rounds=1, tokens=512),
-        {RUST: Target(least_ratio=0.97), PYTHON: Target(least_ratio=1.4)},
+        {RUST: Target(min_ratio=0.97), PYTHON: Target(min_ratio=1.4)},
     ),
     "Short replies": Row(
-        "requests/s", _requests_per_second, Workload(users=64, rounds=12, tokens=8), {PYTHON: Target(least_ratio=1)}
+        "requests/s", _requests_per_second, Workload(users=64, rounds=12, tokens=8), {PYTHON: Target(min_ratio=1)}
     ),
     "Tool calls": Row("tokens/s", _tokens_per_second, Workload(users=64, rounds=2, tokens=256, fields=_CALLING)),
     "One user, short prompt": Row(
         "ms to the first token",
         _first_token_ms,
         Workload(users=1, rounds=31, tokens=8, prompt_words=20),
-        {PYTHON: Target(most_difference=5)},
+        {PYTHON: Target(max_difference=5)},
     ),
     "Growing conversations": Row(
         "ms to the first token",
@@ -92,7 +92,7 @@ ROWS = {
         "ms to the first token",
         _first_token_ms,
         Workload(users=1, rounds=9, tokens=8, history_words=60_000, turn_words=200, prompt_words=200),
-        {PYTHON: Target(most_ratio=0.6)},
+        {PYTHON: Target(max_ratio=0.6)},
     ),
     "Agents' turns": Row(
         "ms to the first token",

@@ -84,6 +84,12 @@ def _verdict(outcome):
     return not outcome.wrong, text + (f" {outcome.wrong[:3]}" if outcome.wrong else "")
 
 
+def _drained_verdict(outcome, moved):
+    """A replica that Serve stops must finish its replies. Resuming them elsewhere would hide that it did not."""
+    is_met, text = _verdict(outcome)
+    return is_met and not moved, f"{text} {moved} moves."
+
+
 async def kills(arena, generate, postprocess):
     victims = ["Generate-m"] * generate + ["Postprocess"] * postprocess
     random.Random(0).shuffle(victims)
@@ -125,25 +131,27 @@ async def controller(arena):
 
 
 async def update(arena):
+    moves = arena.moves()
     async with arena.traffic() as outcome:
         old = arena.pids()
         arena.deploy(version=2)
         await arena.until(lambda: not old & {process.pid for process in arena.server.processes()}, 400)
         await arena.whole()
-    return _verdict(outcome)
+    return _drained_verdict(outcome, arena.moves() - moves)
 
 
 async def scale_down(arena, version):
     """Each change of Ingress also reloads the proxy."""
     arena.deploy(counts=(2, 2, 2, 2), version=version)
     await arena.whole()
+    moves = arena.moves()
     async with arena.traffic() as outcome:
         before = arena.pids()
         arena.deploy(counts=(1, 1, 1, 1), version=version)
         await arena.until(lambda: len(before & {process.pid for process in arena.server.processes()}) == 4)
     arena.deploy(version=version)
     await arena.whole()
-    return _verdict(outcome)
+    return _drained_verdict(outcome, arena.moves() - moves)
 
 
 async def ingress(arena):
