@@ -10,7 +10,7 @@ MAX_DEPTH = 100
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def read_json(text: str | bytes) -> Any:
+def read_json(text: str | bytes | bytearray) -> Any:
     """Parse JSON, or raise a `ValueError` that says where it is broken.
 
     A byte order mark and UTF-16 are accepted. Half a surrogate pair, left by a client that cut

@@ -1,7 +1,12 @@
 """Baton's metrics. Each process counts its own share, and `/metrics` adds them up. No label comes from a client."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
+from collections.abc import Iterator
 
+from prometheus_client import CollectorRegistry, Counter, Gauge, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from deployments.runtime.memory import STATS
 from deployments.telemetry.histograms import LoopHistogram
 
 REGISTRY = CollectorRegistry()
@@ -39,3 +44,19 @@ QUEUED = _gauge("queued_requests", "Requests that no engine has accepted yet.", 
 ENGINE_REQUESTS = _gauge("engine_requests", "Sequences that run or wait in the engines.", "model", "state")
 TASKS = _gauge("tasks", "The replicas' asyncio tasks. With no traffic, a rise is a leak.")
 KV_USE = _gauge("kv_cache_use_ratio", "The share of an engine's KV cache that running requests hold.", "model")
+
+
+class _Caches(Collector):
+    """The caches count in plain integers, because a turn of an agent makes hundreds of look-ups."""
+
+    def collect(self) -> Iterator[Metric]:
+        lookups = CounterMetricFamily("baton_cache_lookups", "Look-ups in Baton's caches.", labels=["cache", "result"])
+        sizes = GaugeMetricFamily("baton_cache_bytes", "The memory that each cache holds.", labels=["cache"])
+        for name, stats in list(STATS.items()):
+            lookups.add_metric([name, "hit"], stats.hits)
+            lookups.add_metric([name, "miss"], stats.misses)
+            sizes.add_metric([name], stats.bytes)
+        yield from (lookups, sizes)
+
+
+REGISTRY.register(_Caches())

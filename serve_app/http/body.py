@@ -1,7 +1,7 @@
 """Reading request bodies."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from deployments.contracts.errors import InvalidRequest, RequestTooLarge, Unavailable
 from deployments.contracts.json_text import check_depth, read_json
 from serve_app.errors import TooSlow
+from serve_app.http.elements import with_raw_elements
 from serve_app.http.headers import header
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import field_path, problem
@@ -25,6 +26,8 @@ MAX_SCHEMA_BYTES = 2**20
 MAX_TOOLS = 2048
 BODY_TIMEOUT_S = 120
 _INLINE_BYTES = 256 * 2**10
+_PARSED_WHOLE_BYTES = 8 * 2**10
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"{[,"))
 
 
 def _bounded(value: dict[str, Any]) -> dict[str, Any]:
@@ -71,12 +74,17 @@ async def _receive(request: Request, raw: bytearray) -> None:
         raise TooSlow(f"The request body did not arrive within {BODY_TIMEOUT_S} s.") from None
 
 
-async def read_body(request: Request, read: Callable[[dict[str, Any]], Result], may_be_empty: bool = False) -> Result:
-    """Pass the body's JSON object to `read`, whatever its content type. A large one is read in a thread."""
+async def read_body(
+    request: Request, read: Callable[[dict[str, Any]], Result], may_be_empty: bool = False, arrays: Collection[str] = ()
+) -> Result:
+    """Pass the body's JSON object to `read`, whatever its content type. A large one is read in a thread.
+
+    The elements of the fields in `arrays` may be left unparsed, so `read` must pass them to an `ElementReader`.
+    """
     raw = bytearray()
 
     def work() -> Result:
-        return read({} if may_be_empty and not raw else json_object(bytes(raw)))
+        return read({} if may_be_empty and not raw else json_object(raw, arrays))
 
     try:
         await _receive(request, raw)
@@ -85,13 +93,19 @@ async def read_body(request: Request, read: Callable[[dict[str, Any]], Result], 
         _Arriving.size -= len(raw)
 
 
-def json_object(raw: bytes) -> dict[str, Any]:
-    if not raw.strip():
+def json_object(raw: bytes | bytearray, arrays: Collection[str] = ()) -> dict[str, Any]:
+    if not raw or raw.isspace():
         raise InvalidRequest("The request body is empty. It must be a JSON object.")
     # An empty array or object takes twenty times its size in memory once parsed. Brackets inside strings are counted
     # too, which avoids parsing the body.
-    if len(raw) > MAX_BRACKETS and raw.count(b"{") + raw.count(b"[") > MAX_BRACKETS:
+    structure = raw.translate(None, _NOT_STRUCTURE) if len(raw) > MAX_BRACKETS else b""
+    commas = structure.count(b",")
+    if len(structure) - commas > MAX_BRACKETS:
         raise RequestTooLarge(f"The request body has more than the limit of {MAX_BRACKETS:,} opening brackets.")
+    # An element that is left unparsed takes as much as an empty object, so the same limit applies to their number.
+    may_split = arrays and len(raw) > _PARSED_WHOLE_BYTES and commas <= MAX_BRACKETS
+    if may_split and (split := with_raw_elements(raw, arrays)) is not None:
+        return split
     try:
         value = read_json(raw)
     except ValueError as error:

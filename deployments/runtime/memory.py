@@ -1,0 +1,111 @@
+"""The caches of a replica. They share one bound in bytes, the setting `cache_mib`, and one order of eviction."""
+
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
+from sys import getsizeof
+from typing import Any, Generic, TypeVar
+
+from cachetools import LRUCache
+from msgspec import Struct
+from msgspec.structs import astuple
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+DEFAULT_CACHE_MIB = 512
+_ENTRY_BYTES = 450
+"""What the table spends on an entry, with a digest as its key."""
+_LARGEST_SHARE = 8
+"""An entry may take an eighth of the memory, so that one cannot evict all others."""
+
+
+@dataclass
+class CacheStats:
+    hits: int = 0
+    misses: int = 0
+    bytes: int = 0
+
+
+STATS: dict[str, CacheStats] = {}
+"""By the name of the cache, which is its label in `/metrics`."""
+
+
+class _Entries(LRUCache[tuple["Cache[Any, Any]", Hashable], tuple[Any, int]]):
+    """The entries of all caches. Each is a value and its size."""
+
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__(max_bytes, lambda entry: entry[1])
+
+    def __delitem__(self, key: tuple["Cache[Any, Any]", Hashable]) -> None:
+        key[0].stats.bytes -= self[key][1]
+        super().__delitem__(key)
+
+
+_lock = threading.Lock()
+_entries = _Entries(DEFAULT_CACHE_MIB * 2**20)
+
+
+def limit_caches(mib: float) -> None:
+    """Empty this process's caches and set their bound."""
+    global _entries
+    with _lock:
+        _entries = _Entries(int(mib * 2**20))
+        for stats in STATS.values():
+            stats.bytes = 0
+
+
+class Cache(Generic[Key, Value]):
+    """Any thread may use it. Values are shared between requests, so nothing may change them."""
+
+    def __init__(self, name: str) -> None:
+        self.stats = STATS.setdefault(name, CacheStats())
+
+    def get(self, *keys: Key) -> Value | None:
+        """The value of the first key that has one. It counts as one look-up."""
+        with _lock:
+            for key in keys:
+                if (entry := _entries.get((self, key))) is not None:
+                    self.stats.hits += 1
+                    value: Value = entry[0]
+                    return value
+            self.stats.misses += 1
+        return None
+
+    def put(self, key: Key, value: Value, size: int | None = None) -> None:
+        """`size` is the bytes of the value, and of a key that is larger than a digest. The default is `size_of`."""
+        size = _ENTRY_BYTES + (size_of(value) if size is None else size)
+        with _lock:
+            _entries.pop((self, key), None)
+            if size <= _entries.maxsize // _LARGEST_SHARE:
+                _entries[self, key] = value, size
+                self.stats.bytes += size
+
+    def discard(self, key: Key) -> None:
+        with _lock:
+            _entries.pop((self, key), None)
+
+
+def size_of(value: Any, *, is_sent: bool = False) -> int:
+    """The bytes that a value and all that it holds take in memory. An object that occurs twice counts once.
+
+    Set `is_sent` for a value that will be encoded for another stage. Python then keeps a UTF-8 copy beside each of its
+    strings that is not ASCII.
+    """
+    total, seen, pending = 0, set(), [value]
+    while pending:
+        item = pending.pop()
+        if item is None or id(item) in seen:
+            continue
+        seen.add(id(item))
+        total += getsizeof(item)
+        if isinstance(item, str):
+            total += len(item.encode()) if is_sent and not item.isascii() else 0
+        elif isinstance(item, Struct):
+            pending += astuple(item)
+        elif isinstance(item, dict):
+            pending += item
+            pending += item.values()
+        elif isinstance(item, list | tuple):
+            pending += item
+    return total
