@@ -53,7 +53,7 @@ def read_tokenize(data: dict[str, Any], settings: Settings) -> TokenizeText | To
 
 def token_routes(pipeline: Pipeline, settings: Settings) -> list[BaseRoute]:
     async def tokenize(http: Request) -> Response:
-        body = await read_body(http, partial(read_tokenize, settings=settings))
+        body = await read_body(http, partial(read_tokenize, settings=settings), arrays=("messages", "tools"))
         model = pipeline.model(body.model)
         result = await pipeline.tokenize(model.name, body.input(), body.add_special_tokens, body.return_token_strs)
         return Json(

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Raw
+from pydantic import GetPydanticSchema, SkipValidation
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.json_text import read_json
@@ -30,6 +31,11 @@ def with_raw_elements(body: bytes | bytearray, arrays: Collection[str]) -> dict[
         }
     except (ValueError, RecursionError):
         return None
+
+
+def elements_of(schema: Any) -> GetPydanticSchema:
+    """Annotates a list whose elements an `ElementReader` validates. `schema` describes them in `/openapi.json`."""
+    return GetPydanticSchema(lambda _, handler: handler.generate_schema(list[SkipValidation[schema]]))
 
 
 def parsed(element: Any, field: str, index: int) -> Any:
@@ -63,7 +69,7 @@ class ElementReader(Generic[Converted]):
             if type(element) is not Raw:  # A small body is parsed whole, and leaves nothing in the cache.
                 results.append(self._convert(element, index))
                 continue
-            key = sha256(element).digest() + (index.to_bytes(4) if self._by_position else b"")  # type: ignore[arg-type]
+            key = sha256(element).digest() + (index.to_bytes(4) if self._by_position else b"")
             if (result := self._cache.get(key)) is None:
                 result = self._convert(parsed(element, self._field, index), index)
                 self._cache.put(key, result, size_of(result, is_sent=True))

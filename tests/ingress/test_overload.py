@@ -53,7 +53,7 @@ async def test_a_request_does_not_overload_the_engine_by_itself():
 
 def test_only_the_first_wrong_item_is_reported():
     with pytest.raises(ValidationError) as raised:
-        ChatBody.model_validate({"messages": [0] * 99, "logit_bias": dict.fromkeys("abc")})
+        ChatBody.model_validate({"messages": None, "stop": [0] * 99, "logit_bias": dict.fromkeys("abc")})
     assert raised.value.error_count() <= 3
 
 

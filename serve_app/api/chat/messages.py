@@ -1,14 +1,17 @@
 """Chat's messages and tools."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainValidator, ValidationInfo
+from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Message, Tool, ToolCall
 from serve_app.api.common.calls import Arguments, schema_or_empty
 from serve_app.api.common.content import content_text
-from serve_app.http.body import Schema, replaces_media
+from serve_app.http.body import MAX_TOOLS, Schema, replaces_media, validated
+from serve_app.http.elements import ElementReader, elements_of
+from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient
 
 
@@ -85,3 +88,26 @@ class ChatTool(Lenient):
             schema_or_empty(function.parameters),
             function.strict,
         )
+
+
+def _message(settings: Settings, given: Any, index: int) -> Message:
+    return validated(ChatMessage, given, settings, under=("messages", index)).neutral(index)
+
+
+def _tool(given: Any, index: int) -> Tool:
+    return validated(ChatTool, given, under=("tools", index)).neutral()
+
+
+_MESSAGE_READERS = {
+    replace_media: ElementReader("messages", partial(_message, Settings.model_construct(replace_media=replace_media)))
+    for replace_media in (False, True)
+}
+_TOOL_READER = ElementReader("tools", _tool, cache_name="tools")
+
+Messages = Annotated[
+    list[Message],
+    elements_of(ChatMessage),
+    Field(min_length=1),
+    AfterValidator(lambda given, info: _MESSAGE_READERS[replaces_media(info)].read(given)),
+]
+Tools = Annotated[list[Tool], elements_of(ChatTool), Field(max_length=MAX_TOOLS), AfterValidator(_TOOL_READER.read)]

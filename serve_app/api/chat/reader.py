@@ -6,14 +6,14 @@ from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Conversation, Request
-from serve_app.api.chat.messages import ChatMessage, ChatTool
+from serve_app.api.chat.messages import Messages, Tools
 from serve_app.api.chat.tool_choice import ToolChoice
 from serve_app.api.common.calls import check_choice
 from serve_app.api.common.field_types import Effort, TemplateVariables
 from serve_app.api.common.openai.fields import COMMON_UNSUPPORTED, MAX_LOGPROBS, GenerationFields
 from serve_app.api.common.openai.formats import ResponseFormat
 from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
-from serve_app.http.body import MAX_TOOLS, validated
+from serve_app.http.body import validated
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient
 
@@ -34,8 +34,8 @@ UNSUPPORTED: Unsupported = {
 class ConversationFields(Lenient):
     """The fields that decide the prompt."""
 
-    messages: list[ChatMessage] = Field(min_length=1)
-    tools: list[ChatTool] | None = Field(None, max_length=MAX_TOOLS)
+    messages: Messages
+    tools: Tools | None = None
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -52,8 +52,8 @@ class ConversationFields(Lenient):
         variables = self.chat_template_kwargs or {}
         new_turn = self.add_generation_prompt is not False
         return Conversation(
-            messages=[message.neutral(index) for index, message in enumerate(self.messages)],
-            tools=[tool.neutral() for tool in self.tools or ()],
+            messages=self.messages,
+            tools=self.tools or [],
             ending="open_turn" if self.continue_final_message else "new_turn" if new_turn else "closed",
             reasoning_effort=self.reasoning_effort,
             format=self.response_format.neutral() if self.response_format else None,
@@ -80,7 +80,7 @@ class ChatBody(ConversationFields, GenerationFields):
             format=self.format(),
             reasoning_budget=None if self.thinking_token_budget < 0 else self.thinking_token_budget,
         )
-        return check_choice(constraints, [tool.function.name for tool in self.tools or ()])
+        return check_choice(constraints, [tool.name for tool in self.tools or ()])
 
     def request(self, model: str) -> Request:
         if self.top_logprobs and not self.logprobs:

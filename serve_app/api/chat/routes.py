@@ -22,7 +22,7 @@ def chat_routes(pipeline: Pipeline, settings: Settings) -> list[BaseRoute]:
         return body, body.request(pipeline.model(body.model).name)
 
     async def create(http: Request) -> Response:
-        body, request = await read_body(http, read)
+        body, request = await read_body(http, read, arrays=("messages", "tools"))
         prompt = await pipeline.prepare(with_session(request, http.scope))
         return await respond(pipeline, prompt, ChatWriter(body, prompt, settings), body.stream)
 

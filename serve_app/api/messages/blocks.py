@@ -1,9 +1,10 @@
-"""Converting Anthropic's turns and content blocks to neutral messages."""
+"""Reading the content blocks of one of Anthropic's turns. The result does not depend on the other turns."""
 
 import json
 import re
 from typing import Any, Literal
 
+from msgspec import Struct, field
 from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
@@ -43,7 +44,24 @@ class _ToolResult(Lenient):
     is_error: bool = False
 
 
-def _wrong(location: Location, problem: str) -> InvalidRequest:
+class ToolResult(Struct):
+    call_id: str
+    text: str
+    block: int
+    """Its place among the turn's blocks."""
+
+
+class ReadTurn(Struct):
+    message: Message | None = None
+    """None if the turn has nothing but results, or is a system turn without text."""
+    results: list[ToolResult] = field(default_factory=list)
+    call_blocks: list[int] = field(default_factory=list)
+    """The place of each of the message's calls among the turn's blocks."""
+    referenced: dict[str, None] = field(default_factory=dict)
+    """The tools that were called or referred to, in that order."""
+
+
+def wrong(location: Location, problem: str) -> InvalidRequest:
     return InvalidRequest(f"`{field_path(location)}` {problem}.", field_path(location))
 
 
@@ -51,94 +69,69 @@ def _blocks(content: Any, location: Location) -> list[tuple[Any, str, Location]]
     try:
         parts = parts_of(content)
     except ValueError as error:
-        raise _wrong(location, f"is wrong: {error}") from None
+        raise wrong(location, f"is wrong: {error}") from None
     return [(p, str(p.get("type")) if isinstance(p, dict) else "text", (*location, at)) for at, p in enumerate(parts)]
 
 
-class Transcript:
-    """Builds the neutral messages from a request's turns, in order."""
+class TurnReader:
+    """Reads one turn."""
 
-    def __init__(self, sealer: Sealer, replace_media: bool, is_strict: bool) -> None:
-        """With `is_strict`, every call needs its result and every result its call."""
-        self.messages: list[Message] = []
-        self.referenced: dict[str, None] = {}
-        """The tools that were called or referred to, in that order."""
+    def __init__(self, sealer: Sealer, replace_media: bool) -> None:
         self._sealer = sealer
         self._replace_media = replace_media
-        self._is_strict = is_strict
-        self._calls: dict[str, str] = {}
-        self._unanswered: dict[str, Location] = {}
-        self._results_end = 0
+        self._turn = ReadTurn()
 
-    def add_system(self, content: Any, location: Location) -> None:
+    def system(self, content: Any, location: Location) -> ReadTurn:
         texts = [_BILLING_LINE.sub("", self._text(*block, self._replace_media)) for block in _blocks(content, location)]
         if text := "\n".join(filter(None, texts)):
-            self.messages.append(Message("system", text))
+            self._turn.message = Message("system", text)
+        return self._turn
 
-    def add(self, turn: Turn, index: int) -> None:
-        location = ("messages", index, "content")
-        if turn.role == "system":
-            self.add_system(turn.content, location)
-        elif turn.role == "assistant":
-            self._assistant(turn.content, location)
-        else:
-            texts = []
-            for block, kind, at in (blocks := _blocks(turn.content, location)):
-                if kind == "tool_result":
-                    self._result(validated(_ToolResult, block, under=at), at)
-                else:
-                    texts.append(self._text(block, kind, at, self._replace_media))
-            if texts or not blocks:
-                self.messages.append(Message("user", "\n".join(texts)))
+    def turn(self, given: Any, index: int) -> ReadTurn:
+        turn = validated(Turn, given, under=("messages", index))
+        read = {"system": self.system, "assistant": self._assistant, "user": self._user}[turn.role]
+        return read(turn.content, ("messages", index, "content"))
 
-    def check_answered(self) -> None:
-        for call_id, location in self._unanswered.items() if self._is_strict else ():
-            raise _wrong(location, f"is the call {call_id[:100]!r}, but no `tool_result` for it follows")
+    def _user(self, content: Any, location: Location) -> ReadTurn:
+        texts = []
+        for place, (block, kind, at) in enumerate(blocks := _blocks(content, location)):
+            if kind == "tool_result":
+                result = validated(_ToolResult, block, under=at)
+                text = self._texts(result.content, (*at, "content"), replace_media=True)
+                if result.is_error and "error" not in text[:40].lower():
+                    text = f"Error: {text}"
+                self._turn.results.append(ToolResult(result.tool_use_id, text, place))
+            else:
+                texts.append(self._text(block, kind, at, self._replace_media))
+        if texts or not blocks:
+            self._turn.message = Message("user", "\n".join(texts))
+        return self._turn
 
-    def _assistant(self, content: Any, location: Location) -> None:
-        if not self.messages or self.messages[-1].role != "assistant":
-            self.check_answered()
-            self._calls = {}
-            self.messages.append(Message("assistant", ""))
-            self._results_end = len(self.messages)
-        turn = self.messages[-1]
-        for block, kind, at in _blocks(content, location):
+    def _assistant(self, content: Any, location: Location) -> ReadTurn:
+        self._turn.message = message = Message("assistant", "")
+        for place, (block, kind, at) in enumerate(_blocks(content, location)):
             if kind == "thinking":
                 thinking = validated(_Thinking, block, under=at)
                 # A signature that no key can decrypt is left out, as are other servers' signatures and
                 # `redacted_thinking`.
                 is_hidden = not thinking.thinking and is_sealed(thinking.signature)
                 text = self._sealer.open(thinking.signature) if is_hidden else thinking.thinking
-                turn.reasoning = joined(turn.reasoning, text or "") or None
+                message.reasoning = joined(message.reasoning, text or "") or None
             elif kind == "tool_use":
                 call = validated(_ToolUse, block, under=at)
-                turn.tool_calls.append(ToolCall(call.id, call.name, json.dumps(call.input, ensure_ascii=False)))
-                self._calls[call.id], self._unanswered[call.id] = call.name, at
-                self.referenced[call.name] = None
+                message.tool_calls.append(ToolCall(call.id, call.name, json.dumps(call.input, ensure_ascii=False)))
+                self._turn.call_blocks.append(place)
+                self._turn.referenced[call.name] = None
             elif kind != "redacted_thinking" and not _HOSTED_BLOCK.fullmatch(kind):
-                turn.content = joined(turn.content, self._text(block, kind, at, self._replace_media))
-
-    def _result(self, result: _ToolResult, location: Location) -> None:
-        call_id = result.tool_use_id
-        if self._is_strict and call_id not in self._calls:
-            raise _wrong(
-                (*location, "tool_use_id"), f"is {call_id[:100]!r}, but the turn before has no such `tool_use`"
-            )
-        self._unanswered.pop(call_id, None)
-        text = self._texts(result.content, (*location, "content"), replace_media=True)
-        if result.is_error and "error" not in text[:40].lower():
-            text = f"Error: {text}"
-        # Each result is placed right after its call's turn, whatever the client put in between.
-        self._results_end = self._results_end if call_id in self._calls else len(self.messages)
-        self.messages.insert(self._results_end, Message("tool", text, self._calls.get(call_id), tool_call_id=call_id))
-        self._results_end += 1
+                message.content = joined(message.content, self._text(block, kind, at, self._replace_media))
+        return self._turn
 
     def _texts(self, content: Any, location: Location, replace_media: bool) -> str:
         return "\n".join(self._text(*block, replace_media) for block in _blocks(content, location))
 
     def _text(self, block: Any, kind: str, location: Location, replace_media: bool) -> str:
         if kind == "tool_reference" and isinstance(name := block.get("tool_name"), str):
-            self.referenced[name] = None
+            self._turn.referenced[name] = None
             return f"The tool {name} can now be called."
         source = block.get("source") if kind == "document" else None
         is_readable = isinstance(source, dict) and source.get("type") in ("text", "content")
@@ -149,4 +142,4 @@ class Transcript:
         try:
             return part_text(block, replace_media)
         except ValueError as error:
-            raise _wrong(location[:-1], f"is wrong: {error}") from None
+            raise wrong(location[:-1], f"is wrong: {error}") from None

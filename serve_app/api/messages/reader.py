@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from functools import partial
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
@@ -12,8 +13,10 @@ from serve_app.access.sealing import Sealer
 from serve_app.api.common.calls import check_choice, schema_or_empty
 from serve_app.api.common.field_types import Effort, StopString, TemplateVariables
 from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
-from serve_app.api.messages.blocks import Transcript, Turn
+from serve_app.api.messages.blocks import Turn, TurnReader
+from serve_app.api.messages.transcript import Transcript
 from serve_app.http.body import MAX_TOOLS, JsonObject, Schema, validated
+from serve_app.http.elements import ElementReader, elements_of
 from serve_app.settings.validation import Lenient
 
 UNSUPPORTED: Unsupported = {"compaction": (), "container": (), "mcp_servers": ([],), "thread": ()}
@@ -37,6 +40,31 @@ class _Tool(Lenient):
         examples = "".join(f"\nExample input: {json.dumps(e, ensure_ascii=False)}" for e in self.input_examples)
         schema = schema_or_empty(self.input_schema)
         return Tool(self.name, self.description + examples, schema, self.strict, f"tools[{index}]")
+
+
+class _Declared(NamedTuple):
+    kind: str
+    tool: Tool | None
+    """None for one of Anthropic's built-in types, which come without a schema."""
+    is_deferred: bool = False
+
+
+def _declared(entry: Any, index: int) -> _Declared:
+    if not isinstance(entry, dict):
+        raise InvalidRequest(f"`tools[{index}]` should be an object.", f"tools[{index}]")
+    if (kind := str(entry.get("type") or "custom")) != "custom" and not entry.get("input_schema"):
+        return _Declared(kind, None)
+    tool = validated(_Tool, entry, under=("tools", index))
+    return _Declared(kind, tool.neutral(index), tool.defer_loading)
+
+
+def _shown_tools(declared: list[_Declared], referenced: Iterable[str]) -> list[Tool]:
+    # Baton does not run Anthropic's hosted tool search. If a request relies on it, nothing would ever load a deferred
+    # tool, so all tools are declared at once.
+    defers = not any(entry.kind.startswith("tool_search") for entry in declared)
+    shown = [tool for _, tool, is_deferred in declared if tool and not (is_deferred and defers)]
+    hidden = {tool.name: tool for _, tool, is_deferred in declared if tool and is_deferred and defers}
+    return shown + [hidden.pop(name) for name in referenced if name in hidden]
 
 
 class _ToolChoice(Lenient):
@@ -65,20 +93,16 @@ class CountBody(Lenient):
     """The fields that decide the prompt."""
 
     model: str | None = None
-    messages: list[Turn] = Field(min_length=1)
+    messages: Annotated[list[Any], elements_of(Turn)] = Field(min_length=1)
     system: Any = ""
-    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tools: Annotated[list[Any], elements_of(dict[str, Any])] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _OutputFormat | None = None
     chat_template_kwargs: TemplateVariables = Field(default_factory=dict)
 
-    def conversation(self, transcript: Transcript) -> Conversation:
-        transcript.add_system(self.system, ("system",))
-        for index, turn in enumerate(self.messages):
-            transcript.add(turn, index)
-        transcript.check_answered()
+    def conversation(self, transcript: Transcript, tools: list[_Declared]) -> Conversation:
         messages = transcript.messages
         if messages and messages[-1].role == "assistant" and not (messages[-1].content or messages[-1].tool_calls):
             messages.pop()
@@ -92,28 +116,12 @@ class CountBody(Lenient):
         switch = {"enable_thinking": not is_off} if self.thinking else {}
         return Conversation(
             messages=messages,
-            tools=self._tools([*transcript.referenced, self.tool_choice.name or ""]),
+            tools=_shown_tools(tools, [*transcript.referenced, self.tool_choice.name or ""]),
             ending="open_turn" if is_prefill else "new_turn",
             reasoning_effort="none" if is_off else self.output_config.effort,
             format=Format("json_schema", form.schema_, "output_config.format") if form else None,
             template_kwargs=switch | self.chat_template_kwargs,
         )
-
-    def _tools(self, referenced: Iterable[str]) -> list[Tool]:
-        """Returns the tools for the prompt. Anthropic's built-in tool types come without a schema, and are left out."""
-        types = [str(entry.get("type") or "custom") for entry in self.tools]
-        # Baton does not run Anthropic's hosted tool search. If a request relies on it, nothing would ever load a
-        # deferred tool, so all tools are declared at once.
-        defers = not any(kind.startswith("tool_search") for kind in types)
-        shown, hidden = [], {}
-        for index, entry in enumerate(self.tools):
-            if types[index] == "custom" or entry.get("input_schema"):
-                tool = validated(_Tool, entry, under=("tools", index))
-                if tool.defer_loading and defers:
-                    hidden[tool.name] = tool.neutral(index)
-                else:
-                    shown.append(tool.neutral(index))
-        return shown + [hidden.pop(name) for name in referenced if name in hidden]
 
 
 class MessagesBody(CountBody):
@@ -150,13 +158,28 @@ class MessagesBody(CountBody):
         )
 
 
-def read_messages(data: dict[str, Any], sealer: Sealer, replace_media: bool) -> tuple[MessagesBody, Conversation]:
-    body = validated(MessagesBody, data)
-    refuse_unsupported(data, UNSUPPORTED)
-    return body, body.conversation(Transcript(sealer, replace_media, is_strict=True))
+class MessagesReader:
+    def __init__(self, sealer: Sealer, replace_media: bool) -> None:
+        self._new_reader = partial(TurnReader, sealer, replace_media)
+        self._turns = ElementReader("messages", lambda given, index: self._new_reader().turn(given, index))
+        self._tools = ElementReader("tools", _declared, cache_name="tools", by_position=True)
 
+    def read(self, data: dict[str, Any]) -> tuple[MessagesBody, Conversation]:
+        body = validated(MessagesBody, data)
+        refuse_unsupported(data, UNSUPPORTED)
+        return body, self._conversation(body, is_strict=True)
 
-def read_count(data: dict[str, Any], sealer: Sealer, replace_media: bool) -> tuple[CountBody, Conversation]:
-    """Reads a `count_tokens` request. Clients also count parts of a conversation, so a call may lack its result."""
-    body = validated(CountBody, data)
-    return body, body.conversation(Transcript(sealer, replace_media, is_strict=False))
+    def read_count(self, data: dict[str, Any]) -> tuple[CountBody, Conversation]:
+        """Clients also count parts of a conversation, so here a call may lack its result."""
+        body = validated(CountBody, data)
+        return body, self._conversation(body, is_strict=False)
+
+    def _conversation(self, body: CountBody, is_strict: bool) -> Conversation:
+        transcript = Transcript(is_strict)
+        transcript.add(self._new_reader().system(body.system, ("system",)), 0)
+        for index, turn in enumerate(self._turns.read(body.messages)):
+            transcript.add(turn, index)
+        transcript.check_answered()
+        tools = self._tools.read(body.tools)
+        body.messages, body.tools = [], []  # They would keep the whole request in memory for as long as its reply runs.
+        return body.conversation(transcript, tools)
