@@ -39,11 +39,15 @@ class Sequence(Strict, kw_only=True):
 class Affinity(Tolerant):
     """Routing hints, which lead a prompt to the Generate replica that has its prefix cached."""
 
-    block_hashes: list[int] = field(default_factory=list)
-    """Those of the first sequence, from `routing.block_hashes`."""
+    packed_hashes: bytes = b""
+    """The block hashes of the first sequence, from `routing.block_hashes`, as 64-bit integers."""
     hint: int | None = None
     """The hash of the client's name for the conversation."""
     is_retry: bool = False
+
+    @property
+    def block_hashes(self) -> "memoryview[int]":
+        return memoryview(self.packed_hashes).cast("q")
 
 
 class Prompt(Strict, kw_only=True):

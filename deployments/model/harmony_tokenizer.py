@@ -1,14 +1,11 @@
 """gpt-oss's vocabulary, which the Harmony library holds. No tokenizer file is needed."""
 
-from collections.abc import Iterable
-
 from openai_harmony import HarmonyEncodingName, load_harmony_encoding
 
-from deployments.model.tiktoken_chunks import split_for_tiktoken
-from deployments.model.tokenizer import Tokenizer
+from deployments.model.tiktoken_chunks import ChunkedTokenizer, split_for_tiktoken
 
 
-class HarmonyTokenizer(Tokenizer):
+class HarmonyTokenizer(ChunkedTokenizer):
     def __init__(self) -> None:
         self.encoding = load_harmony_encoding(HarmonyEncodingName.HARMONY_GPT_OSS)
         # The Rust object is used directly. Its Python wrapper cannot give a token's bytes, and copies its thousand
@@ -18,9 +15,6 @@ class HarmonyTokenizer(Tokenizer):
         self.added = {token: self._core.encode(token, [token])[0] for token in self.encoding.special_tokens_set}
         self.special_ids = frozenset(self.added.values())
         self.size = max(self.special_ids) + 1
-
-    def chunks(self, text: str) -> Iterable[str]:
-        return split_for_tiktoken(text)
 
     def encode(self, text: str) -> list[int]:
         allowed = list(self.added) if "<|reserved_" in text else self._named

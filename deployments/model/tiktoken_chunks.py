@@ -1,8 +1,9 @@
 """Splits long text for tiktoken, which can overflow its stack on a long run of one kind of character."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from deployments.model.tokenizer import Tokenizer
 from deployments.runtime.deadline import check_deadline
 
 # Kimi's own tokenizer cuts at these lengths, so its ids depend on them.
@@ -11,6 +12,7 @@ _MAX_RUN = 25_000
 _LONG_RUN = re.compile(rf"(?<!\s)\s{{{_MAX_RUN + 1},}}|(?<!\S)\S{{{_MAX_RUN + 1},}}")
 _WINDOW = _MAX_RUN // 2
 _FULL_WINDOW = re.compile(rf"\s{{{_WINDOW}}}|\S{{{_WINDOW}}}")
+_SPACE = re.compile(r"\s")
 
 
 def _long_runs(text: str) -> Iterator[re.Match[str]]:
@@ -23,12 +25,14 @@ def _long_runs(text: str) -> Iterator[re.Match[str]]:
         yield from _LONG_RUN.finditer(text)
 
 
-def split_for_tiktoken(text: str) -> Iterator[str]:
-    if len(text) <= _MAX_RUN:
+def split_for_tiktoken(text: str, offset: int = 0) -> Iterator[str]:
+    """`offset` is the place of this text in a longer one. No long run may cross it."""
+    offset %= _MAX_CHUNK
+    if len(text) <= min(_MAX_RUN, _MAX_CHUNK - offset):
         yield text
         return
-    for offset in range(0, len(text), _MAX_CHUNK):
-        part = text[offset : offset + _MAX_CHUNK]
+    for first in range(-offset, len(text), _MAX_CHUNK):
+        part = text[max(first, 0) : first + _MAX_CHUNK]
         start = 0
         for run in _long_runs(part):
             for cut in range(run.start() + _MAX_RUN, run.end(), _MAX_RUN):
@@ -37,3 +41,17 @@ def split_for_tiktoken(text: str) -> Iterator[str]:
                 start = cut
         check_deadline()
         yield part[start:]
+
+
+class ChunkedTokenizer(Tokenizer):
+    """The base of the tokenizers that cut a text with `split_for_tiktoken`."""
+
+    restart_context = _WINDOW
+
+    def chunks(self, text: str, offset: int = 0) -> Iterable[str]:
+        return split_for_tiktoken(text, offset)
+
+    def can_restart(self, text: str, position: int) -> bool:
+        """It can if there is whitespace near on both sides, so that the run across the position is not cut."""
+        ends_soon = position + _WINDOW >= len(text) or _SPACE.search(text, position, position + _WINDOW)
+        return bool(ends_soon and _SPACE.search(text, max(position - _WINDOW, 0), position))

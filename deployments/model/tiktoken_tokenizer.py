@@ -1,14 +1,13 @@
 """Kimi's tiktoken vocabulary, read without running the repository's Python code."""
 
 import base64
-from collections.abc import Iterable
 from pathlib import Path
 
 import tiktoken
 
 from deployments.contracts.errors import SettingsError
-from deployments.model.tiktoken_chunks import split_for_tiktoken
-from deployments.model.tokenizer import Tokenizer, TokenizerConfig
+from deployments.model.tiktoken_chunks import ChunkedTokenizer, split_for_tiktoken
+from deployments.model.tokenizer import TokenizerConfig
 
 _CONTROL_TOKENS = 256
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -37,7 +36,7 @@ def _read_ranks(file: Path) -> dict[bytes, int]:
         raise SettingsError(f"{file} is not a tiktoken vocabulary: {error}") from None
 
 
-class TiktokenTokenizer(Tokenizer):
+class TiktokenTokenizer(ChunkedTokenizer):
     files = ("tiktoken.model",)
 
     def __init__(self, folder: Path, config: TokenizerConfig) -> None:
@@ -52,9 +51,6 @@ class TiktokenTokenizer(Tokenizer):
         self._encoding = tiktoken.Encoding(
             folder.name, pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens=self.added
         )
-
-    def chunks(self, text: str) -> Iterable[str]:
-        return split_for_tiktoken(text)
 
     def encode(self, text: str) -> list[int]:
         return [

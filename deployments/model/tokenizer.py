@@ -39,15 +39,24 @@ class Tokenizer(ABC):
     """The files that it was read from. There are none if a library holds the vocabulary."""
     affixes: tuple[list[int], list[int]] = ([], [])
     """The ids, such as BOS, that belong before and after a text that has no template."""
+    restart_context = 0
+    """How many characters before a position `can_restart` reads."""
 
     @cached_property
     def standalone(self) -> frozenset[str]:
         """The special tokens whose match neither depends on the text before them nor consumes any of it."""
         return frozenset(spelling for spelling, token_id in self.added.items() if token_id in self.special_ids)
 
-    def chunks(self, text: str) -> Iterable[str]:
-        """The chunks into which `encode` splits a long text, regardless of the tokens in it."""
+    def chunks(self, text: str, offset: int = 0) -> Iterable[str]:
+        """The chunks into which `encode` splits a long text, regardless of the tokens in it.
+
+        `offset` is the place of this text in a longer one, at which `can_restart` must hold.
+        """
         return [text]
+
+    def can_restart(self, text: str, position: int) -> bool:
+        """Whether the chunks on each side of a position are independent of the text on the other side."""
+        return True
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:

@@ -1,20 +1,29 @@
 """Renders a conversation with the model's Jinja chat template, and tokenizes the result."""
 
+from array import array
 from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.prompt import Start
 from deployments.contracts.request import Conversation, Tool
 from deployments.model.loading import Model
 from deployments.preprocess.capabilities import probe_capabilities
-from deployments.preprocess.guard import Guard, GuardedEncoder, unguarded
-from deployments.preprocess.messages import MessageAdapter
+from deployments.preprocess.conversations import Extended
+from deployments.preprocess.guard import Guard, unguarded
+from deployments.preprocess.history import next_call_index
+from deployments.preprocess.loop_resume import Rendered
+from deployments.preprocess.messages import AdaptedHead, Entry, MessageAdapter
+from deployments.preprocess.prompt_encoder import Encoded, PromptEncoder
 from deployments.preprocess.template import Template
+from deployments.runtime.memory import Cache, digest_of, size_of
 
 _OPEN_TURN_END = "\udbfe"
 """Marks the end of a message that the model is to continue. Like `GUARD`, it cannot occur in a client's text."""
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+_END_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,25 @@ class _LoadedTemplate:
     template: Template
     adapter: MessageAdapter
     knows_tools: bool
+
+
+class _Tools(Struct):
+    key: bytes
+    entries: list[dict[str, Any]]
+    variables: dict[str, Any]
+    """The guarded variables that declare them, if the template knows tools."""
+
+
+_NO_TOOLS = _Tools(b"", [], {})
+
+
+class _State(Struct):
+    """What the three steps from messages to token ids left of a conversation's last turn."""
+
+    tools_key: bytes
+    head: AdaptedHead | None
+    rendered: Rendered
+    encoded: Encoded
 
 
 def _template_tool(tool: Tool) -> dict[str, Any]:
@@ -46,7 +74,8 @@ def template_variables(model: Model, conversation: Conversation) -> dict[str, An
 class ChatRenderer:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._encoder = GuardedEncoder(model.tokenizer)
+        self._encoder = PromptEncoder(model.tokenizer)
+        self._tools: Cache[bytes, _Tools] = Cache("rendered_tools")
         added, family = model.tokenizer.added, model.family
         special = [spelling for spelling, token_id in added.items() if token_id in model.tokenizer.special_ids]
         markers = [] if model.spec.trust_markers else [m for m in family.markers + family.inner_tokens if m in added]
@@ -62,9 +91,24 @@ class ChatRenderer:
     def render(self, conversation: Conversation) -> str:
         return unguarded(self._guarded_text(conversation))
 
-    def encode(self, conversation: Conversation) -> tuple[list[int], Start]:
+    def encode(self, conversation: Conversation) -> tuple["array[int]", Start]:
         text = self._guarded_text(conversation)
         return self._encoder.encode(text), self._start(text, conversation)
+
+    def extend(self, conversation: Conversation, last: _State | None) -> Extended:
+        loaded, tools = self._template_and_tools(conversation)
+        last = last if last and last.tools_key == tools.key else None
+        entries, head = loaded.adapter.extend(conversation.messages, tools.entries, last.head if last else None)
+        variables = self._variables(conversation, entries, tools)
+        rendered = loaded.template.extend(variables, last.rendered if last else None)
+        encoded = self._encoder.extend(rendered.parts, last.encoded if last else None)
+        counted = [*(head.entries if head else ()), *tools.variables.values()]
+        size = (head.size if head else 0) + size_of(rendered.loops, without=counted) + encoded.size()
+        end = "".join([part[-_END_CHARACTERS:] for part in rendered.parts[-_END_CHARACTERS:]])
+        state = _State(tools.key, head, rendered, encoded)
+        done, calls = (len(head.messages), head.next_call) if head else (0, 0)
+        start, calls = self._start(end, conversation), next_call_index(conversation.messages[done:], calls)
+        return Extended(encoded.token_ids, start, encoded.kept_tokens, state, size, calls)
 
     def _start(self, text: str, conversation: Conversation) -> Start:
         """Decide whether the reply starts inside reasoning.
@@ -73,7 +117,7 @@ class ChatRenderer:
         """
         if (reasoning := self._model.family.reasoning) is None:
             return "content"
-        end = text[-200:].rstrip()
+        end = text[-_END_CHARACTERS:].rstrip()
         if end.endswith((reasoning.opener, reasoning.opener + reasoning.label)):
             return "reasoning"
         if conversation.ending == "open_turn":
@@ -84,7 +128,7 @@ class ChatRenderer:
         can_think = reasoning.closer in self._model.template_text
         return "either" if can_think and not end.endswith(reasoning.closer) else "content"
 
-    def _guarded_text(self, conversation: Conversation) -> str:
+    def _template_and_tools(self, conversation: Conversation) -> tuple[_LoadedTemplate, _Tools]:
         name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
         if (loaded := self._templates.get(name)) is None:
             raise InvalidRequest(
@@ -92,20 +136,31 @@ class ChatRenderer:
                 "Send it plain prompts, or set its `chat_template`.",
                 "messages",
             )
-        tools = [_template_tool(tool) for tool in conversation.tools]
-        messages = loaded.adapter.adapt(conversation.messages, tools)
+        if not conversation.tools:
+            return loaded, _NO_TOOLS
+        if (tools := self._tools.get(key := digest_of(conversation.tools))) is None:
+            entries, declare = list(map(_template_tool, conversation.tools)), self._model.family.tool_variables
+            tools = _Tools(key, entries, {})
+            if loaded.knows_tools:
+                variables = declare(entries, self._model.template_text) if declare else {"tools": entries}
+                tools.variables = self._guard.value(variables)
+            self._tools.put(key, tools, size_of(tools, is_sent=True))
+        return loaded, tools
+
+    def _variables(self, conversation: Conversation, entries: list[Entry], tools: _Tools) -> dict[str, Any]:
+        variables = template_variables(self._model, conversation)
+        variables |= {key: self._guard.value(value) for key, value in conversation.template_kwargs.items()}
+        variables |= tools.variables
+        return variables | {"messages": entries, "add_generation_prompt": conversation.ending == "new_turn"}
+
+    def _guarded_text(self, conversation: Conversation) -> str:
+        loaded, tools = self._template_and_tools(conversation)
+        messages = loaded.adapter.adapt(conversation.messages, tools.entries)
         if conversation.ending == "open_turn":
             last = messages[-1]
             holder, key = (last, "content") if isinstance(last["content"], str) else (last["content"][-1], "text")
             holder[key] += _OPEN_TURN_END + " "
-        variables = template_variables(self._model, conversation)
-        variables |= {key: self._guard.value(value) for key, value in conversation.template_kwargs.items()}
-        if tools and loaded.knows_tools:
-            declare = self._model.family.tool_variables
-            variables |= self._guard.value(declare(tools, self._model.template_text) if declare else {"tools": tools})
-        text = loaded.template.render(
-            variables | {"messages": messages, "add_generation_prompt": conversation.ending == "new_turn"}
-        )
+        text = loaded.template.render(self._variables(conversation, messages, tools))
         return _cut_open(text) if conversation.ending == "open_turn" else text
 
 

@@ -8,10 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from deployments.model.tokenizer import Tokenizer
-from deployments.preprocess.token_cache import CachedEncoder
 from deployments.preprocess.trie_regex import trie_pattern
-from deployments.runtime.deadline import check_deadline
 
 GUARD = "\udbff"
 """The guard character. It is a lone surrogate, which `read_json` has removed from every client's text."""
@@ -51,31 +48,6 @@ class Guard:
         if isinstance(value, list):
             return [self.value(item) for item in value]
         return value
-
-
-class GuardedEncoder:
-    """Tokenizes a rendered prompt, encoding each guarded spelling as ordinary text."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._encoder = CachedEncoder(tokenizer)
-        self._added = re.compile(f"({trie_pattern(tokenizer.added)})")
-
-    def encode(self, text: str) -> list[int]:
-        if GUARD not in text:
-            return self._encoder.encode(text)
-        token_ids: list[int] = []
-        # Text without a guarded spelling is encoded in one piece, so that it gets the publisher's tokenization.
-        ordinary: list[str] = []
-        for piece in self._added.split(text):
-            check_deadline()
-            bare = piece.replace(GUARD, "")
-            if len(bare) < len(piece) and self._added.search(bare):
-                token_ids += self._encoder.encode("".join(ordinary))
-                token_ids += self._encoder.encode_literal(bare)
-                ordinary.clear()
-            else:
-                ordinary.append(bare)
-        return token_ids + self._encoder.encode("".join(ordinary))
 
 
 def unguarded(text: str) -> str:

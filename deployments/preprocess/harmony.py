@@ -1,14 +1,16 @@
 """Renders a conversation for gpt-oss with the Harmony library. The model's Jinja template gives other prompts."""
 
-import hashlib
 import json
-import threading
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import compress, count
+from operator import ne
+from sys import getsizeof
 from typing import Any, NamedTuple
 
 import openai_harmony as harmony
-from cachetools import LRUCache, cached
+from msgspec import Struct
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.prompt import Start
@@ -17,20 +19,18 @@ from deployments.families.harmony import CONSTRAIN, FUNCTIONS, PYTHON
 from deployments.model.harmony_tokenizer import HarmonyTokenizer
 from deployments.model.loading import Model
 from deployments.preprocess.chat import template_variables
-from deployments.preprocess.history import answered_calls
+from deployments.preprocess.conversations import Extended
+from deployments.preprocess.history import answered_calls, next_call_index
 from deployments.preprocess.token_cache import CachedEncoder
 from deployments.preprocess.tool_text import arguments_of
 from deployments.runtime.deadline import check_deadline
+from deployments.runtime.memory import Cache, digest_of, size_of
 
 _EFFORTS = {
     **dict.fromkeys(("none", "minimal", "low"), harmony.ReasoningEffort.LOW),  # Its reasoning cannot be turned off.
     "medium": harmony.ReasoningEffort.MEDIUM,
     **dict.fromkeys(("high", "xhigh", "max"), harmony.ReasoningEffort.HIGH),
 }
-
-
-_MAX_BYTES = 16 * 2**20
-_ENTRY_BYTES = 400
 
 
 class _Header(NamedTuple):
@@ -117,8 +117,27 @@ def _call(call: ToolCall, native: str | None) -> tuple[_Header, str]:
     return _Header(role, channel=channel, recipient=recipient, content_type=f"{CONSTRAIN}json"), call.arguments
 
 
-def _digest(text: str) -> bytes:
-    return hashlib.sha256(text.encode()).digest()
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        # The library panics on some input, such as a huge run of spaces. That exception's class cannot be imported.
+        if isinstance(error, ValueError | RuntimeError) or type(error).__name__ == "PanicException":
+            raise InvalidRequest(f"Harmony cannot render the conversation: {str(error)[:200]}", "messages") from None
+        raise
+
+
+class _State(Struct):
+    """A conversation's last turn."""
+
+    head: "array[int]"
+    turns: list[tuple[_Header, str]]
+    token_ids: "array[int]"
+    ends: "array[int]"
+    """How many tokens the head has, and then how many lead up to the end of each of `turns`."""
+    sizes: "array[int]"
+    """The bytes that each of `turns` takes."""
 
 
 class HarmonyRenderer:
@@ -130,45 +149,58 @@ class HarmonyRenderer:
         self._model = model
         self._tokenizer = tokenizer
         self._bodies = CachedEncoder(tokenizer)
-        # Headers are cached, because the library takes as long over one as over a page of text, and an agent's history
-        # has hundreds.
-        rendered: LRUCache[bytes, array[int]] = LRUCache(_MAX_BYTES, lambda ids: 4 * len(ids) + _ENTRY_BYTES)
-        lock, encoding = threading.Lock(), tokenizer.encoding
-        self._head = cached(rendered, lambda head: _digest(head.to_json()), lock)(
-            lambda head: array("i", encoding.render_conversation(head))
-        )
-        self._header = cached(rendered, lambda header: _digest(repr(header)), lock)(
-            lambda header: array("i", encoding.render(header.message()))
-        )
+        # The library takes as long over one header as over a page of text, and an agent's history has hundreds.
+        self._headers: Cache[bytes, array[int]] = Cache("harmony_headers")
 
     def render(self, conversation: Conversation) -> str:
-        return self._tokenizer.decode(self.encode(conversation)[0])
+        return self._tokenizer.decode(self.encode(conversation)[0].tolist())
 
-    def encode(self, conversation: Conversation) -> tuple[list[int], Start]:
-        try:
-            return self._encode(conversation)
-        except BaseException as error:
-            # The library panics on some input, such as a huge run of spaces. That exception's class cannot be imported.
-            if isinstance(error, ValueError | RuntimeError) or type(error).__name__ == "PanicException":
-                raise InvalidRequest(
-                    f"Harmony cannot render the conversation: {str(error)[:200]}", "messages"
-                ) from None
-            raise
+    def encode(self, conversation: Conversation) -> tuple["array[int]", Start]:
+        return self.extend(conversation, None)[:2]
 
-    def _encode(self, conversation: Conversation) -> tuple[list[int], Start]:
-        messages = conversation.messages
-        count = next((place for place, message in enumerate(messages) if message.role != "system"), len(messages))
-        native = {tool.name: tool.native for tool in conversation.tools if tool.native}
-        system = _system(template_variables(self._model, conversation), native)
-        head = [system, *_developer([message.content for message in messages[:count]], conversation)]
-        token_ids = self._head(harmony.Conversation.from_messages(head)).tolist()
-        for header, body in _turns(messages[count:], conversation.ending == "open_turn", native):
-            check_deadline()
-            # The library holds the GIL for a whole call, so bodies are encoded separately and in chunks.
-            *opening, end = self._header(header)
-            token_ids += [*opening, *self._bodies.encode_literal(body), end]
+    def extend(self, conversation: Conversation, last: _State | None) -> Extended:
+        with _refusals():
+            head, turns = self._head_and_turns(conversation)
+            if last is None or last.head != head:
+                last = _State(head, [], head, array("q", [len(head)]), array("q"))
+            same = next(compress(count(), map(ne, turns, last.turns)), min(len(turns), len(last.turns)))
+            # A new head is no part of the last turn, whatever it has in common with the old one.
+            kept_tokens = last.ends[same] if same else 0
+            ends, sizes, token_ids = last.ends[: same + 1], last.sizes[:same], last.token_ids[: last.ends[same]]
+            for header, body in turns[same:]:
+                check_deadline()
+                # The library holds the GIL for a whole call, so bodies are encoded separately and in chunks.
+                frame = self._header(header)
+                token_ids += frame[:-1] + self._bodies.encode_literal(body) + frame[-1:]
+                ends.append(len(token_ids))
+                sizes.append(size_of((header, body)))
         if conversation.ending == "open_turn":
-            return token_ids[:-1], "content"
-        if conversation.ending == "new_turn":
-            token_ids += self._tokenizer.encode("<|start|>assistant")
-        return token_ids, "either"
+            token_ids.pop()
+        elif conversation.ending == "new_turn":
+            token_ids.extend(self._tokenizer.encode("<|start|>assistant"))
+        state = _State(head, last.turns[:same] + turns[same:], token_ids, ends, sizes)
+        size = sum(sizes) + sum(map(getsizeof, (head, state.turns, token_ids, ends, sizes)))
+        start: Start = "content" if conversation.ending == "open_turn" else "either"
+        return Extended(token_ids, start, kept_tokens, state, size, next_call_index(conversation.messages))
+
+    def _head_and_turns(self, conversation: Conversation) -> tuple["array[int]", list[tuple[_Header, str]]]:
+        messages = conversation.messages
+        first = next((place for place, message in enumerate(messages) if message.role != "system"), len(messages))
+        native = {tool.name: tool.native for tool in conversation.tools if tool.native}
+        variables = template_variables(self._model, conversation)
+        instructions = [message.content for message in messages[:first]]
+
+        def render_head() -> list[int]:
+            head = [_system(variables, native), *_developer(instructions, conversation)]
+            return self._tokenizer.encoding.render_conversation(harmony.Conversation.from_messages(head))
+
+        head = self._cached((variables, instructions, conversation.tools, conversation.format), render_head)
+        return head, list(_turns(messages[first:], conversation.ending == "open_turn", native))
+
+    def _header(self, header: _Header) -> "array[int]":
+        return self._cached(header, lambda: self._tokenizer.encoding.render(header.message()))
+
+    def _cached(self, basis: tuple[Any, ...], render: Callable[[], list[int]]) -> "array[int]":
+        if (token_ids := self._headers.get(key := digest_of(basis))) is None:
+            self._headers.put(key, token_ids := array("i", render()))
+        return token_ids

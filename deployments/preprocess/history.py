@@ -21,8 +21,8 @@ def _next_index(call: ToolCall, index: int) -> int:
     return max(index, int(match[2])) + 1 if (match := _IN_NAME.fullmatch(call.id)) else index + 1
 
 
-def next_call_index(messages: list[Message]) -> int:
-    index = 0
+def next_call_index(messages: list[Message], index: int = 0) -> int:
+    """The index of the first call after these messages, if their own first has `index`."""
     for message in messages:
         for call in message.tool_calls:
             index = _next_index(call, index)
@@ -47,14 +47,13 @@ def answered_calls(messages: list[Message]) -> dict[int, tuple[int, int]]:
     return answered
 
 
-def normalize_history(messages: list[Message], syntax: Calls) -> list[Message]:
-    """Put results behind their calls, and give calls the family's own kind of id."""
+def normalize_history(messages: list[Message], syntax: Calls, index: int = 0) -> list[Message]:
+    """Put results behind their calls, and give calls the family's own kind of id, counting from `index`."""
     messages = _results_behind_calls(messages, in_call_order=syntax.ids == "none")
     if syntax.ids == "none":
         return messages
     answered = answered_calls(messages)
     adapted: list[Message] = []
-    index = 0
     for place, message in enumerate(messages):
         calls = []
         for call in message.tool_calls:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from deployments.contracts.request import Message, ToolCall
@@ -10,8 +11,37 @@ from deployments.families.calls import Calls
 from deployments.preprocess import tool_text
 from deployments.preprocess.capabilities import TemplateCapabilities
 from deployments.preprocess.guard import Guard
-from deployments.preprocess.history import normalize_history, one_call_a_turn, with_every_result
+from deployments.preprocess.history import (
+    answered_calls,
+    next_call_index,
+    normalize_history,
+    one_call_a_turn,
+    with_every_result,
+)
 from deployments.runtime.deadline import check_deadline
+from deployments.runtime.memory import size_of
+
+Entry = dict[str, Any]
+"""A message as templates read it."""
+
+
+class AdaptedHead(Struct):
+    """The start of a conversation, with the entries that it gets whenever `_stands_alone` holds for the rest."""
+
+    messages: list[Message]
+    entries: list[Entry]
+    next_call: int
+    size: int
+
+
+def _is_reply(message: Message) -> bool:
+    return message.role == "assistant" and bool(message.content or message.tool_calls)
+
+
+def _stands_alone(messages: list[Message]) -> bool:
+    """Whether a conversation's end changes nothing before it: it opens with a reply, and has its results' calls."""
+    results = sum(message.role == "tool" for message in messages)
+    return bool(messages) and _is_reply(messages[0]) and len(answered_calls(messages)) == results
 
 
 class MessageAdapter:
@@ -27,13 +57,46 @@ class MessageAdapter:
         self._guard = guard
         self._untrusted_guard = untrusted_guard
 
-    def adapt(self, messages: list[Message], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def extend(
+        self, messages: list[Message], tools: list[dict[str, Any]], last: AdaptedHead | None
+    ) -> tuple[list[Entry], AdaptedHead | None]:
+        """Give the entries of `adapt`, and a head for the next turn. `last` must have been made with the same tools."""
+        if self._capabilities.system_needs_last_user:
+            return self.adapt(messages, tools), None
+        if last and not (_stands_alone(messages[(done := len(last.messages)) :]) and messages[:done] == last.messages):
+            last = None
+        head = self._longer(last, messages, tools) or last
+        if head is None:
+            return self.adapt(messages, tools), None
+        return head.entries + self.adapt(messages[len(head.messages) :], tools, head), head
+
+    def _longer(
+        self, last: AdaptedHead | None, messages: list[Message], tools: list[dict[str, Any]]
+    ) -> AdaptedHead | None:
+        """The head that reaches up to the last reply, if the conversation can be cut there."""
+        head = last or AdaptedHead([], [], 0, 0)
+        done = len(head.messages)
+        cut = next((place for place in range(len(messages) - 1, done, -1) if _is_reply(messages[place])), None)
+        if cut is None or not _stands_alone(messages[cut:]):
+            return None
+        new = messages[done:cut]
+        entries = self.adapt(new, tools, last)
+        # A reply could be joined to another before it, and what follows the system messages decides how they are read.
+        if entries[-1]["role"] not in ("user", "tool") or new[-1].role not in ("user", "tool"):
+            return None
+        next_call, size = next_call_index(new, head.next_call), head.size + size_of((new, entries))
+        return AdaptedHead(head.messages + new, head.entries + entries, next_call, size)
+
+    def adapt(
+        self, messages: list[Message], tools: list[dict[str, Any]], head: AdaptedHead | None = None
+    ) -> list[Entry]:
+        """Adapt a whole conversation, or the messages that follow `head`."""
         capabilities = self._capabilities
-        messages = self._acceptable(normalize_history(messages, self._syntax))
+        messages = self._acceptable(normalize_history(messages, self._syntax, head.next_call if head else 0), head)
         if capabilities.arguments and not capabilities.parallel_calls:
             messages = one_call_a_turn(messages)
         messages = list(map(self._guarded, messages))
-        if tools and not capabilities.tools:
+        if tools and not capabilities.tools and head is None:
             messages = _with_system_text(messages, tool_text.declarations(self._guard.value(tools), self._syntax))
         adapted: list[Message] = []
         for message, is_result in self._with_known_roles(messages):
@@ -49,7 +112,7 @@ class MessageAdapter:
             adapted = _with_system_in_last_user(adapted)
         return list(map(self._entry, adapted))
 
-    def _acceptable(self, messages: list[Message]) -> list[Message]:
+    def _acceptable(self, messages: list[Message], head: AdaptedHead | None) -> list[Message]:
         """Repair the history, so that one reply that was empty or cut off does not fail every later turn."""
         capabilities = self._capabilities
         if capabilities.arguments and not capabilities.user_after_result:
@@ -57,7 +120,7 @@ class MessageAdapter:
         if not capabilities.empty_assistant:
             messages = [m for m in messages[:-1] if m.role != "assistant" or m.content or m.tool_calls] + messages[-1:]
         first = next((place for place, message in enumerate(messages) if message.role != "system"), 0)
-        if not capabilities.assistant_first and messages[first].role == "assistant":
+        if not capabilities.assistant_first and head is None and messages[first].role == "assistant":
             messages = [*messages[:first], Message("user", ""), *messages[first:]]
         return messages
 
@@ -97,7 +160,7 @@ class MessageAdapter:
             return self._capabilities.system == "one"
         return is_result or not self._capabilities.repeated_roles
 
-    def _entry(self, message: Message) -> dict[str, Any]:
+    def _entry(self, message: Message) -> Entry:
         """Convert a message to a template's mapping, without the empty fields that templates print or fail on."""
         reasoning = self._guard.value(message.reasoning)
         content: Any = message.content

@@ -1,31 +1,22 @@
 """Turns a request into a prompt for one model, and answers the other questions that need its tokenizer."""
 
 import pkgutil
+from array import array
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Protocol
 
 from msgspec.structs import replace
 
 from deployments.contracts.errors import ContextOverflow, InvalidRequest
-from deployments.contracts.prompt import Affinity, Prompt, Sequence, Start, Tokenized
+from deployments.contracts.prompt import Affinity, Prompt, Sequence, Tokenized
 from deployments.contracts.request import Conversation, Input, Message, Request
-from deployments.contracts.token_ids import pack_ids
 from deployments.model.loading import Model
 from deployments.preprocess.chat import ChatRenderer
-from deployments.preprocess.history import next_call_index
+from deployments.preprocess.conversations import ConversationEncoder, EncodedInput, Renderer
 from deployments.preprocess.schemas import check_schemas
 from deployments.preprocess.turns import newest_that_fit
 from deployments.routing.block_hashes import hash_blocks, hash_text
 from deployments.runtime.deadline import check_deadline
-
-
-class Renderer(Protocol):
-    """Turns a conversation into the model's prompt, as text or as token ids with the place where the reply starts."""
-
-    def render(self, conversation: Conversation) -> str: ...
-
-    def encode(self, conversation: Conversation) -> tuple[list[int], Start]: ...
 
 
 def _renderer(model: Model) -> Renderer:
@@ -35,16 +26,11 @@ def _renderer(model: Model) -> Renderer:
     return ChatRenderer(model)
 
 
-def _affinity(request: Request, token_ids: list[int]) -> Affinity:
-    # An engine shares no prefix between adapters or salts.
-    seed = hash_text(request.model, request.decoding.cache_salt)
-    return Affinity(hash_blocks(token_ids, seed), hash_text(request.cache_key) if request.cache_key else None)
-
-
 class Preprocessor:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._chat = _renderer(model)
+        self._conversations = ConversationEncoder(self._chat)
         self._sampling = model.config.sampling()
 
     def prepare(self, request: Request) -> Prompt:
@@ -56,17 +42,18 @@ class Preprocessor:
         first = request.inputs[0]
         conversation = first if isinstance(first, Conversation) else Conversation(messages=[])
         check_schemas(request.constraints, conversation.tools)
-        start: Start = "raw"
+        hash_seed = hash_text(request.model, decoding.cache_salt)  # An engine shares no prefix between these.
         for item in request.inputs:
             check_deadline()
-            token_ids, start = self._encode(item, request.add_special_tokens)
-            token_ids = self._truncate(item, token_ids, request)
+            encoded = self._encode(item, request.add_special_tokens, hash_seed)
+            token_ids = self._truncate(item, encoded.token_ids, request)
             max_tokens = self._max_tokens(
                 token_ids, request, "messages" if isinstance(item, Conversation) else "prompt"
             )
             if not sequences:
-                affinity = _affinity(request, token_ids)
-            packed = pack_ids(token_ids)
+                known = encoded.block_hashes if token_ids is encoded.token_ids else None
+                block_hashes, past_calls = known or hash_blocks(token_ids, hash_seed), encoded.past_calls
+            packed = token_ids.tobytes()
             for copy in range(request.n):
                 seed = None if request.seed is None else (request.seed + copy) % 2**63
                 sequences.append(
@@ -83,9 +70,9 @@ class Preprocessor:
             output=request.output,
             constraints=request.constraints,
             tools=[replace(tool, description="") for tool in conversation.tools],
-            start=start,
-            past_calls=next_call_index(conversation.messages),
-            affinity=affinity,
+            start=encoded.start,
+            past_calls=past_calls,
+            affinity=Affinity(block_hashes.tobytes(), hash_text(request.cache_key) if request.cache_key else None),
         )
 
     def render(self, conversation: Conversation) -> str:
@@ -93,7 +80,7 @@ class Preprocessor:
 
     def tokenize(self, item: Input, add_special_tokens: bool, spellings: bool) -> Tokenized:
         """Return the ids that generation would see, even if they exceed the context window."""
-        token_ids, _ = self._encode(item, add_special_tokens)
+        token_ids = self._encode(item, add_special_tokens, hash_text(self._model.spec.name, None)).token_ids.tolist()
         return Tokenized(token_ids, list(map(self._model.tokenizer.spelling, token_ids)) if spellings else None)
 
     def detokenize(self, token_ids: list[int]) -> str:
@@ -111,17 +98,22 @@ class Preprocessor:
             pieces += [(text, is_control) for text in texts]
         return pieces
 
-    def _encode(self, item: Input, add_special_tokens: bool) -> tuple[list[int], Start]:
+    def _encode(self, item: Input, add_special_tokens: bool, hash_seed: int) -> EncodedInput:
         if isinstance(item, list):
             self._check_ids(item, "prompt")
-            return item, "raw"
+            return EncodedInput(array("i", item))
         tokenizer = self._model.tokenizer
-        start: Start
-        # A client that sends plain text has applied a template itself, so the markers that it spells become tokens.
-        token_ids, start = (tokenizer.encode(item), "raw") if isinstance(item, str) else self._chat.encode(item)
-        return tokenizer.with_special_tokens(token_ids) if add_special_tokens else token_ids, start
+        if isinstance(item, str):
+            # A client that sends plain text has applied a template itself, so the markers that it spells become tokens.
+            encoded = EncodedInput(array("i", tokenizer.encode(item)))
+        else:
+            encoded = self._conversations.encode(item, hash_seed)
+        if not add_special_tokens:
+            return encoded
+        token_ids = array("i", tokenizer.with_special_tokens(encoded.token_ids.tolist()))
+        return encoded._replace(token_ids=token_ids, block_hashes=None)
 
-    def _truncate(self, item: Input, token_ids: list[int], request: Request) -> list[int]:
+    def _truncate(self, item: Input, token_ids: "array[int]", request: Request) -> "array[int]":
         if (truncation := request.truncation) is None:
             return token_ids
         if truncation.side == "turns":
@@ -130,18 +122,20 @@ class Preprocessor:
         keep = truncation.tokens or max(1, self._model.spec.max_model_len - (request.max_tokens or 1))
         return token_ids[-keep:] if truncation.side == "left" else token_ids[:keep]
 
-    def _without_old_turns(self, conversation: Conversation, token_ids: list[int], max_tokens: int | None) -> list[int]:
+    def _without_old_turns(
+        self, conversation: Conversation, token_ids: "array[int]", max_tokens: int | None
+    ) -> "array[int]":
         window = self._model.spec.max_model_len
         room = window - min(max_tokens or window // 8, window // 2)
 
-        def encode(messages: list[Message]) -> list[int]:
+        def encode(messages: list[Message]) -> "array[int]":
             return self._chat.encode(replace(conversation, messages=messages))[0]
 
         if len(token_ids) <= room:
             return token_ids
         return encode(newest_that_fit(conversation.messages, lambda messages: len(encode(messages)) <= room))
 
-    def _max_tokens(self, token_ids: list[int], request: Request, param: str) -> int:
+    def _max_tokens(self, token_ids: "array[int]", request: Request, param: str) -> int:
         if not token_ids:
             raise InvalidRequest(f"`{param}` is empty: the model needs at least one token to continue.", param)
         window = self._model.spec.max_model_len

@@ -1,8 +1,7 @@
 """Refuses a request whose response format or strict tool is not a valid JSON schema."""
 
-import json
 from collections.abc import Hashable, Iterator
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 from jsonschema import Draft7Validator, ValidationError, validators
@@ -13,6 +12,10 @@ from referencing.jsonschema import specification_with
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Tool
 from deployments.runtime.deadline import check_deadline
+from deployments.runtime.memory import Cache, digest_of
+
+_faults: Cache[bytes, str] = Cache("schemas")
+"""An agent sends the same schemas with every turn."""
 
 
 def _hashable(value: Any) -> Hashable:
@@ -52,20 +55,21 @@ def _meta_validator(draft: Any) -> Any:
     return extended(_without_dialect(draft.META_SCHEMA), registry=registry.crawl())
 
 
-@lru_cache(maxsize=256)  # An agent sends the same schemas with every turn.
-def _fault(text: str) -> str | None:
-    schema = json.loads(text)
+def _fault(schema: Any) -> str:
+    """What is wrong with a schema, or the empty string."""
     try:
         # Without `$schema`, the older draft also accepts what most generators of schemas write.
         draft = validators.validator_for(schema, default=Draft7Validator)
         error = next(_meta_validator(draft).iter_errors(schema), None)
     except (AttributeError, TypeError):
         return "`$schema` must be a string"
-    return None if error is None else f"{error.message[:200]} at {error.json_path[:200]}"
+    return "" if error is None else f"{error.message[:200]} at {error.json_path[:200]}"
 
 
 def _check(schema: Any, param: str) -> None:
-    if fault := _fault(json.dumps(schema)):
+    if (fault := _faults.get(key := digest_of(schema))) is None:
+        _faults.put(key, fault := _fault(schema))
+    if fault:
         raise InvalidRequest(f"`{param}` is not a valid JSON schema: {fault}.", param)
 
 

@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import datetime
+from types import BuiltinMethodType
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -11,13 +13,23 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.runtime
 import jinja2.sandbox
+import jinja2.utils
 from jinja2 import nodes
 
 from deployments.contracts.errors import InvalidRequest, SettingsError
 from deployments.preprocess.guard import GUARD, unguarded
+from deployments.preprocess.loop_resume import HOOKS, Rendered, Rendering
+from deployments.preprocess.template_loops import RENDERING, with_loop_hooks
 from deployments.runtime.deadline import check_deadline
 
 _NOT_ASCII = re.compile(f"[^\x00-\x7e{GUARD}]")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_OPEN_ATTRIBUTES = {
+    dict: {"get", "items"},
+    jinja2.runtime.LoopContext: {"index", "index0", "first", "last"},
+    str: {"startswith", "endswith", "strip", "lstrip", "rstrip", "split"},
+}
+"""Attributes that the sandbox allows, and that templates use for every message."""
 
 
 def _tojson(
@@ -60,6 +72,25 @@ class _GenerationTag(jinja2.ext.Extension):
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     """Checks the deadline for each item of `map`, `select` and the like, which loop outside the template's code."""
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Shortcuts to the sandbox's own answers. Its checks would otherwise take half of a rendering's time."""
+        kind = type(obj)
+        if kind is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        if attribute in _OPEN_ATTRIBUTES.get(kind, ()):
+            return getattr(obj, attribute)
+        is_variable = kind is jinja2.utils.Namespace and not attribute.startswith("_")
+        if is_variable and type(value := getattr(obj, attribute, None)) in (bool, int, str):
+            return value
+        return super().getattr(obj, attribute)
+
+    def call(self, context: jinja2.runtime.Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
+        if type(function) is BuiltinMethodType and type(function.__self__) in (dict, str):
+            options.pop("_loop_vars", None)  # Jinja adds these for functions that ask for the context.
+            options.pop("_block_vars", None)
+            return function(*arguments, **options)
+        return super().call(context, function, *arguments, **options)
+
     def call_filter(self, *arguments: Any, **options: Any) -> Any:
         check_deadline()
         return super().call_filter(*arguments, **options)
@@ -86,31 +117,52 @@ def _with_checkpoints(tree: nodes.Template) -> nodes.Template:
         node.body.insert(0, nodes.ExprStmt(checked(nodes.Const(None))).set_lineno(node.lineno))
         if isinstance(node, nodes.For) and isinstance(node.test, nodes.Expr):
             node.test = checked(node.test).set_lineno(node.lineno)
-    tree.set_environment(_environment)
     return tree
+
+
+def _compiled(tree: nodes.Template) -> jinja2.Template:
+    tree.set_environment(_environment)
+    return _environment.from_string(tree)
 
 
 _environment = _Sandbox(
     trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag], finalize=_finalize
 )
-_environment.filters.update(tojson=_tojson, string=_string, _checkpoint=_checkpoint)
-_environment.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+_environment.filters.update(tojson=_tojson, string=_string, _checkpoint=_checkpoint, **HOOKS)
+_environment.globals.update(raise_exception=_raise_exception)
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise
+    except Exception as error:  # A template is a program, and can fail in any way.
+        reason = unguarded(str(error))
+        raise InvalidRequest(f"The chat template refused the conversation: {reason}", "messages") from None
 
 
 class Template:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         """`variables` are given to every rendering that does not set them itself."""
         try:
-            self._template = _environment.from_string(_with_checkpoints(_environment.parse(source)))
+            self._plain = _compiled(_with_checkpoints(_environment.parse(source)))
+            self._resumable = _compiled(with_loop_hooks(_with_checkpoints(_environment.parse(source))))
         except jinja2.TemplateSyntaxError as error:
             raise SettingsError(f"The chat template has an error in line {error.lineno}: {error.message}") from None
         self._variables = {"bos_token": "", "eos_token": "", "tools": None, "documents": None, **variables}
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        try:
-            return self._template.render({**self._variables, **variables})
-        except TimeoutError:
-            raise
-        except Exception as error:  # A template is a program, and can fail in any way.
-            reason = unguarded(str(error))
-            raise InvalidRequest(f"The chat template refused the conversation: {reason}", "messages") from None
+        with _refusals():
+            return self._plain.render(self._context(variables))
+
+    def extend(self, variables: Mapping[str, Any], last: Rendered | None) -> Rendered:
+        """Give the text of `render`, without running the iterations again that `last` has the output of."""
+        rendering = Rendering(last)
+        with _refusals():
+            return rendering.collect(self._resumable.generate(self._context(variables) | {RENDERING: rendering}))
+
+    def _context(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        # The clock is a new function each time, so that no loop which reads it is ever resumed.
+        return {"strftime_now": lambda form: datetime.now().strftime(form), **self._variables, **variables}

@@ -1,23 +1,21 @@
 """Caches the token ids of the text between control tokens.
 
-An agent sends its whole history with every turn. With this cache, only the new messages are tokenized.
+Conversations share system prompts and tools, and an edited history keeps most of its messages. With this cache, such
+text is tokenized once, wherever in a prompt it stands.
 """
 
 import re
-import sys
-import threading
 from array import array
 from collections.abc import Iterable
-from operator import itemgetter
+from hashlib import sha256
+from sys import getsizeof
 
-from cachetools import LRUCache
-
+from deployments.contracts.token_ids import pack_ids
 from deployments.model.tokenizer import Tokenizer
 from deployments.preprocess.trie_regex import trie_pattern
 from deployments.runtime.deadline import check_deadline
+from deployments.runtime.memory import Cache
 
-MAX_BYTES = 128 * 2**20
-_ENTRY_BYTES = 200
 _MIN_CACHED_LENGTH = 2000
 """For a text shorter than this, one call of the tokenizer is faster than several look-ups."""
 
@@ -34,45 +32,32 @@ def _boundary_tokens(tokenizer: Tokenizer) -> Iterable[str]:
 
 
 class CachedEncoder:
-    """Gives the same ids as its tokenizer, from an LRU cache that is bounded in bytes. It is thread-safe."""
+    """Gives the same ids as its tokenizer. It is thread-safe, and keeps only a hash of each text."""
 
-    def __init__(self, tokenizer: Tokenizer, max_bytes: int = MAX_BYTES) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._boundary = re.compile(trie_pattern(_boundary_tokens(tokenizer)))
-        self._pieces: LRUCache[tuple[str, bool], tuple[array[int], int]] = LRUCache(max_bytes, itemgetter(1))
-        """The ids of each piece, with the bytes that the entry takes."""
-        self._largest = max_bytes // 8
-        self._lock = threading.Lock()
+        self.boundary = re.compile(trie_pattern(_boundary_tokens(tokenizer)))
+        self._pieces: Cache[bytes, bytes] = Cache("tokens")
 
-    def encode(self, text: str) -> list[int]:
-        if len(text) < _MIN_CACHED_LENGTH:
-            return self._tokenizer.encode(text)
+    def encode(self, text: str, offset: int = 0) -> "array[int]":
+        """`offset` is the place of this text in a longer one, in which it must begin at a boundary."""
+        if len(text) < _MIN_CACHED_LENGTH and not offset:
+            return array("i", self._tokenizer.encode(text))
         token_ids = array("i")
-        for part in self._tokenizer.chunks(text):
+        for part in self._tokenizer.chunks(text, offset):
             # Each piece begins with its boundary token, so that the tokenizer does not treat it as the start of a text.
-            starts = [0, *(found.start() for found in self._boundary.finditer(part) if found.start())]
+            starts = [0, *(found.start() for found in self.boundary.finditer(part) if found.start())]
             for start, end in zip(starts, [*starts[1:], len(part)], strict=True):
-                token_ids += self._piece(part[start:end], is_literal=False)
-        return token_ids.tolist()
-
-    def encode_literal(self, text: str) -> list[int]:
-        return self._piece(text, is_literal=True).tolist()
-
-    def _piece(self, text: str, is_literal: bool) -> "array[int]":
-        key = text, is_literal
-        with self._lock:
-            try:
-                return self._pieces[key][0]
-            except KeyError:
-                pass
-        check_deadline()
-        token_ids = array("i", self._tokenizer.encode_literal(text) if is_literal else self._tokenizer.encode(text))
-        if (size := _size(text, token_ids)) <= self._largest:
-            with self._lock:
-                self._pieces[key] = token_ids, size
+                token_ids.frombytes(self._piece(part[start:end], is_literal=False))
         return token_ids
 
+    def encode_literal(self, text: str) -> "array[int]":
+        return array("i", self._piece(text, is_literal=True))
 
-def _size(text: str, token_ids: "array[int]") -> int:
-    # Python may attach a UTF-8 copy to a string that is not ASCII, so this is an upper bound for both.
-    return len(text) * (1 if text.isascii() else 8) + sys.getsizeof(token_ids) + _ENTRY_BYTES
+    def _piece(self, text: str, is_literal: bool) -> bytes:
+        key = sha256(text.encode(errors="surrogatepass")).digest() + bytes([is_literal])
+        if (packed := self._pieces.get(key)) is None:
+            check_deadline()
+            packed = pack_ids(self._tokenizer.encode_literal(text) if is_literal else self._tokenizer.encode(text))
+            self._pieces.put(key, packed, getsizeof(packed))
+        return packed

@@ -1,13 +1,14 @@
 """The caches of a replica. They share one bound in bytes, the setting `cache_mib`, and one order of eviction."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from hashlib import sha256
 from sys import getsizeof
 from typing import Any, Generic, TypeVar
 
 from cachetools import LRUCache
-from msgspec import Struct
+from msgspec import Struct, msgpack
 from msgspec.structs import astuple
 
 Key = TypeVar("Key", bound=Hashable)
@@ -65,10 +66,12 @@ class Cache(Generic[Key, Value]):
         """The value of the first key that has one. It counts as one look-up."""
         with _lock:
             for key in keys:
-                if (entry := _entries.get((self, key))) is not None:
-                    self.stats.hits += 1
-                    value: Value = entry[0]
-                    return value
+                try:
+                    value: Value = _entries[self, key][0]
+                except KeyError:
+                    continue
+                self.stats.hits += 1
+                return value
             self.stats.misses += 1
         return None
 
@@ -86,13 +89,13 @@ class Cache(Generic[Key, Value]):
             _entries.pop((self, key), None)
 
 
-def size_of(value: Any, *, is_sent: bool = False) -> int:
+def size_of(value: Any, *, is_sent: bool = False, without: Iterable[Any] = ()) -> int:
     """The bytes that a value and all that it holds take in memory. An object that occurs twice counts once.
 
     Set `is_sent` for a value that will be encoded for another stage. Python then keeps a UTF-8 copy beside each of its
-    strings that is not ASCII.
+    strings that is not ASCII. The objects in `without` are counted elsewhere.
     """
-    total, seen, pending = 0, set(), [value]
+    total, seen, pending = 0, set(map(id, without)), [value]
     while pending:
         item = pending.pop()
         if item is None or id(item) in seen:
@@ -100,12 +103,20 @@ def size_of(value: Any, *, is_sent: bool = False) -> int:
         seen.add(id(item))
         total += getsizeof(item)
         if isinstance(item, str):
-            total += len(item.encode()) if is_sent and not item.isascii() else 0
+            total += len(item.encode(errors="surrogatepass")) if is_sent and not item.isascii() else 0
         elif isinstance(item, Struct):
             pending += astuple(item)
         elif isinstance(item, dict):
             pending += item
             pending += item.values()
         elif isinstance(item, list | tuple):
-            pending += item
+            pending += [element for element in item if id(element) not in seen]
     return total
+
+
+def digest_of(value: Any) -> bytes:
+    """A key for JSON values and structs. Unlike `==`, it tells 1 from true, and one order of keys from another."""
+    try:
+        return sha256(msgpack.encode(value)).digest()
+    except OverflowError:  # A client's JSON may hold an integer of more than 64 bits.
+        return sha256(repr(value).encode()).digest()

@@ -95,7 +95,7 @@ def test_the_token_cache_is_whole_after_a_timeout():
     encoder, text = CachedEncoder(tokenizer), "".join(f"<|im_start|>turn {number}" for number in range(5000))
     with pytest.raises(TimeoutError), deadline(0.01):
         encoder.encode(text)
-    assert encoder.encode(text) == tokenizer.encode(text)
+    assert encoder.encode(text).tolist() == tokenizer.encode(text)
 
 
 def test_time_in_which_the_process_did_not_run_is_not_counted(monkeypatch):

@@ -34,7 +34,7 @@ def tokenizer(request, tmp_path_factory):
     return load(gpt_oss_in(folder) if request.param == "gpt-oss" else reference(request.param)).tokenizer
 
 
-encoder = cache(lambda tokenizer: CachedEncoder(tokenizer, 20_000))
+encoder = cache(CachedEncoder)
 
 
 @settings(max_examples=400)
@@ -44,23 +44,21 @@ def test_the_ids_are_the_tokenizers_own(tokenizer, data):
     scraps = st.sampled_from([*markers[:4], *markers[-5:], *" \n1ab<|>\u0301", "  ", "é", "tide"]) | st.text(max_size=3)
     text = "".join(data.draw(st.lists(scraps, max_size=12)))
     for _ in range(2):
-        assert encoder(tokenizer).encode(text) == tokenizer.encode(text)
-        assert encoder(tokenizer).encode_literal(text) == tokenizer.encode_literal(text)
+        assert encoder(tokenizer).encode(text).tolist() == tokenizer.encode(text)
+        assert encoder(tokenizer).encode_literal(text).tolist() == tokenizer.encode_literal(text)
 
 
 def test_a_long_text_is_cut_where_its_tokenizer_cuts_it():
     tokenizer = load(reference(KIMI)).tokenizer
     text = "<|im_end|>" + ("ab" * 9000 + "<|im_end|>") * 3 + " ebb and flow<|im_end|>" * 20_000
-    assert CachedEncoder(tokenizer).encode(text) == tokenizer.encode(text)
+    assert CachedEncoder(tokenizer).encode(text).tolist() == tokenizer.encode(text)
 
 
-def test_only_what_is_new_is_tokenized_and_memory_is_bounded(monkeypatch):
+def test_only_what_is_new_is_tokenized(monkeypatch):
     tokenizer, seen = load().tokenizer, []
-    cached, encode = CachedEncoder(tokenizer, 20_000), tokenizer.encode
+    cached, encode = CachedEncoder(tokenizer), tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text: seen.append(text) or encode(text))
-    turns = [f"<|im_start|>turn {number}" for number in range(200)]
+    turns = [f"<|im_start|>turn {number}" for number in range(10)]
     cached.encode("".join(turns[:9]))
     cached.encode("".join(turns[:10]))
     assert seen == turns[:10]
-    cached.encode("".join(turns))
-    assert 40 < len(cached._pieces) < 100

@@ -52,7 +52,7 @@ async def test_the_key_in_the_body_goes_before_a_header(graph, path):
 async def test_block_hashes_follow_the_tokens_and_the_salt(graph):
     block_hashes = (await affinity(graph)).block_hashes
     [sequence] = graph.prompts[-1].sequences
-    assert block_hashes == hash_blocks(sequence.prompt_ids, hash_text(graph.model.spec.name, None)) != []
+    assert block_hashes == hash_blocks(sequence.prompt_ids, hash_text(graph.model.spec.name, None)) != b""
     assert (await affinity(graph, "/v1/messages")).block_hashes == block_hashes
     assert not set((await affinity(graph, cache_salt="mine")).block_hashes) & set(block_hashes)
 

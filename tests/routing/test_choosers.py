@@ -25,7 +25,7 @@ def history(user, turns, system=SYSTEM):
 
 
 def turn(user, turns, system=SYSTEM, **fields):
-    return Affinity(hash_blocks(history(user, turns, system), 0), **fields)
+    return Affinity(hash_blocks(history(user, turns, system), 0).tobytes(), **fields)
 
 
 def living(chooser, **recent):
@@ -75,7 +75,7 @@ def test_a_history_whose_end_was_rewritten_stays():
     """As when a template drops the reasoning of the turns before."""
     chooser = living(PrefixChooser())
     home = chooser.choose(IDLE, turn(1, 20))
-    rewritten = Affinity(hash_blocks(history(1, 17) + [5] * 900, 0))
+    rewritten = Affinity(hash_blocks(history(1, 17) + [5] * 900, 0).tobytes())
     assert chooser.choose(IDLE | {home: 5}, rewritten) == home
 
 
@@ -108,12 +108,12 @@ def test_a_retry_avoids_the_holder_unless_it_is_alone():
     assert chooser.choose({home: 0}, turn(1, 1, is_retry=True)) == home
 
 
-@pytest.mark.parametrize("block_hashes", [[], [7]], ids=["no prefix", "a prefix that all hold"])
-def test_retries_do_not_keep_to_a_dead_engines_empty_queue(block_hashes):
+@pytest.mark.parametrize("packed", [b"", b"7" * 8], ids=["no prefix", "a prefix that all hold"])
+def test_retries_do_not_keep_to_a_dead_engines_empty_queue(packed):
     chooser = living(PrefixChooser())
     for replica in "ab":
-        chooser.choose({replica: 0}, Affinity(block_hashes))
-    assert "b" in {chooser.choose({"a": 0, "b": 30}, Affinity(block_hashes, is_retry=True)) for _ in range(10)}
+        chooser.choose({replica: 0}, Affinity(packed))
+    assert "b" in {chooser.choose({"a": 0, "b": 30}, Affinity(packed, is_retry=True)) for _ in range(10)}
 
 
 def test_a_holder_that_is_gone_is_not_chosen():

@@ -76,7 +76,7 @@ PROMPT = Prompt(
     start="reasoning",
     past_calls=1,
     is_admitted=True,
-    affinity=Affinity([1 << 32 | 5], 6, True),
+    affinity=Affinity((1 << 32 | 5).to_bytes(8, "little"), 6, True),
     **SHARED,
 )
 SPEC = ModelSpec(

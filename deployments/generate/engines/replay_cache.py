@@ -35,4 +35,4 @@ class ReplayCache:
 
 
 def _block_hashes(job: Job, new_ids: list[int]) -> list[int]:
-    return hash_blocks(job.token_ids() + new_ids, hash_text(job.adapter, job.decoding.cache_salt))
+    return hash_blocks(job.token_ids() + new_ids, hash_text(job.adapter, job.decoding.cache_salt)).tolist()
