@@ -11,13 +11,15 @@ from deployments.generate.engines import ENGINES, start_engine
 from deployments.generate.grammar.probe import probe
 from deployments.generate.stage import GenerateStage
 from deployments.model.loading import load_model
+from deployments.runtime.memory import limit_caches
 from deployments.telemetry import metrics
 from deployments.telemetry.reports import replica_reporter
 from deployments.transport.serve import ChannelDeployment, ReplicaLimits
 
 
 class Generate(ChannelDeployment):
-    async def __init__(self, spec: ModelSpec) -> None:  # type: ignore[misc]
+    async def __init__(self, spec: ModelSpec, cache_mib: int) -> None:  # type: ignore[misc]
+        limit_caches(cache_mib)
         model = load_model(spec)
         self._name = spec.name
         if ENGINES[spec.engine].enforces_grammars:

@@ -7,6 +7,7 @@ from ray.util.metrics import Counter
 
 from deployments.contracts.model import ModelSpec
 from deployments.postprocess.stage import PostprocessStage
+from deployments.runtime.memory import limit_caches
 from deployments.runtime.ray_private import unchecked_handle
 from deployments.telemetry.reports import replica_reporter
 from deployments.transport.serve import ChannelDeployment, ReplicaLimits, ServeDeployment
@@ -14,8 +15,10 @@ from deployments.transport.serve import ChannelDeployment, ReplicaLimits, ServeD
 
 class Postprocess(ChannelDeployment):
     async def __init__(  # type: ignore[misc]
-        self, specs: list[ModelSpec], generators: dict[str, DeploymentHandle[Any]]
+        self, specs: list[ModelSpec], generators: dict[str, DeploymentHandle[Any]], cache_mib: int
     ) -> None:
+        limit_caches(cache_mib)
+
         def find_generate(spec: ModelSpec) -> ServeDeployment:
             is_external = spec.application is not None
             return ServeDeployment(

@@ -11,6 +11,7 @@ from deployments.generate.deployment import Generate
 from deployments.generate.engines import ENGINES, engine_arguments
 from deployments.postprocess.deployment import Postprocess
 from deployments.preprocess.deployment import Preprocess
+from deployments.runtime.memory import DEFAULT_CACHE_MIB
 from deployments.transport.slots import MAX_ONGOING_REQUESTS
 from serve_app.build.resolve import default_engine, resolve
 from serve_app.discovery.status import PUBLISHED, ROOT
@@ -50,6 +51,10 @@ def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options:
     )(cls)
 
 
+def _cache_mib(given: StageSettings, default: int = DEFAULT_CACHE_MIB) -> int:
+    return default if given.cache_mib is None else given.cache_mib
+
+
 def gpus_needed(spec: ModelSpec) -> int:
     """How many GPUs one Generate replica takes."""
     return engine_arguments(spec).gpus
@@ -81,19 +86,21 @@ def _spec(model: ModelSettings) -> ModelSpec:
 
 
 def build(settings: Settings) -> serve.Application:
-    def shared(cls: type) -> Any:
+    def shared(cls: type, *arguments: Any, **options: Any) -> serve.Application:
+        given = getattr(settings.stages, cls.__name__)
         # In an update, the old replicas serve until the new ones are up.
-        return _stage(cls, cls.__name__, getattr(settings.stages, cls.__name__), max_surge_percent=100)
+        stage = _stage(cls, cls.__name__, given, max_surge_percent=100, **options)
+        app: serve.Application = stage.bind(*arguments, _cache_mib(given, settings.cache_mib))
+        return app
 
     specs = list(map(_spec, settings.models))
     generators = {
-        spec.name: generate_deployment(spec, model).bind(spec)
+        spec.name: generate_deployment(spec, model).bind(spec, _cache_mib(model, settings.cache_mib))
         for spec, model in zip(specs, settings.models, strict=True)
     }
-    preprocess, postprocess = shared(Preprocess).bind(specs), shared(Postprocess).bind(specs, generators)
+    preprocess, postprocess = shared(Preprocess, specs), shared(Postprocess, specs, generators)
     # With None, Serve would not tell the replicas when a config's `user_config` is removed.
-    app: serve.Application = shared(Ingress).options(user_config={}).bind(settings, specs, preprocess, postprocess)
-    return app
+    return shared(Ingress, settings, specs, preprocess, postprocess, user_config={})
 
 
 class _Root:
@@ -107,7 +114,7 @@ def build_alone(model: ModelSettings) -> serve.Application:
     """Build an external model. Its spec goes into `user_config`, where Ingress finds it even while no replica runs."""
     spec = _spec(model)
     published = {PUBLISHED: msgspec.to_builtins(spec)}
-    generate = generate_deployment(spec, model).options(user_config=published).bind(spec)
+    generate = generate_deployment(spec, model).options(user_config=published).bind(spec, _cache_mib(model))
     never = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}
     root: Any = serve.deployment(name=ROOT, autoscaling_config=never, ray_actor_options={"num_cpus": 0})
     app: serve.Application = root(_Root).bind(generate)

@@ -42,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("--force-include-usage", action="store_true", default=None, help="end every stream with usage")
     serve.add_argument("--replace-media", action="store_true", default=None, help="put a notice in place of any image")
     serve.add_argument("--store", metavar="URL", help="postgresql://…, sqlite:///FILE or off (default: a SQLite file)")
+    serve.add_argument("--cache-mib", type=int, metavar="N", help="memory for each replica's caches (default: 512)")
     serve.add_argument(
         "--api-key", dest="api_keys", action="append", metavar="[NAME=]SECRET", help="require a key (repeatable)"
     )

@@ -17,12 +17,12 @@ def serve_config(options: argparse.Namespace) -> dict[str, Any]:
     model = model_settings(options)
     shared = {
         key: getattr(options, key)
-        for key in ("force_include_usage", "replace_media", "store", "allow_keyless", "cors_origins")
+        for key in ("force_include_usage", "replace_media", "store", "allow_keyless", "cors_origins", "cache_mib")
     }
     if options.config is None:
         args = {"models": [model], **shared}
         config = {"applications": [{"name": "baton", "import_path": IMPORT_PATH, "args": args}]}
-    elif model or any(shared.values()):
+    elif model or any(shared.values()) or options.cache_mib == 0:
         raise SettingsError("With --config only --host, --port and keys can be given. Put the rest in the file.")
     else:
         config = _read(Path(options.config))

@@ -11,6 +11,7 @@ from starlette.applications import Starlette
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import ModelSpec
 from deployments.runtime.kv_store import RayKeyValueStore
+from deployments.runtime.memory import limit_caches
 from deployments.runtime.process import tune_process
 from deployments.runtime.ray_private import serve_details
 from deployments.telemetry import tracing
@@ -54,7 +55,9 @@ class Ingress:
         specs: list[ModelSpec],
         preprocess: DeploymentHandle[Any],
         postprocess: DeploymentHandle[Any],
+        cache_mib: int,
     ) -> None:
+        limit_caches(cache_mib)
         keys = keys_from_environment()
         refuse_exposure((await serve_details())["http_options"].get("host", HTTPOptions().host), keys, settings)
         self._services = Services(

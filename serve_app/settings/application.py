@@ -22,7 +22,8 @@ from pydantic import (
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import EngineName
 from deployments.families import known_family
-from serve_app.settings.scaling import EngineAutoscaling, Stages, StageSettings
+from deployments.runtime.memory import DEFAULT_CACHE_MIB
+from serve_app.settings.scaling import CacheSize, EngineAutoscaling, Stages, StageSettings
 from serve_app.settings.store import normal_url
 from serve_app.settings.tools import ServerSettings, checked_url, one_server_each
 from serve_app.settings.validation import Lenient, field_path, problem
@@ -93,6 +94,8 @@ class Settings(AdmissionLimits):
     models: list[ModelSettings] = Field(default_factory=list)
     model_applications: OneOrMore = Field(default_factory=list)
     stages: Stages = Stages()
+    cache_mib: CacheSize = DEFAULT_CACHE_MIB
+    """For each replica, unless its stage or model has its own."""
     allow_keyless: bool = False
     cors_origins: list[Annotated[str, AfterValidator(_origin)]] = Field(default_factory=list)
     force_include_usage: bool = False

@@ -1,6 +1,6 @@
-"""The settings for where a stage's replicas run and how many there are."""
+"""The settings for where a stage's replicas run, how many there are and how much they cache."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -11,6 +11,8 @@ _TARGETS = {"Ingress": 128, "Preprocess": 4, "Postprocess": 128, "Generate": 32}
 
 Preprocess has a low one because its calls last milliseconds, whereas a stream counts for as long as it lasts.
 """
+
+CacheSize = Annotated[int, Field(ge=0, le=2**20)]
 
 
 class _Strict(Lenient):
@@ -54,6 +56,7 @@ class ActorOptions(_Strict):
 class StageSettings(_Strict):
     autoscaling: Autoscaling | None = None
     actor_options: ActorOptions = ActorOptions()
+    cache_mib: CacheSize | None = None
 
 
 class Stages(_Strict):

@@ -55,7 +55,7 @@ def test_each_manifest_builds_and_places_its_replicas(name):
     only_on_cpu = (
         kinds["cpu"]["resources"].keys() - (kinds["gpu"]["resources"] | kinds["headgroup"]["resources"]).keys()
     )
-    for stage in (ingress, *(app._bound_deployment for app in ingress.init_args[2:])):
+    for stage in (ingress, *(app._bound_deployment for app in ingress.init_args[2:4])):
         assert stage.ray_actor_options["resources"].keys() == only_on_cpu
     assert ingress._deployment_config.autoscaling_config.min_replicas == 2
     gpus = kinds["gpu"]["resources"]["GPU"] * kinds["gpu"]["max_workers"]
