@@ -1,25 +1,15 @@
 """Turns the tokens of one choice into events, log-probabilities and usage."""
 
-import hashlib
-from array import array
-
 from msgspec.structs import replace
 
 from deployments.contracts.events import Batch, Echo, Event, Finish, TokenLogprob, Usage
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import FinishReason, Score, Step
 from deployments.model.loading import Model
+from deployments.postprocess.call_salt import CallSalt
 from deployments.postprocess.detokenizer import Detokenizer
 from deployments.postprocess.parser import Parser
 from deployments.postprocess.parser.parts import ParsedCall
-
-
-def _widened(packed_ids: bytes) -> "array[int]":
-    """Packed token ids as the bytes of 64-bit integers, from which call ids are hashed. It makes no list of them."""
-    narrow = array("i", packed_ids)
-    wide = array("i", bytes(2 * len(packed_ids)))
-    wide[::2] = narrow  # No id is negative, so each upper half stays zero.
-    return wide
 
 
 class Choice:
@@ -33,10 +23,9 @@ class Choice:
         is_raw = prompt.start == "raw"
         self._controls = {} if is_raw else model.control_spellings
         self._detokenizer = Detokenizer(model.tokenizer, is_raw and prompt.output.skip_special_tokens)
-        self._unhashed = array("q", [sequence.choice])
-        self._hash = hashlib.sha256()
-        self._prompt_is_hashed = False
-        self._parser = Parser(model.family, prompt, model.control_tokens, self._salt)
+        salt = CallSalt(sequence)
+        self._add_to_salt = salt.add
+        self._parser = Parser(model.family, prompt, model.control_tokens, salt.digest)
         self._usage = Usage(prompt_tokens=sequence.prompt_length)
         self._echo_due = prompt.output.echo and not sequence.generated_ids
         self.ending: Finish | None = None
@@ -95,7 +84,7 @@ class Choice:
 
     def _parse(self, token_id: int) -> None:
         parser, parts = self._parser, self._parser.parts
-        self._unhashed.append(token_id)
+        self._add_to_salt(token_id)
         parts.may_stop = self._usage.output_tokens >= self._min_tokens
         was_in_reasoning = parts.in_reasoning
         if (spelling := self._controls.get(token_id)) is None:
@@ -112,15 +101,6 @@ class Choice:
         if stop is None and reason == "stop" and token_ids[-1] in self._prompt.decoding.stop_token_ids:
             stop = token_ids[-1]
         return Finish(ending, stop, self._usage)
-
-    def _salt(self) -> bytes:
-        """Hash all tokens so far. A call's id is derived from this, so that a resumed reply gives the same id."""
-        if not self._prompt_is_hashed:
-            self._prompt_is_hashed = True
-            self._hash.update(_widened(self._sequence.packed_prompt))
-        self._hash.update(self._unhashed)
-        self._unhashed = array("q")
-        return self._hash.digest()
 
     def _echo(self, scores: list[Score] | None) -> Echo:
         token_ids = self._sequence.prompt_ids

@@ -29,7 +29,7 @@ class Sink(Protocol[Item_contra]):
 
 
 @cache
-def _frame_decoder(item_type: Any) -> Callable[[bytes], CalleeFrame[Any]]:
+def _frame_decoder(item_type: Any) -> Callable[[memoryview], CalleeFrame[Any]]:
     decoder: msgspec.msgpack.Decoder[CalleeFrame[Any]] = msgspec.msgpack.Decoder(CalleeFrame[item_type])
     return decoder.decode
 
@@ -85,7 +85,7 @@ class Channel(FramedConnection, Generic[Item]):
         frame, self._queued = self._queued, CallerFrame()
         return encode(frame)
 
-    def frame_received(self, frame: bytes) -> None:
+    def frame_received(self, frame: memoryview) -> None:
         try:
             received = self._decode(frame)
         except msgspec.ValidationError:
@@ -112,7 +112,7 @@ class Channel(FramedConnection, Generic[Item]):
         for call_id in list(self._sinks):
             self._end(call_id, Lost("The replica that served this request is gone or does not answer."))
 
-    def _decode_apart(self, frame: bytes) -> CalleeFrame[Any]:
+    def _decode_apart(self, frame: memoryview) -> CalleeFrame[Any]:
         """Fail only the calls that have an item which this release cannot read."""
         received = _frame_decoder(msgspec.Raw)(frame)
         items, received.call_ids, received.items = zip(received.call_ids, received.items, strict=True), [], []

@@ -12,13 +12,17 @@ from typing import cast
 HEARTBEAT_S = 1.0
 MAX_FRAME_BYTES = 2**31
 _HEADER_BYTES = 4
+_LARGE_FRAME_BYTES = 2**17
+"""From this size on, a frame is not copied behind its header. The loop writes the two together."""
 
 
 class FramedConnection(asyncio.Protocol, ABC):
     def __init__(self, max_silent_beats: int) -> None:
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport | None = None
-        self._buffer = bytearray()
+        self._pieces: list[bytes] = []
+        """What has arrived of an incomplete frame. It is joined once, when the `_missing` bytes have come."""
+        self._missing = 0
         self._is_flush_due = False
         self._heartbeat: asyncio.TimerHandle | None = None
         self._max_silent_beats = max_silent_beats
@@ -31,7 +35,7 @@ class FramedConnection(asyncio.Protocol, ABC):
         """Encode everything that is queued, and empty the queue."""
 
     @abstractmethod
-    def frame_received(self, frame: bytes) -> None: ...
+    def frame_received(self, frame: memoryview) -> None: ...
 
     @abstractmethod
     def closed(self) -> None: ...
@@ -45,17 +49,25 @@ class FramedConnection(asyncio.Protocol, ABC):
 
     def data_received(self, data: bytes) -> None:
         self.silent_beats = 0
-        buffer = self._buffer
-        buffer += data
-        while self._transport and len(buffer) >= _HEADER_BYTES:
-            end = _HEADER_BYTES + int.from_bytes(buffer[:_HEADER_BYTES])
+        if self._pieces:
+            self._pieces.append(data)
+            self._missing -= len(data)
+            if self._missing > 0:
+                return
+            data = b"".join(self._pieces)
+            self._pieces.clear()
+        rest = memoryview(data)
+        while rest and self._transport:
+            end = _HEADER_BYTES + (int.from_bytes(rest[:_HEADER_BYTES]) if len(rest) >= _HEADER_BYTES else 0)
             if end > MAX_FRAME_BYTES:
                 raise ValueError(f"A frame of {end} bytes is over the limit.")  # The loop logs it and disconnects.
-            if len(buffer) < end:
+            if len(rest) < end:
+                # After a frame, the rest is copied, or it would keep that frame in memory.
+                self._pieces.append(data if len(rest) == len(data) else bytes(rest))
+                self._missing = end - len(rest)
                 return
-            frame = bytes(memoryview(buffer)[_HEADER_BYTES:end])
-            del buffer[:end]
-            self.frame_received(frame)
+            self.frame_received(rest[_HEADER_BYTES:end])
+            rest = rest[end:]
 
     def flush_soon(self) -> None:
         if not self._is_flush_due:
@@ -68,6 +80,7 @@ class FramedConnection(asyncio.Protocol, ABC):
         if transport:
             if self._heartbeat:
                 self._heartbeat.cancel()
+            self._pieces.clear()
             transport.abort()
             self.closed()
 
@@ -79,7 +92,11 @@ class FramedConnection(asyncio.Protocol, ABC):
             except BaseException:
                 self.close()  # The calls are then resumed. Skipping the frame would leave gaps in their replies.
                 raise
-            self._transport.write(len(frame).to_bytes(_HEADER_BYTES) + frame)
+            header = len(frame).to_bytes(_HEADER_BYTES)
+            if len(frame) < _LARGE_FRAME_BYTES:
+                self._transport.write(header + frame)
+            else:
+                self._transport.writelines((header, frame))
 
     def _schedule_heartbeat(self) -> None:
         self._heartbeat = self._loop.call_later(HEARTBEAT_S, self._beat, context=contextvars.Context())

@@ -57,13 +57,18 @@ class ResumableCall(Generic[Item]):
         self._wait_s = FIRST_WAIT_S
         self._retry: asyncio.TimerHandle | None = None
         self._deadline: asyncio.TimerHandle | None = None
-        self._attempt = start(remainder(), self)
+        self._attempt: Cancellable | None = start(remainder(), self)
 
     def cancel(self) -> None:
+        if self._attempt is None:
+            return
         for timer in (self._retry, self._deadline):
             if timer:
                 timer.cancel()
         self._attempt.cancel()
+        # These refer back to this call. The cycles would keep the prompt in memory until a full garbage collection.
+        self._attempt = None
+        del self._start, self._remainder, self._sink
 
     def put(self, item: Item) -> None:
         if not isinstance(item, Accepted):
@@ -121,5 +126,6 @@ class ResumableCall(Generic[Item]):
             self._finish(error)
 
     def _finish(self, error: BatonError | None) -> None:
+        sink = self._sink
         self.cancel()
-        self._sink.end(error)
+        sink.end(error)

@@ -95,7 +95,7 @@ class _Caller(FramedConnection):
         if self._offered_secret is None:
             self.flush_soon()
 
-    def frame_received(self, frame: bytes) -> None:
+    def frame_received(self, frame: memoryview) -> None:
         received = _decode(frame)
         for call in received.calls:
             self._tasks[call.id] = self._loop.create_task(self._run(call))
@@ -129,7 +129,11 @@ class _Caller(FramedConnection):
             await self._server.run(call, partial(self._send, call.id))
             error = None
         except BatonError as failure:
-            error = failure
+            # A traceback's frames would hold the call's body in a reference cycle, here and below.
+            error = failure.with_traceback(None)
+        except asyncio.CancelledError as cancelled:
+            cancelled.__traceback__ = None
+            raise
         except Exception:
             error = _internal_error(f"The request {call.request_id} for {call.model!r} failed.")
         finally:

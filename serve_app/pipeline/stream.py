@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from copy import copy
 
 from msgspec.structs import replace
 
@@ -70,7 +71,7 @@ class ReplyStream:
     async def accepted(self) -> None:
         while not self._accepted:
             if self._error is not None:
-                raise self._error
+                raise copy(self._error)  # Or its traceback would hold the prompt in a reference cycle.
             await self._change()
 
     def _change(self) -> asyncio.Future[None]:
@@ -85,5 +86,5 @@ class ReplyStream:
         if batches or not self._ended:
             return batches
         if self._error is not None:
-            raise self._error
+            raise copy(self._error)
         return None

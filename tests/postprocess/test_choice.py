@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from deployments.contracts.events import Finish, PartDelta, PartEnd, PartStart, Usage
 from deployments.contracts.prompt import Prompt, Sequence
-from deployments.contracts.request import Decoding, Output
+from deployments.contracts.request import Decoding, Output, Tool
 from deployments.contracts.steps import Score, Step
 from deployments.contracts.token_ids import pack_ids
 from deployments.postprocess.choice import Choice
@@ -115,10 +115,20 @@ def test_logprobs_have_bytes_and_offsets():
     assert batch.events[-1].usage == Usage(3, 2, len(token_ids))
 
 
-def test_a_call_id_is_hashed_from_the_tokens_as_64_bit_integers():
+def test_a_call_id_is_hashed_from_the_tokens_as_64_bit_integers(models):
     """A reply that an earlier release began must keep its call ids when it is resumed."""
-    prompt_ids = [0, 7, 49_151, 200_000]
-    sequence = Sequence(choice=3, packed_prompt=pack_ids(prompt_ids), max_tokens=9)
-    choice = Choice(load(), Prompt(model="m", sequences=[sequence]), sequence)
-    choice.feed(Step(3, [500]))
-    assert choice._salt() == hashlib.sha256(struct.pack("<6q", *prompt_ids, 3, 500)).digest()
+    model, history = models("hermes"), [0, 7, 49_151, 200_000, *range(13_000)]
+    token_ids = model.tokenizer.encode('<tool_call>{"name": "f", "arguments": {}}</tool_call>' * 2)
+    edited = [*history[:5000], 9, *history[5001:]]
+    for prompt_ids in (history[:4], history[:4096], history[:8191], history, history, edited, history[:8192]):
+        sequence = Sequence(choice=3, packed_prompt=pack_ids(prompt_ids), max_tokens=99)
+        choice = Choice(model, Prompt(model="m", sequences=[], tools=[Tool("f", "", {})], start="content"), sequence)
+        expected = []
+        for count, token_id in enumerate(token_ids, start=1):
+            choice.feed(Step(3, [token_id]))
+            if len(choice.calls) > len(expected):
+                so_far = [*prompt_ids, 3, *token_ids[:count]]
+                salt = hashlib.sha256(struct.pack(f"<{len(so_far)}q", *so_far)).digest()
+                expected.append("call_" + hashlib.sha256(b"%d:%s" % (len(expected), salt)).hexdigest()[:24])
+        assert [call.id for call in choice.calls] == expected
+        assert len(expected) == 2

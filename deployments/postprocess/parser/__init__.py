@@ -30,7 +30,7 @@ class Parser:
         self._reader = Reader(family, tokens)
         names = ToolNames(family.calls, prompt, salt)
         self.parts = PartWriter(prompt, expects_calls=bool(names.tools))
-        self._machine = self._read(family, prompt, names)
+        self._machine = _read(family, prompt, self._reader, self.parts, names)
 
     def feed(self, text: str) -> None:
         if text and not self._reader.pass_on(text):
@@ -55,17 +55,17 @@ class Parser:
             return "length"
         return "tool_calls" if self.parts.calls else "stop"
 
-    def _read(self, family: Family, prompt: Prompt, names: ToolNames) -> Reading[None]:
-        reader, parts = self._reader, self.parts
-        if prompt.start == "raw":
-            yield from AnswerReader(family, prompt, reader, parts, None).plain_text(parts.text, ())
-        elif family.layout == "channels":
-            calls = CallReader(family.calls, reader, parts, names)
-            yield from read_channels(reader, parts, AnswerReader(family, prompt, reader, parts, None), calls, names)
-        else:
-            inline = CallReader(family.calls, reader, parts, names) if names.tools else None
-            answer = AnswerReader(family, prompt, reader, parts, inline)
-            if family.reasoning:
-                openers = inline.reasoning_enders if inline else ()
-                yield from read_reasoning(family.reasoning, prompt, reader, parts, answer, openers)
-            yield from answer.read()
+
+def _read(family: Family, prompt: Prompt, reader: Reader, parts: PartWriter, names: ToolNames) -> Reading[None]:
+    if prompt.start == "raw":
+        yield from AnswerReader(family, prompt, reader, parts, None).plain_text(parts.text, ())
+    elif family.layout == "channels":
+        calls = CallReader(family.calls, reader, parts, names)
+        yield from read_channels(reader, parts, AnswerReader(family, prompt, reader, parts, None), calls, names)
+    else:
+        inline = CallReader(family.calls, reader, parts, names) if names.tools else None
+        answer = AnswerReader(family, prompt, reader, parts, inline)
+        if family.reasoning:
+            openers = inline.reasoning_enders if inline else ()
+            yield from read_reasoning(family.reasoning, prompt, reader, parts, answer, openers)
+        yield from answer.read()

@@ -137,8 +137,10 @@ class Reader:
             if found or self.ended:
                 return found
             self._waiting = (markers, write) if stop == len(text) else None
-            yield
-            self._waiting = None
+            try:
+                yield
+            finally:  # Also for an abandoned reply, where `write` would keep this reader in a reference cycle.
+                self._waiting = None
 
     def at(self, markers: Markers) -> Reading[str | None]:
         """The marker or control token that comes next, if one does. It is not consumed."""
