@@ -80,7 +80,7 @@ async def test_a_prompts_ids_travel_once_for_all_its_choices_and_are_counted_onc
         assert 8000 < len(call.body) < 12_000
 
 
-async def test_only_the_engine_unpacks_the_ids(monkeypatch):
+async def test_no_stage_after_preprocess_unpacks_the_ids(monkeypatch):
     graph, callers = LocalGraph(scripted_model()), set()
 
     def spied(packed):
@@ -91,7 +91,9 @@ async def test_only_the_engine_unpacks_the_ids(monkeypatch):
     await graph.chat(max_tokens=3, stream=True)
     await graph.message(max_tokens=3)
     await graph.respond(max_output_tokens=16, store=False)
-    assert callers - {"preprocess"} == {"generate"}
+    assert callers <= {"preprocess"}
+    await graph.complete(max_tokens=1, echo=True)
+    assert "postprocess" in callers
 
 
 async def test_an_integer_beyond_64_bits_reaches_the_prompt():

@@ -79,12 +79,34 @@ async def test_a_grammar_is_parsed_once_and_off_the_loop(engine, model, monkeypa
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"grammar": '{"format": 1}'}, {"logit_bias": {10**6: 1}}, {"logprobs": 500}, {"prompt": [10**6]}]
+    "wrong",
+    [
+        {"grammar": '{"format": 1}'},
+        {"logit_bias": {10**6: 1}},
+        {"logprobs": 500},
+        *({"prompt": prompt} for prompt in ([10**6], [5] * 1500 + [10**6], [-1] + [5] * 1500, [5] * 2048)),
+    ],
 )
 async def test_what_vllm_refuses_is_the_clients_fault(engine, wrong):
     with pytest.raises(InvalidRequest):
         await steps_of(engine, job(**wrong))
     assert engine.running() == 0
+
+
+async def test_a_prefix_that_the_engine_hashed_is_found_under_batons_hashes(engine, monkeypatch):
+    async def cached(prompt):
+        return (await steps_of(engine, job(prompt, 1, cache_salt="mine")))[0].cached_tokens
+
+    history, hasher = list(range(100, 1253)), engine._hasher
+    monkeypatch.setattr(engine, "_hasher", None)
+    assert [await cached(history), await cached(history)] == [0, 1152]
+    monkeypatch.undo()
+    assert [await cached([*history, 5]), await cached([*history, 6])] == [1152, 1152]
+
+    # The engine does use what it is given: with the history's hashes, it takes other tokens for cached.
+    hashes = hasher.hashes
+    monkeypatch.setattr(hasher, "hashes", lambda _, *keys: hashes(job(history).token_ids(), *keys))
+    assert await cached(history[::-1]) == 1152
 
 
 async def test_the_watchdog_takes_a_long_prefill_for_progress_and_a_frozen_engine_for_dead(engine, model):

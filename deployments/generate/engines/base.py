@@ -9,6 +9,7 @@ from typing import Protocol
 from deployments.contracts.prompt import Sequence
 from deployments.contracts.request import Decoding, Sampling
 from deployments.contracts.steps import FinishReason, Step
+from deployments.contracts.token_ids import pack_ids
 
 DEAD = "The model's engine has died. Its replica is being replaced."
 MAX_LISTED_IDS = 1024
@@ -30,11 +31,9 @@ class Job:
     adapter: str | None = None
     trace: dict[str, str] = field(default_factory=dict)
 
-    def token_ids(self) -> list[int]:
-        """A new list of the prompt's ids and those generated before. It unpacks the whole prompt, so call it once."""
-        token_ids = self.sequence.prompt_ids
-        token_ids += self.sequence.generated_ids
-        return token_ids
+    def token_ids(self) -> memoryview:
+        """The prompt's ids and those generated before, still packed. Only a resumed sequence's are copied."""
+        return memoryview(self.sequence.packed_prompt + pack_ids(self.sequence.generated_ids)).cast("i")
 
     def bias_with_past_penalties(self) -> dict[int, float]:
         """Return `logit_bias` with the frequency and presence penalties of the tokens already generated added.

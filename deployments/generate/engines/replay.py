@@ -15,9 +15,9 @@ from deployments.generate.engines.base import DEAD, EngineLoad, Job
 from deployments.generate.engines.replay_cache import ReplayCache
 from deployments.generate.engines.replay_script import Script
 from deployments.generate.grammar.builder import check_grammar
-from deployments.generate.grammar.cache import MAX_BYTES, SizedLRUCache
 from deployments.generate.stop_tokens import end_token_ids
 from deployments.model.loading import Model
+from deployments.runtime.memory import Cache, size_of
 
 _WORDS = " the tide comes in and goes out again while small boats wait for water near an old stone wall"
 
@@ -32,8 +32,8 @@ class ReplayEngine:
         self._words = model.tokenizer.encode(_WORDS)
         self._end = end_token_ids(model)[:1]
         self._cache = ReplayCache(args.max_cached_tokens)
-        self._checked: SizedLRUCache[str, int] = SizedLRUCache(MAX_BYTES, lambda length: length)
-        """The grammars that xgrammar has accepted, each with its length."""
+        self._checked: Cache[str, bool] = Cache("checked_grammars")
+        """The grammars that xgrammar has accepted."""
         self._waiting: list[asyncio.Future[None]] = []
         self._running = 0
         self._max_running = args.max_num_seqs
@@ -47,7 +47,7 @@ class ReplayEngine:
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
         if job.grammar and self._checked.get(job.grammar) is None:
             await asyncio.to_thread(check_grammar, job.grammar)
-            self._checked.put_if_small(job.grammar, len(job.grammar))
+            self._checked.put(job.grammar, True, size_of(job.grammar))
         self.check_health()
         self._running += 1
         try:
@@ -83,7 +83,7 @@ class ReplayEngine:
 
     async def _play(self, job: Job) -> AsyncIterator[Step]:
         sequence = job.sequence
-        line = self._script.find(sequence.prompt_ids) if self._script else None
+        line = self._script.find(sequence.packed_prompt) if self._script else None
         scripted = [] if line is None else line + self._end
         new_ids: list[int] = []
         count, cached = len(sequence.generated_ids), self._cache.look_up(job)

@@ -1,5 +1,6 @@
 """The replay engine's prefix cache. It saves no work, and only reports what a real one of its size would have held."""
 
+from array import array
 from itertools import takewhile
 
 from cachetools import LRUCache
@@ -35,4 +36,5 @@ class ReplayCache:
 
 
 def _block_hashes(job: Job, new_ids: list[int]) -> list[int]:
-    return hash_blocks(job.token_ids() + new_ids, hash_text(job.adapter, job.decoding.cache_salt)).tolist()
+    token_ids = array("i", job.token_ids().tobytes()) + array("i", new_ids)
+    return hash_blocks(token_ids, hash_text(job.adapter, job.decoding.cache_salt)).tolist()

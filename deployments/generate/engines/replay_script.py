@@ -8,6 +8,8 @@ from deployments.contracts.errors import SettingsError
 from deployments.contracts.json_text import read_json
 from deployments.model.tokenizer import Tokenizer
 
+_FIRST_IDS = 256
+
 
 class _Line(msgspec.Struct):
     when: str
@@ -37,8 +39,15 @@ class Script:
                     raise SettingsError(f"Line {number} of the replay script {path} is wrong: {error}") from None
                 self._lines.append((line.when.encode(), line.token_ids or tokenizer.encode(line.output or "")))
 
-    def find(self, prompt_ids: list[int]) -> list[int] | None:
-        """The output whose `when` begins latest in the prompt. Of two such, the longer `when` wins."""
-        prompt = b"".join(map(self._tokenizer.token_bytes, prompt_ids))
-        matches = [(prompt.rfind(when), len(when), token_ids) for when, token_ids in self._lines if when in prompt]
-        return max(matches, key=lambda match: match[:2])[2] if matches else None
+    def find(self, packed_prompt: bytes) -> list[int] | None:
+        """The output whose `when` begins latest in the prompt. Of two such, the longer `when` wins.
+
+        The prompt is decoded from its end, in pieces that double, and only as far back as the first match.
+        """
+        unread, count, tail = memoryview(packed_prompt).cast("i"), _FIRST_IDS, b""
+        while unread:
+            tail = b"".join(map(self._tokenizer.token_bytes, unread[-count:])) + tail
+            if matches := [(at, len(when), ids) for when, ids in self._lines if (at := tail.rfind(when)) >= 0]:
+                return max(matches, key=lambda match: match[:2])[2]
+            unread, count = unread[:-count], 2 * count
+        return None

@@ -1,14 +1,12 @@
 """Tries a client's schema in a child process before the engine sees it.
 
 On some schemas xgrammar runs for ever or takes all memory. A thread cannot be stopped, but a process can be killed.
-This file is both the parent's side, `GrammarProbe`, and the child's program, `_serve`.
+The child's program is `probe_child.py`.
 """
 
 import atexit
 import hashlib
-import importlib.util
 import json
-import os
 import pickle
 import re
 import select
@@ -16,14 +14,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
-from cachetools import LRUCache
+from deployments.runtime.memory import Cache
 
 TIMEOUT_S = 20
 _START_TIMEOUT_S = 120
 _QUEUE_TIMEOUT_S = 60
-_MEMORY_BYTES = 4 * 2**30
-_MAX_RESULTS = 20_000
 _COSTLY = re.compile(r'"(?:pattern\w*|regex|grammar|(?:min|max)(?:Length|Items|Properties))"')
 _COSTLY_SIZE = 20_000
 
@@ -37,8 +34,8 @@ class GrammarProbe:
         self._process: subprocess.Popen[bytes] | None = None
         self._is_ready = False
         self._vocabulary: GetVocabulary | None = None
-        self._results: LRUCache[bytes, str | None] = LRUCache(_MAX_RESULTS)
-        self._results_lock = threading.Lock()
+        self._faults: Cache[bytes, str] = Cache("probed_schemas")
+        """The fault of each tag that was tried, which is empty if it has none."""
         self._process_lock = threading.Lock()
         atexit.register(self.stop)
 
@@ -46,7 +43,7 @@ class GrammarProbe:
         if self._process is None or self._process.poll() is not None:
             self._is_ready, self._vocabulary = False, None
             # The file is run by its path, because a new interpreter may not find the packages that a replica finds.
-            command = [sys.executable, "-P", __file__]
+            command = [sys.executable, "-P", str(Path(__file__).with_name("probe_child.py")), str(2 * TIMEOUT_S)]
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         return self._process
 
@@ -63,23 +60,18 @@ class GrammarProbe:
         time or memory, and `BlockingIOError` if other threads kept it busy for too long.
         """
         key = hashlib.sha256(tag.encode()).digest() + bytes([vocabulary is None])
-        if (known := self._known(key)) != "":  # An agent sends the same schemas with every turn.
-            return known
-        if not self._process_lock.acquire(timeout=_QUEUE_TIMEOUT_S):
+        if (known := self._faults.get(key)) is not None:  # An agent sends the same schemas with every turn.
+            return known or None
+        has_waited = not self._process_lock.acquire(blocking=False)
+        if has_waited and not self._process_lock.acquire(timeout=_QUEUE_TIMEOUT_S):
             raise BlockingIOError
         try:
-            if (known := self._known(key)) == "":
-                known = self._try(tag, vocabulary)
-                with self._results_lock:
-                    self._results[key] = known
-            return known
+            # Another thread may have tried the same tag meanwhile.
+            if not has_waited or (known := self._faults.get(key)) is None:
+                self._faults.put(key, known := self._try(tag, vocabulary) or "")
+            return known or None
         finally:
             self._process_lock.release()
-
-    def _known(self, key: bytes) -> str | None:
-        """The remembered result, or "" if there is none."""
-        with self._results_lock:
-            return self._results.get(key, "")
 
     def _try(self, tag: str, vocabulary: GetVocabulary | None) -> str | None:
         process = self.start()
@@ -110,50 +102,4 @@ def _read_line(process: "subprocess.Popen[bytes]", timeout_s: float) -> bytes:
     return bytes(process.stdout.readline()) if waiting.poll(timeout_s * 1000) else b""
 
 
-def _load_xgrammar_without_torch() -> None:
-    """Make xgrammar's parser and compiler importable without torch, which would double the child's time to start.
-
-    Only its matcher needs torch, but its `__init__` imports that. So the package is registered without being run.
-    """
-    os.environ["TRANSFORMERS_VERBOSITY"] = "error"  # Or it warns that torch is missing.
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    spec = importlib.util.find_spec("xgrammar")
-    assert spec is not None
-    sys.modules["xgrammar"] = importlib.util.module_from_spec(spec)
-    importlib.import_module("xgrammar.load_binding")
-    importlib.import_module("xgrammar.exception")
-
-
-def _serve() -> None:
-    """Read pickled grammars from standard input, and answer each with a line of JSON: its fault, or null."""
-    _load_xgrammar_without_torch()
-    import resource
-    import signal
-
-    import psutil
-    from xgrammar.compiler import GrammarCompiler
-    from xgrammar.grammar import Grammar
-    from xgrammar.tokenizer_info import TokenizerInfo
-
-    if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + _MEMORY_BYTES,) * 2)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    print("null", flush=True)
-    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
-        tag, compiles, tokens = pickle.load(sys.stdin.buffer)
-        signal.alarm(2 * TIMEOUT_S)  # In case the replica has died meanwhile.
-        if tokens:
-            compiler = GrammarCompiler(TokenizerInfo(tokens), max_threads=4, cache_enabled=False)
-        try:
-            (compiler.compile_structural_tag if compiles else Grammar.from_structural_tag)(tag)
-            fault = None
-        except Exception as error:  # It raises several unrelated classes.
-            fault = re.sub(r"\[\d\d:\d\d:\d\d\] \S+: ", "", str(error)).strip().split("\n")[0][:300] or "it is wrong"
-        signal.alarm(0)
-        print(json.dumps(fault), flush=True)
-
-
 probe = GrammarProbe()
-
-if __name__ == "__main__":
-    _serve()

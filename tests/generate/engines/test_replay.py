@@ -31,6 +31,12 @@ async def test_the_line_that_matches_latest_is_played_with_an_end_token(engine):
     assert await tokens_of(engine, job("flood", stop=[2], generated=[100])) == [101, 2]
 
 
+async def test_a_line_is_found_however_far_back_it_is(engine):
+    flood = load().tokenizer.encode("flood tide")
+    for distance in (*range(250, 260), 5000):
+        assert await tokens_of(engine, job([5] * 300 + flood + [5] * distance, stop=[2])) == [102, 2]
+
+
 async def test_words_depend_only_on_their_position(engine):
     words = await tokens_of(engine, job([5], 8, stop=[2]))
     assert await tokens_of(engine, job([6, 7, 8], 6, stop=[2])) == words[2:]

@@ -15,6 +15,7 @@ from deployments.generate.stop_tokens import end_token_ids
 from deployments.postprocess.choice import Choice
 from deployments.postprocess.parsed import gather
 from deployments.preprocess.preprocessor import Preprocessor
+from deployments.runtime.memory import DEFAULT_CACHE_MIB, limit_caches
 from serve_app.api.chat.reader import read_chat
 from tests.support.grammars import accepts, matcher
 from tests.support.models import load
@@ -208,15 +209,17 @@ def test_whatever_the_grammar_allows_parses_and_fits(family, tmp_path):
         jsonschema.validate(json.loads(random_reply(model, prepare(model, JSON | budget, start), seed).content), SCHEMA)
 
 
-@pytest.mark.parametrize(("max_bytes", "rounds_built"), [(cache.MAX_BYTES, 1), (100, 2)])
-async def test_a_grammar_is_built_once_for_all_turns_if_it_fits(qwen3, monkeypatch, max_bytes, rounds_built):
+@pytest.mark.parametrize(("mib", "rounds_built"), [(DEFAULT_CACHE_MIB, 1), (0.001, 2)])
+async def test_a_grammar_is_built_once_for_all_turns_if_it_fits(qwen3, monkeypatch, request, mib, rounds_built):
+    limit_caches(mib)
+    request.addfinalizer(lambda: limit_caches(DEFAULT_CACHE_MIB))
     built = []
     monkeypatch.setattr(cache, "build_grammar", lambda *given: built.append(given) or build_grammar(*given))
-    grammars = cache.GrammarCache(qwen3, max_bytes)
+    grammars = cache.GrammarCache(qwen3)
     kinds = [(TOOLS, "either"), (TOOLS, "reasoning"), (TOOLS | NAMED, "either"), (JSON, "either")]
     kinds.append(({"tools": TOOLS["tools"][:1]}, "either"))
     for text in ("Hi", "And now?"):
-        for request, start in kinds:
-            prompt = prepare(qwen3, request | {"prompt": text}, start)
+        for fields, start in kinds:
+            prompt = prepare(qwen3, fields | {"prompt": text}, start)
             assert await grammars.grammar(prompt) == build_grammar(qwen3, prompt)
     assert len(built) == rounds_built * len(kinds)

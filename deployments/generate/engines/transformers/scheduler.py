@@ -24,7 +24,7 @@ class ScheduledSequence:
         self.job = job
         self.abandoned = False
         """Set by the event loop's thread when the caller leaves. The sequence is dropped before the next pass."""
-        self.token_ids = job.token_ids()
+        self.token_ids = job.token_ids().tolist()
         self.state: Any = None
         self.computed = 0
         self.cached = 0

@@ -20,10 +20,12 @@ from deployments.contracts.errors import BatonError, EngineDead, InvalidRequest,
 from deployments.contracts.model import Location
 from deployments.contracts.steps import Step
 from deployments.generate.engines.base import DEAD, EngineLoad, Job
+from deployments.generate.engines.vllm.block_hashes import BlockHasher, announced_hash_configs
 from deployments.generate.engines.vllm.config import USAGE_CONTEXT, engine_args, engine_config
 from deployments.generate.engines.vllm.grammars import CheckedGrammars
-from deployments.generate.engines.vllm.jobs import params_of, prompt_of, step_of
+from deployments.generate.engines.vllm.jobs import params_of, step_of
 from deployments.generate.engines.vllm.logs import cause_of_failed_start, configure_logging
+from deployments.generate.engines.vllm.prompts import PackedInputProcessor, prompt_of
 from deployments.generate.engines.vllm.stats import SchedulerStatsLogger
 from deployments.generate.engines.vocabulary_file import write_vocabulary
 from deployments.model.files import adapter_folder
@@ -57,9 +59,10 @@ class VllmEngine:
             name: LoRARequest(name, number, str(adapter_folder(location)))
             for number, (name, location) in enumerate(model.spec.adapters.items(), start=1)
         }
-        with ExitStack() as closing:
+        with ExitStack() as closing, announced_hash_configs() as hash_configs:
             self._llm = self._start(model, closing)
             self._closing = closing.pop_all()
+        self._hasher = BlockHasher.for_cores(hash_configs)
         self._grammars = CheckedGrammars(self._llm.model_config, self._llm.tokenizer)
 
     def _start(self, model: Model, closing: ExitStack) -> AsyncLLM:
@@ -91,6 +94,7 @@ class VllmEngine:
 
     async def prepare(self) -> None:
         await self._llm.reset_mm_cache()  # It holds the dummy images from memory profiling.
+        self._llm.input_processor = PackedInputProcessor(self._llm.vllm_config, self._llm.renderer)
         for name, adapter in self._adapters.items():
             try:
                 await self._llm.add_lora(adapter)  # If it failed at its first request, it would end the engine.
@@ -106,7 +110,7 @@ class VllmEngine:
     @asynccontextmanager
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
         self.check_health()
-        request_id = uuid.uuid4().hex
+        request_id, adapter = uuid.uuid4().hex, self._adapters.get(job.adapter or "")
         try:
             # `AsyncLLM.generate` does the same, but does not signal that a request has passed validation until its
             # first token.
@@ -114,9 +118,9 @@ class VllmEngine:
                 grammar = await self._grammars.check(job.grammar) if job.grammar else None
                 outputs = await self._llm.add_request(
                     request_id,
-                    prompt_of(job),
+                    await prompt_of(job, adapter, self._hasher),
                     params_of(job, grammar),
-                    lora_request=self._adapters.get(job.adapter or ""),
+                    lora_request=adapter,
                     trace_headers=job.trace or None,
                     priority=job.decoding.priority,
                     # The grammar covers the reasoning too. With a `reasoning_parser`, it would begin only after it.

@@ -11,7 +11,7 @@ from vllm.config import ModelConfig, SpeculativeConfig, StructuredOutputsConfig
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.tokenizers import TokenizerLike
 
-from deployments.generate.grammar.cache import MAX_BYTES, SizedLRUCache
+from deployments.runtime.memory import Cache, size_of
 
 _XGRAMMAR = StructuredOutputsConfig(backend="xgrammar")
 """The backend is always xgrammar, whatever the engine's default, because no other reads Baton's structural tags."""
@@ -34,14 +34,12 @@ class CheckedGrammars:
     def __init__(self, config: ModelConfig, tokenizer: TokenizerLike | None) -> None:
         self._config = config
         self._tokenizer = tokenizer
-        self._known: SizedLRUCache[str, StructuredOutputsParams] = SizedLRUCache(
-            MAX_BYTES, lambda g: len(g.structural_tag or "")
-        )
+        self._known: Cache[str, StructuredOutputsParams] = Cache("checked_grammars")
 
     async def check(self, grammar: str) -> StructuredOutputsParams:
         if (checked := self._known.get(grammar)) is None:
             checked = StructuredOutputsParams(structural_tag=grammar)
             params = SamplingParams(structured_outputs=checked)
             await asyncio.to_thread(params.verify, self._config, None, _XGRAMMAR, self._tokenizer)
-            self._known.put_if_small(grammar, checked)
+            self._known.put(grammar, checked, size_of([grammar, checked, vars(checked)]))
         return checked

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 from vllm import RequestOutput, SamplingParams
-from vllm.inputs import TokensInput
 from vllm.logprobs import Logprob
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
@@ -14,13 +13,6 @@ from deployments.generate.engines.base import DEAD, Job
 from deployments.generate.engines.vllm.grammars import ParamsWithCheckedGrammar
 
 _REASONS: dict[str | None, FinishReason | None] = {None: None, "stop": "stop", "length": "length"}
-
-
-def prompt_of(job: Job) -> TokensInput:
-    prompt = TokensInput(type="token", prompt_token_ids=job.token_ids())
-    if job.decoding.cache_salt:
-        prompt["cache_salt"] = job.decoding.cache_salt
-    return prompt
 
 
 def params_of(job: Job, grammar: StructuredOutputsParams | None) -> SamplingParams:
