@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from deployments.contracts.errors import BatonError
 from serve_app.runs.run import Run, Stopped
@@ -40,6 +41,8 @@ class LeaseKeeper:
     def __init__(self, database: Database, lease_s: float, on_saved: Callable[[], None]) -> None:
         self.leased: dict[str, LeasedRun] = {}
         """By response id."""
+        self.ending: set[Lease] = set()
+        """The leases of runs whose final record waits for the store. They must not lapse meanwhile."""
         self._database = database
         self._lease_s = lease_s
         self._on_saved = on_saved
@@ -55,17 +58,25 @@ class LeaseKeeper:
         if self.leased.get(leased.run.id) is leased:
             del self.leased[leased.run.id]
 
+    def keep_until(self, lease: Lease, task: asyncio.Task[Any]) -> None:
+        self.ending.add(lease)
+        task.add_done_callback(lambda _: self.ending.discard(lease))
+        self._has_runs.set()
+
+    def holds(self, response_id: str) -> bool:
+        return response_id in self.leased or any(lease.response_id == response_id for lease in self.ending)
+
     async def keep(self) -> None:
         renewed_at = 0.0
         while True:
-            if not self.leased:
+            if not self.leased and not self.ending:
                 self._has_runs.clear()
                 await self._has_runs.wait()
                 renewed_at = time.monotonic()
             await asyncio.sleep(TICK_S)
             batch = [(leased, leased.progress()) for leased in self.leased.values()]
             has_checkpoints = any(progress.checkpoints for _, progress in batch)
-            if batch and (has_checkpoints or time.monotonic() - renewed_at >= QUIET_S):
+            if (batch or self.ending) and (has_checkpoints or time.monotonic() - renewed_at >= QUIET_S):
                 renewed_at = time.monotonic()
                 with suppress(StoreDown):  # Generation continues, and the next tick saves its events.
                     await self._advance(batch)
@@ -73,7 +84,8 @@ class LeaseKeeper:
                         self._on_saved()
 
     async def _advance(self, batch: list[tuple[LeasedRun, Progress]]) -> None:
-        tokens = await self._database.write(runs.advance, [progress for _, progress in batch], self._lease_s)
+        held = [progress for _, progress in batch] + [Progress(lease) for lease in self.ending]
+        tokens = await self._database.write(runs.advance, held, self._lease_s)
         for leased, progress in batch:
             del leased.unsaved[: len(progress.checkpoints)]
             if leased.lease.token not in tokens:

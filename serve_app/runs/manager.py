@@ -8,8 +8,6 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import msgspec
-
 from deployments.contracts.errors import BatonError, Unavailable
 from serve_app.access.quotas import Quotas
 from serve_app.pipeline.client import Pipeline
@@ -20,6 +18,7 @@ from serve_app.runs.run import HandedOver, Run, Stopped
 from serve_app.runs.writer import WriterFactory
 from serve_app.store import responses, runs
 from serve_app.store.database import Database, StoreDown
+from serve_app.store.drafts import Draft
 from serve_app.store.records import Claim, Lease, NewResponse
 from serve_app.telemetry import request_log
 from serve_app.tools.registry import ServerRegistry
@@ -40,7 +39,7 @@ MAX_TAKEOVERS = 5
 RETRY_WAITS_S = (0.5, 1, 2, 4, 8, 16, 30)
 """The waits before a background run retries a stage that is unavailable. A new token resets the series."""
 FOREGROUND_TIMEOUT_S = 5
-"""How long a foreground stream that has finished waits for the store to save it."""
+"""How long a foreground stream that has finished waits for a store that is down. It waits for a busy one."""
 
 
 class RunManager:
@@ -97,8 +96,9 @@ class RunManager:
         async def begin() -> LeasedRun:
             leased = LeasedRun(run, Lease(run.id))
             model = model_key(self._pipeline.model(run.plan.envelope["model"])) if run.is_background else None
-            body = msgspec.json.encode(run.plan.envelope)
-            await self._database.write(runs.begin, new, body, leased.progress(), model, LEASE_S)
+            assert run.packer is not None
+            draft, body = Draft(new, run.packer), run.packer.body(run.plan.envelope, has_ended=False)
+            await self._database.write(runs.begin, runs.NewRun(draft, body, leased.progress(), model, LEASE_S))
             leased.unsaved.clear()
             self._leases.add(leased)
             if run.is_background:
@@ -114,7 +114,9 @@ class RunManager:
     def end(self, leased: LeasedRun, error: BatonError | None) -> asyncio.Task[Outcome]:
         """Stores the final response, even if the caller is cancelled. The task returns it, with any error to report."""
         self._leases.drop(leased)
-        return self._spawn(self._end(leased, error))
+        ending = self._spawn(self._end(leased, error))
+        self._leases.keep_until(leased.lease, ending)
+        return ending
 
     async def cancel(self, response_id: str) -> None:
         """Takes the run's lease from whichever replica holds it, and ends the run after its last stored event."""
@@ -177,8 +179,9 @@ class RunManager:
         deadline = time.monotonic() + FOREGROUND_TIMEOUT_S
         while True:
             try:
-                if await self._database.write(runs.end, progress, ending):
-                    self.poller.wake()
+                if await self._database.write(runs.end, (progress, ending)):
+                    if run.is_background:
+                        self.poller.wake()
                     return response, error
                 error = Stopped(GONE)
                 break
@@ -195,7 +198,7 @@ class RunManager:
         while True:
             try:
                 free = await self._database.read(runs.free, list(self._models.values()), ABANDONED_S)
-                if lapsed := [response_id for response_id in free if response_id not in self._leases.leased]:
+                if lapsed := [response_id for response_id in free if not self._leases.holds(response_id)]:
                     await self._wait_out_outage(has_failed=False)
                 for response_id in lapsed:
                     if claim := await self._database.write(runs.claim, response_id, LEASE_S, lapsed=True):

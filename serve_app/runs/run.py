@@ -22,6 +22,7 @@ from serve_app.runs import journal
 from serve_app.runs.event_log import encode_events
 from serve_app.runs.plan import Plan, RunStep
 from serve_app.runs.writer import WriterFactory
+from serve_app.store.packing import Packer
 from serve_app.store.records import Checkpoint, Claim, FinalRecord
 from serve_app.telemetry import request_log
 from serve_app.tools.loop import ToolLoop
@@ -62,6 +63,8 @@ class Run:
         self.loop = ToolLoop(plan.loop) if plan.loop else None
         self.session: ToolSession | None = None
         """The connections to the tools' servers. The run's caller sets it if the plan has a tool loop."""
+        self.packer: Packer | None = None
+        """The run's caller sets it if the run is stored. A run that began in store format 1 has none."""
         self.writer = make_writer(plan, self.loop)
         self.writer.has_events = has_events
         self.token_count = 0
@@ -88,6 +91,7 @@ class Run:
                 run = replayed
             except Exception:
                 logger.exception("The stored steps of %s cannot be read.", run.id)
+        run.packer = claim.packer
         run._steps.clear()
         run._position = run._saved_count = len(claim.steps)
         run.writer.has_events, run.writer.last_sequence = run.is_background, claim.last_sequence
@@ -151,17 +155,20 @@ class Run:
         if self._position and not events and not self._steps:
             return []
         steps = journal.encode_steps(self._steps) if self._position else journal.encode_plan(self.plan)
+        frames = encode_events(events)
+        if self.packer:
+            steps, frames = self.packer.pack(steps), self.packer.events(frames)
         self._steps.clear()
         self._position += 1
-        return [Checkpoint(self._position - 1, steps, self.writer.last_sequence, encode_events(events))]
+        return [Checkpoint(self._position - 1, steps, self.writer.last_sequence, frames)]
 
     def final_record(self, response: dict[str, Any], keep_s: float) -> FinalRecord:
         output = self.writer.history_items(response)
         joins = response["conversation"] and response["status"] in ("completed", "incomplete")
         return FinalRecord(
             response["status"],
-            msgspec.json.encode(response),
-            output,
+            self.packer.body(response, has_ended=True) if self.packer else msgspec.json.encode(response),
+            msgspec.json.encode(response["output"] if self.packer else output),
             keep_s if response["store"] else min(keep_s, UNSTORED_KEEP_S),
             response["conversation"]["id"] if joins else None,
             self.plan.conversation_input + output,

@@ -1,4 +1,5 @@
 """Responses, conversations and event logs, in SQLite or PostgreSQL.
 
-`responses`, `runs` and `conversations` hold plain functions of a connection. `Database` runs each as one transaction.
+`responses`, `turns`, `runs`, `conversations` and `shared` hold plain functions of a connection. `Database` runs them in
+its threads, and commits the writes in groups.
 """

@@ -3,12 +3,12 @@
 from msgspec import json
 from sqlalchemy import ColumnElement, Connection, Row, and_, delete, exists, insert, select, update
 
+from serve_app.store import plain
 from serve_app.store.dialects import Lock, lock
-from serve_app.store.records import ConversationRecord, Item, ItemHistory, PageQuery, new_id
+from serve_app.store.groups import alone
+from serve_app.store.records import ConversationRecord, ConversationTail, Item, PageQuery, new_id
 from serve_app.store.tables import conversation_items as items
 from serve_app.store.tables import conversations, turns
-
-_IDS_PER_QUERY = 5000
 
 
 def _visible(owner: str, conversation_id: str) -> ColumnElement[bool]:
@@ -36,6 +36,7 @@ def set_metadata(
     return _record(connection.execute(change.returning(conversations)).first())
 
 
+@alone
 def remove(connection: Connection, owner: str, conversation_id: str) -> bool:
     """Marks a conversation as deleted. Its items are kept for as long as a stored response builds on them."""
     lock(connection, Lock.DELETION)
@@ -55,21 +56,17 @@ def append(connection: Connection, conversation_id: str, new: list[Item]) -> lis
 
     An item whose id is already taken gets a new id. Nothing is appended to a deleted conversation.
     """
-    grow = update(conversations).where(conversations.c.id == conversation_id, ~conversations.c.deleted)
-    grow = grow.values(length=conversations.c.length + len(new))
-    if not new or (length := connection.scalar(grow.returning(conversations.c.length))) is None:
+    grow = "UPDATE conversations SET length = length + ? WHERE id = ? AND NOT deleted RETURNING length"
+    if not new or not (grown := plain.rows(connection, grow, len(new), conversation_id)):
         return []
-    taken: set[str] = set()
-    for start in range(0, len(new), _IDS_PER_QUERY):
-        ids = [item["id"] for item in new[start : start + _IDS_PER_QUERY]]
-        query = select(items.c.id).where(items.c.conversation_id == conversation_id, items.c.id.in_(ids))
-        taken.update(connection.scalars(query))
+    query = "SELECT LISTED(id) FROM conversation_items WHERE conversation_id = ? AND id IN ({})"
+    taken = plain.listed(connection, query, [item["id"] for item in new], conversation_id)
     new = [item | {"id": new_id(item["id"].partition("_")[0][:8])} if item["id"] in taken else item for item in new]
     rows = [
-        {"conversation_id": conversation_id, "position": position, "id": item["id"], "item": json.encode(item)}
-        for position, item in enumerate(new, start=length - len(new))
+        (conversation_id, position, item["id"], json.encode(item))
+        for position, item in enumerate(new, start=grown[0][0] - len(new))
     ]
-    connection.execute(insert(items), rows)
+    plain.write(connection, "INSERT INTO conversation_items (conversation_id, position, id, item) VALUES {}", rows)
     return new
 
 
@@ -77,19 +74,19 @@ def add_items(connection: Connection, owner: str, conversation_id: str, new: lis
     return append(connection, conversation_id, new) if get(connection, owner, conversation_id) else None
 
 
-def history(connection: Connection, owner: str, conversation_id: str) -> ItemHistory | None:
-    query = select(conversations.c.length, items.c.item).select_from(conversations.outerjoin(items))
-    rows = connection.execute(query.where(_visible(owner, conversation_id)).order_by(items.c.position)).all()
-    if not rows:
+def tail(connection: Connection, conversation_id: str, start: int) -> ConversationTail | None:
+    """Returns the items from the position `start` on. The caller must check the owner."""
+    query = """
+        SELECT owner, deleted, length, earlier.count, later.positions, later.items FROM conversations,
+        (SELECT count(*) AS count FROM conversation_items WHERE conversation_id = ? AND position < ?) AS earlier,
+        (SELECT LISTED(position) AS positions, JOINED(item) AS items FROM conversation_items
+         WHERE conversation_id = ? AND position >= ?) AS later
+        WHERE id = ?"""
+    if not (rows := plain.rows(connection, query, conversation_id, start, conversation_id, start, conversation_id)):
         return None
-    found = [json.decode(row.item) for row in rows if row.item is not None]
-    return ItemHistory(found, conversation_id=conversation_id, conversation_length=rows[0].length)
-
-
-def beginning(connection: Connection, conversation_id: str, length: int) -> list[Item]:
-    """Returns those of the conversation's first `length` items that have not been deleted."""
-    query = select(items.c.item).where(items.c.conversation_id == conversation_id, items.c.position < length)
-    return list(map(json.decode, connection.scalars(query.order_by(items.c.position))))
+    [(owner, is_deleted, length, earlier, positions, joined)] = rows
+    found = dict(sorted(zip(json.decode(f"[{positions or ''}]"), json.decode(b"[%b]" % (joined or b"")), strict=True)))
+    return ConversationTail(None if is_deleted else owner, length, earlier, list(found), list(found.values()))
 
 
 def list_items(connection: Connection, conversation_id: str, page: PageQuery) -> list[Item] | None:

@@ -10,12 +10,14 @@ from sqlalchemy import Connection, inspect, select, text
 
 from deployments.contracts.errors import SettingsError
 from serve_app.store.dialects import Lock, lock
+from serve_app.store.groups import alone
 from serve_app.store.tables import facts
 
-FORMAT = 1
+FORMAT = 2
 """The newest revision in `migrations/versions`."""
 
 
+@alone
 def migrate(connection: Connection) -> dict[str, str]:
     """Applies any missing migrations, and returns the rows of the `facts` table."""
     lock(connection, Lock.MIGRATION)

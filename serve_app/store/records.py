@@ -2,10 +2,27 @@
 
 import uuid
 from dataclasses import dataclass, field
+from sys import getsizeof
 from typing import Any
+
+from serve_app.store.packing import Packer
 
 Item = dict[str, Any]
 """An item of the Responses API. The store reads only its `id`."""
+
+
+class CachedItem(Item):
+    """An item that many requests share, with what has been worked out from it. Its fields never change."""
+
+    __slots__ = ("digest", "text")
+    digest: bytes
+    """The hash of its JSON. Unset until the item is first stored."""
+    text: str
+    """What the model reads of it. Set only if that is not simply one of its fields."""
+
+    def __sizeof__(self) -> int:
+        """Counts the digest, and the text twice because encoding it may leave a copy."""
+        return super().__sizeof__() + 80 + 2 * getsizeof(getattr(self, "text", None))
 
 
 def new_id(prefix: str) -> str:
@@ -29,6 +46,36 @@ class NewResponse:
     background: bool
     history: ItemHistory
     input: list[Item]
+    given: list[Item]
+    """The input as the client sent it. An item that has kept its own id is the same object in both lists."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What one response added to its context, and the response or the conversation that it built on."""
+
+    id: str
+    parent_id: str | None
+    conversation_id: str | None
+    conversation_length: int
+    input: list[Item]
+    """An item whose id is missing or empty has the one that follows from the turn's id and its index."""
+    output: list[Item] | None
+    """None while the response runs."""
+
+
+@dataclass(frozen=True)
+class ConversationTail:
+    """A conversation's items from some position on."""
+
+    owner: str | None
+    """None if the conversation was deleted."""
+    length: int
+    """How many items were ever added."""
+    earlier: int
+    """How many items before the position have not been deleted."""
+    positions: list[int]
+    items: list[Item]
 
 
 @dataclass(frozen=True)
@@ -49,7 +96,7 @@ class FinalRecord:
 
     status: str
     body: bytes
-    output: list[Item]
+    output: bytes
     keep_s: float
     conversation_id: str | None = None
     conversation_items: list[Item] = field(default_factory=list)
@@ -93,6 +140,8 @@ class Claim:
     stored: StoredResponse
     steps: list[bytes]
     last_sequence: int
+    packer: Packer | None
+    """None if the run began in format 1."""
 
 
 @dataclass(frozen=True)

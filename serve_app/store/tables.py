@@ -41,10 +41,11 @@ turns = Table(
     Column("parent_id", ForeignKey("turns.id"), index=True),
     Column("conversation_id", ForeignKey("conversations.id"), index=True),
     Column("conversation_length", Integer),
-    Column("input", LargeBinary, nullable=False),
+    Column("input", LargeBinary, nullable=False),  # Empty if `uses` names it.
     Column("output", LargeBinary),
 )
 
+# `marks.py` explains the owner and the expiry of a response in format 2, and `packing.py` its body.
 responses = Table(
     "responses",
     metadata,
@@ -81,4 +82,33 @@ run_steps = Table(
     Column("response_id", ForeignKey("runs.response_id", ondelete="CASCADE"), primary_key=True),
     Column("position", Integer, primary_key=True),
     Column("steps", LargeBinary, nullable=False),
+)
+
+# An item, a list of tools or instructions, as JSON. The id is a hash of that and of the owner.
+texts = Table(
+    "texts",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+# A list of texts, as a shorter list and one more text. The id is a hash of all its texts and of the owner.
+prefixes = Table(
+    "prefixes",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("parent_id", ForeignKey("prefixes.id"), index=True),
+    Column("text_id", ForeignKey("texts.id"), nullable=False, index=True),
+    sqlite_with_rowid=False,
+)
+
+# The list that is a turn's input, and the one that its response echoes. A foreign key to `turns` would have made the
+# migration wait for that table's writers.
+uses = Table(
+    "uses",
+    metadata,
+    Column("turn_id", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),
+    Column("prefix_id", ForeignKey("prefixes.id"), nullable=False, index=True),
+    sqlite_with_rowid=False,
 )

@@ -110,7 +110,7 @@ async def test_turn_200_costs_what_turn_2_does(replica):
     costs = {}
     for turn in range(2, 201):
         before = await stored_bytes(graph) if turn in (2, 200) else None
-        with statements(graph) as seen:
+        with statements() as seen:
             [last] = await chain(graph, "turn", previous=last)
         if before:
             costs[turn] = len(seen), await stored_bytes(graph) - before

@@ -106,10 +106,10 @@ MEANINGS = {
 
 
 @pytest.mark.parametrize(("spelling", "meaning"), MEANINGS.items(), ids=list(MEANINGS))
-async def test_a_url_means(spelled, spelling, meaning):
+def test_a_url_means(spelled, spelling, meaning):
     query = "SELECT " + ", ".join(FACTS.get(name, f"current_setting('{name}')") for name in meaning)
-    async with await connect(spelled(spelling)) as connection:
-        assert await (await connection.execute(query)).fetchone() == tuple(meaning.values())
+    with connect(spelled(spelling)) as connection:
+        assert connection.execute(query).fetchone() == tuple(meaning.values())
 
 
 @pytest.mark.parametrize(
@@ -187,23 +187,23 @@ async def test_a_server_without_tls_is_refused_where_the_url_needs_it(postgres):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's socket options")
-async def test_keepalives_reach_the_socket(spelled):
+def test_keepalives_reach_the_socket(spelled):
     url = spelled("//{app}@{at}/shop?keepalives_idle=31&keepalives_interval=7&keepalives_count=4&tcp_user_timeout=9000")
     options = (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT, socket.TCP_USER_TIMEOUT)
-    async with await connect(url) as connection:
-        with socket.socket(fileno=os.dup(connection.fileno())) as own:
-            assert [own.getsockopt(socket.IPPROTO_TCP, option) for option in options] == [31, 7, 4, 9000]
+    with connect(url) as connection, socket.socket(fileno=os.dup(connection.fileno())) as own:
+        assert [own.getsockopt(socket.IPPROTO_TCP, option) for option in options] == [31, 7, 4, 9000]
 
 
 async def test_a_silent_host_is_left_after_connect_timeout_while_the_loop_runs(server):
     with socket.create_server(("127.0.0.1", 0)) as silent:
+        await opened(f"{server.url}/shop")
         hosts = f"127.0.0.1:{silent.getsockname()[1]},127.0.0.1:{server.port}"
         started, turns = time.monotonic(), 0
-        login = asyncio.create_task(connect(f"postgresql://{APP}@{hosts}/shop?connect_timeout=2"))
+        login = asyncio.create_task(opened(f"postgresql://baton@{hosts}/shop?connect_timeout=2"))
         while not login.done():
             turns += 1
             await asyncio.sleep(0.02)
-        await login.result().close()
+        login.result()
     assert 2 <= time.monotonic() - started < 4.5  # The default is 5 s.
     assert turns > 30
 
@@ -224,7 +224,7 @@ async def test_a_password_that_changes_under_a_replica_is_an_outage(server, capl
         stack.push_async_callback(database.close)
         await database.open()
         server.sql("ALTER USER rotated PASSWORD 'new'")
-        await database.engine.dispose()
+        await database.close()
         with pytest.raises(StoreDown):
             await database.read(lambda connection: connection.scalar(text("SELECT 1")))
     assert "28P01" in caplog.text
@@ -234,6 +234,6 @@ async def test_a_password_that_changes_under_a_replica_is_an_outage(server, capl
 def test_sqlite_loads_no_driver_for_postgresql(sqlite):
     script = (
         "import asyncio, sys; from tests.support.stores import opened; asyncio.run(opened(sys.argv[1]));"
-        "print(*{'psycopg', 'aiosqlite'} & sys.modules.keys())"
+        "print(*{'psycopg', 'sqlite3'} & sys.modules.keys())"
     )
-    assert subprocess.check_output([sys.executable, "-c", script, sqlite], text=True).split() == ["aiosqlite"]
+    assert subprocess.check_output([sys.executable, "-c", script, sqlite], text=True).split() == ["sqlite3"]

@@ -1,16 +1,16 @@
 """The store behind PgBouncer in transaction mode, with fewer server connections than clients."""
 
 import asyncio
+import threading
 import time
 from contextlib import AsyncExitStack
 
 import pytest
 from sqlalchemy import func, select, text
-from sqlalchemy.util import await_
 
 from deployments.contracts.errors import SettingsError
 from serve_app.runs import manager
-from serve_app.store import database, dialects
+from serve_app.store import database, dialects, link
 from serve_app.store.database import Database, StoreDown
 from serve_app.store.postgresql.connection import connect
 from tests.support.local import until
@@ -70,7 +70,7 @@ async def test_chains_and_conversations_grow_side_by_side_on_several_replicas(re
         items = (await graphs[0].get(f"/v1/responses/{ids[-1]}/input_items", order="asc"))["data"]
         return [item["content"][0]["text"] for item in items if item.get("role") == "user"]
 
-    with statements(graphs[1]) as seen:
+    with statements() as seen:
         assert await asyncio.gather(*map(chain, range(8))) == [[f"{n}.{turn}" for turn in range(4)] for n in range(8)]
     assert has_several_rows(seen, "conversation_items")
     assert len((await graphs[0].get(f"/v1/conversations/{conversation}/items", limit=100))["data"]) == 16
@@ -80,7 +80,7 @@ async def test_background_runs_are_taken_over(replica, monkeypatch):
     monkeypatch.setattr(manager, "LEASE_S", 1.0)
     one, other = await replica(step_ms=2), await replica()
     undisturbed = said(await other.respond("Sing."))
-    with statements(one) as seen:
+    with statements() as seen:
         queued = await asyncio.gather(*(one.respond("Sing.", background=True) for _ in range(3)))
         await until(lambda: has_several_rows(seen, "run_steps"))
     with cut_off(one):
@@ -117,25 +117,25 @@ async def test_connections_that_died_with_the_pooler_fail_no_request(client, poo
 @pytest.mark.parametrize("pooler", [{"default_pool_size": 1}], indirect=True)
 async def test_settings_do_not_reach_the_next_client_of_the_session(client, store):
     own = await client("&timezone=Asia/Tokyo")
-    async with await connect(store) as stranger:
+    with await asyncio.to_thread(connect, store) as stranger:
         for setting, value in {"idle_in_transaction_session_timeout": "10s", "timezone": "Asia/Tokyo"}.items():
             for _ in range(2):
                 assert await own.write(show, setting) == value
-                assert await (await stranger.execute(f"SHOW {setting}")).fetchone() != (value,)
+                assert stranger.execute(f"SHOW {setting}").fetchone() != (value,)
 
 
 async def test_a_frozen_replica_loses_its_locks(client, monkeypatch):
     frozen, other = await client(), await client()
-    monkeypatch.setattr(dialects, "IDLE_LIMIT_MS", 500)
-    has_lock, thawed = asyncio.Event(), asyncio.Event()
+    monkeypatch.setattr(link, "IDLE_LIMIT_MS", 500)
+    has_lock, thawed = threading.Event(), threading.Event()
 
     def freeze(connection):
         dialects.lock(connection, dialects.Lock.DELETION)
         has_lock.set()
-        await_(thawed.wait())
+        thawed.wait(30)
 
     writing = asyncio.create_task(frozen.write(freeze))
-    await has_lock.wait()
+    await until(has_lock.is_set)
     started = time.monotonic()
     await other.write(dialects.lock, dialects.Lock.DELETION)
     assert time.monotonic() - started > 0.25
@@ -149,7 +149,7 @@ async def test_statements_that_take_too_long_are_cancelled_and_free_the_pool(cli
     await asyncio.gather(*(own.read(show, "jit") for _ in range(2)))
     with monkeypatch.context() as patch:
         patch.setattr(database, "TIMEOUT_S", 0.5)
-        sleeps = [own.write(lambda connection: connection.scalar(select(func.pg_sleep(60)))) for _ in range(2)]
+        sleeps = [run(lambda connection: connection.scalar(select(func.pg_sleep(60)))) for run in (own.read, own.write)]
         assert [type(error) for error in await asyncio.gather(*sleeps, return_exceptions=True)] == [StoreDown] * 2
     assert await own.read(show, "server_encoding") == "UTF8"
 
@@ -170,6 +170,5 @@ async def test_the_poolers_refusals_are_final(pooler, store):
 
 @pytest.mark.parametrize("pooler", [{"max_client_conn": 1}], indirect=True)
 async def test_a_full_pooler_may_have_room_later(store):
-    async with await connect(store):
-        with pytest.raises(ConnectionError, match="no more connections"):
-            await opened(store)
+    with await asyncio.to_thread(connect, store), pytest.raises(ConnectionError, match="no more connections"):
+        await opened(store)

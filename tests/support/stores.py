@@ -1,9 +1,11 @@
 import asyncio
 from contextlib import contextmanager
+from unittest.mock import patch
 
-from sqlalchemy import LargeBinary, event, func, select
+from sqlalchemy import LargeBinary, func, select
 
 from serve_app.store.database import Database, StoreDown
+from serve_app.store.link import Link
 from serve_app.store.tables import metadata
 
 TABLES = [table for table in metadata.tables.values() if table.name != "facts"]
@@ -34,15 +36,11 @@ async def stored_bytes(graph):
 
 
 @contextmanager
-def statements(graph):
-    seen = []
-
-    def note(_connection, _cursor, statement, *_):
-        seen.append(statement)
-
-    event.listen(graph.database.engine.sync_engine, "before_cursor_execute", note)
-    yield seen
-    event.remove(graph.database.engine.sync_engine, "before_cursor_execute", note)
+def statements():
+    """Of all replicas in this process."""
+    seen, note = [], Link.note
+    with patch.object(Link, "note", lambda link, sql: seen.append(sql.strip()) or note(link, sql)):
+        yield seen
 
 
 async def settled(graph, response_id, seconds=60):

@@ -5,13 +5,13 @@ from functools import partial
 
 from deployments.contracts.errors import InvalidRequest
 from serve_app.access.sealing import Sealer
+from serve_app.api.responses.contexts import Contexts
 from serve_app.api.responses.ids import checked_id, not_found, response_of
 from serve_app.api.responses.writer import ResponseWriter
 from serve_app.errors import PreviousResponseNotFound
 from serve_app.pipeline.client import Pipeline
 from serve_app.runs.manager import RunManager
 from serve_app.settings.application import Settings
-from serve_app.store import conversations, responses
 from serve_app.store.database import Database
 from serve_app.store.records import Item, ItemHistory
 from serve_app.tools.registry import ServerRegistry
@@ -26,6 +26,7 @@ class ResponsesBackend:
         self.sealer = Sealer(sealing_keys, (lambda: database.facts.get("sealing_key")) if database else None)
         self.registry = ServerRegistry(settings)
         self.make_writer = partial(ResponseWriter, sealer=self.sealer)
+        self.contexts = Contexts()
         keep_s = settings.response_ttl_days * 86400
         self._store = (
             (database, RunManager(database, pipeline, self.make_writer, self.registry, keep_s)) if database else None
@@ -56,13 +57,13 @@ class ResponsesBackend:
     async def history(self, owner: str, previous_id: str | None, conversation_id: str | None) -> ItemHistory:
         if conversation_id:
             key = checked_id("conv", conversation_id, "conversation")
-            if (history := await self.database.read(conversations.history, owner, key)) is None:
+            if (history := await self.database.read(self.contexts.of_conversation, owner, key)) is None:
                 raise not_found("conv", conversation_id, "conversation")
             return history
         if not previous_id:
             return ItemHistory()
         param = "previous_response_id"
-        found = await self.database.read(responses.context, owner, checked_id("resp", previous_id, param))
+        found = await self.database.read(self.contexts.of_response, owner, checked_id("resp", previous_id, param))
         if found is None:
             message = f"The previous response {previous_id[:100]!r} was not found: it is not stored, or has expired."
             raise PreviousResponseNotFound(message, param)
@@ -76,10 +77,11 @@ class ResponsesBackend:
         wanted = {index: item["id"] for index, item in enumerate(items) if item["type"] == "item_reference"}
         if not wanted:
             return items
-        if len(ids := set(filter(None, map(response_of, wanted.values())))) > _MAX_REFERENCED:
+        if len(set(filter(None, map(response_of, wanted.values())))) > _MAX_REFERENCED:
             raise InvalidRequest(f"`{field}` refers to more than {_MAX_REFERENCED} responses.", field)
-        stored = await self.database.read(responses.items_of, owner, ids) if ids and self.is_on else []
-        found = {item["id"]: item for item in [*stored, *earlier]}
+        found = {item["id"]: item for item in earlier}
+        if self.is_on and (missing := [item_id for item_id in wanted.values() if item_id not in found]):
+            found |= await self.database.read(self.contexts.referenced, owner, missing)
         for index, item_id in wanted.items():
             # LangChain keeps only the id of a streamed reasoning item.
             if not self.is_on and items[index].get("is_reasoning"):

@@ -36,7 +36,7 @@ def _shown(conversation: ConversationRecord) -> Response:
 class ConversationRoutes:
     def __init__(self, settings: Settings, backend: ResponsesBackend) -> None:
         self._backend = backend
-        self._items = ItemReader(settings, backend.sealer)
+        self._items = ItemReader(settings, backend.sealer, "items")
 
     def routes(self) -> list[BaseRoute]:
         one, item = "/v1/conversations/{id}", "/v1/conversations/{id}/items/{item_id}"
@@ -115,4 +115,4 @@ class ConversationRoutes:
         if required and required not in data:
             raise InvalidRequest(f"`{required}` is required.", required)
         body = validated(ConversationBody, data)
-        return body.metadata, self._items.read(body.items, "items")
+        return body.metadata, self._items.read(body.items)

@@ -57,8 +57,20 @@ def with_ids(items: list[Item], earlier: list[Item], response_id: str | None = N
     base = (response_id or new_id("resp")).removeprefix("resp_")
     named = []
     for index, item in enumerate(items):
-        if item.get("id") in taken or not _STORABLE.fullmatch(item.get("id", "")):
-            item = item | {"id": f"{_PREFIXES[item['type']]}_{base}1{index:03x}"}
-        taken.add(item["id"])
+        if not (item_id := item.get("id")) or item_id in taken or not _STORABLE.fullmatch(item_id):
+            item_id = _input_id(item, base, index)
+            item = {**item, "id": item_id}
+        taken.add(item_id)
         named.append(item)
     return named
+
+
+def with_given_ids(items: list[Item], response_id: str) -> list[Item]:
+    """Gives a stored input the ids that `with_ids` gave it, and that the store left out."""
+    base = response_id.removeprefix("resp_")
+    return [item if item.get("id") else item | {"id": _input_id(item, base, index)} for index, item in enumerate(items)]
+
+
+def _input_id(item: Item, base: str, index: int) -> str:
+    """Stored inputs depend on this form, so it must never change."""
+    return f"{_PREFIXES[item['type']]}_{base}1{index:03x}"

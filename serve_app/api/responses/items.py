@@ -9,7 +9,9 @@ from serve_app.access.sealing import Sealer, is_sealed
 from serve_app.api.common.calls import Arguments
 from serve_app.api.common.content import part_text, parts_of
 from serve_app.api.responses import server_items
+from serve_app.api.responses.history import for_cache
 from serve_app.http.body import replaces_media, validated
+from serve_app.http.elements import ElementReader
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient, field_path
 from serve_app.store.records import Item
@@ -90,13 +92,21 @@ _SCHEMAS: dict[str, type[Lenient]] = {
 
 
 class ItemReader:
-    def __init__(self, settings: Settings, sealer: Sealer) -> None:
+    """Reads the items in one field of a request."""
+
+    def __init__(self, settings: Settings, sealer: Sealer, field: str) -> None:
         self._settings = settings
         self._sealer = sealer
+        self._elements: ElementReader[Item] = ElementReader(
+            field, lambda entry, index: for_cache(self._item(entry, (field, index)))
+        )
 
-    def read(self, given: list[Any], field: str) -> list[Item]:
-        """Validates input items. An entry that only names a stored item is returned as an `item_reference`."""
-        return [self._item(entry, (field, index)) for index, entry in enumerate(given)]
+    def read(self, given: list[Any]) -> list[Item]:
+        """Validates input items. An entry that only names a stored item is returned as an `item_reference`.
+
+        Other requests may share the items, so nothing may change them.
+        """
+        return self._elements.read(given)
 
     def _item(self, entry: Any, location: tuple[str, int]) -> Item:
         path = field_path(location)

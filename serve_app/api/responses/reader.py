@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, SkipValidation
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Conversation, Format, Message, Request, Sampling, Truncation
@@ -18,7 +18,8 @@ from serve_app.api.responses.items import ItemReader
 from serve_app.api.responses.tools import Toolset
 from serve_app.http.body import MAX_TOOLS, Schema, validated
 from serve_app.settings.validation import Lenient
-from serve_app.store.records import Item
+from serve_app.store.records import Item, NewResponse
+from serve_app.store.shared import digest_of
 from serve_app.tools.registry import ServerRegistry
 
 UNSUPPORTED: Unsupported = {
@@ -76,7 +77,7 @@ class ResponsesBody(SamplingFields):
     store: bool | None = None
     background: bool = False
 
-    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tools: list[SkipValidation[dict[str, Any]]] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     max_tool_calls: int | None = Field(None, ge=1, lt=2**31)
@@ -105,10 +106,10 @@ class ParsedRequest:
     constraints: Constraints
     tool_choice: Any
 
-    def request(self, model: str, items: list[Item]) -> Request:
-        """Returns the neutral request. `items` are the whole context: the history followed by the input."""
+    def request(self, model: str, new: NewResponse) -> Request:
+        """Returns the neutral request for the whole context: the history followed by the input."""
         body = self.body
-        if not (messages := messages_of(items)):
+        if not (messages := messages_of(new.history.items + new.input, new.history.items + new.given)):
             raise InvalidRequest("`input` is required, and must hold a message.", "input")
         conversation = Conversation(
             messages=[Message("system", body.instructions), *messages] if body.instructions else messages,
@@ -173,7 +174,7 @@ _ECHOED = (
 )
 
 
-def read_responses(data: dict[str, Any], items: ItemReader, registry: ServerRegistry) -> ParsedRequest:
+def read_responses(data: dict[str, Any], items: ItemReader, registry: ServerRegistry, has_store: bool) -> ParsedRequest:
     body = validated(ResponsesBody, data)
     refuse_unsupported(data, UNSUPPORTED)
     if body.previous_response_id and body.conversation:
@@ -186,4 +187,11 @@ def read_responses(data: dict[str, Any], items: ItemReader, registry: ServerRegi
         format=body.answer_format(body.text.format.neutral()),
         reasoning_budget=None if body.thinking_token_budget < 0 else body.thinking_token_budget,
     )
-    return ParsedRequest(body, items.read(body.input, "input"), toolset, constraints, tool_choice)
+    given = items.read(body.input)
+    if has_store and body.store is not False:  # Here, because a large body is read outside the event loop.
+        for item in given:
+            if not hasattr(item, "digest"):
+                digest_of(item)
+    body.input.clear()  # An unparsed element keeps the whole body in memory.
+    body.tools.clear()
+    return ParsedRequest(body, given, toolset, constraints, tool_choice)

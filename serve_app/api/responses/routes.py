@@ -35,6 +35,8 @@ from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient
 from serve_app.store import conversations, responses
 from serve_app.store.database import StoreDown
+from serve_app.store.drafts import Draft
+from serve_app.store.packing import Packer
 from serve_app.store.records import NewResponse, StoredResponse, new_id
 from serve_app.telemetry import request_log
 from serve_app.tools.loop import ToolLoop
@@ -58,7 +60,7 @@ class ResponseRoutes:
         self._quotas = quotas
         self._pipeline = pipeline
         self._backend = backend
-        self._items = ItemReader(settings, backend.sealer)
+        self._items = ItemReader(settings, backend.sealer, "input")
 
     def routes(self) -> list[BaseRoute]:
         return [
@@ -78,12 +80,13 @@ class ResponseRoutes:
         body, backend = parsed.body, self._backend
         is_stored = backend.is_on and body.store is not False
         if is_stored or body.background:
-            backend.database.check()  # Fail now, instead of generating a reply that cannot be stored.
+            await backend.database.admit()
         loop = await self._loop_plan(parsed, new, request)
         prompt = await prepare(self._pipeline, ToolLoop(loop).request() if loop else request)
         envelope = parsed.envelope(new.id, request.model, prompt.sampling, is_stored)
         plan = Plan(envelope, prompt, parsed.toolset.client_tools, new.input if body.conversation else [], loop)
         run = Run(plan, backend.make_writer, has_events=body.stream or body.background)
+        run.packer = Packer.of(envelope) if is_stored or body.background else None
         run.session = self._session(parsed, new, loop) if loop else None
         if body.background:
             run.writer.open()
@@ -171,7 +174,8 @@ class ResponseRoutes:
 
     async def input_items(self, http: Request) -> Response:
         page = read_page(http)
-        if (found := await self._backend.database.read(responses.context, owner(http), self._id(http))) is None:
+        found = await self._backend.database.read(self._backend.contexts.of_response, owner(http), self._id(http))
+        if found is None:
             raise not_found("resp", http.path_params["id"])
         if (items := rest_of(found[0], page)) is None:
             raise not_found("item", http.query_params["after"], "after")
@@ -187,15 +191,18 @@ class ResponseRoutes:
         return stored
 
     async def _read(self, http: Request) -> tuple[ParsedRequest, NewResponse, neutral.Request]:
-        parsed = await read_body(http, partial(read_responses, items=self._items, registry=self._backend.registry))
+        read = partial(
+            read_responses, items=self._items, registry=self._backend.registry, has_store=self._backend.is_on
+        )
+        parsed = await read_body(http, read, arrays=("input", "tools"))
         body, response_id = parsed.body, new_id("resp")
         model = self._pipeline.model(body.model).name
         history = await self._backend.history(owner(http), body.previous_response_id, body.conversation)
         items = await self._backend.resolved(owner(http), parsed.input, "input", history.items)
         check_outputs(history.items, items)
-        items = with_ids(items, history.items, response_id)
-        new = NewResponse(response_id, owner(http), body.background, history, items)
-        return parsed, new, with_session(parsed.request(model, history.items + items), http.scope)
+        named = with_ids(items, history.items, response_id)
+        new = NewResponse(response_id, owner(http), body.background, history, named, items)
+        return parsed, new, with_session(parsed.request(model, new), http.scope)
 
     async def _loop_plan(self, parsed: ParsedRequest, new: NewResponse, request: neutral.Request) -> LoopPlan | None:
         sources, earlier = parsed.toolset.sources, new.history.items
@@ -217,8 +224,8 @@ class ResponseRoutes:
         if new or response["conversation"]:
             database, ending = self._backend.database, run.final_record(response, self._backend.manager.keep_s)
             try:
-                if new:
-                    await database.write(responses.save, new, ending)
+                if new and run.packer:
+                    await database.write(responses.save, (Draft(new, run.packer), ending))
                 elif ending.conversation_id:
                     await database.write(conversations.append, ending.conversation_id, ending.conversation_items)
             except StoreDown as failure:

@@ -136,7 +136,9 @@ def outcomes(items: list[Item]) -> dict[str, str]:
     told: dict[str, str] = {}
     answered: set[str] = set()
     for item in items:
-        kind, request_id = item["type"], item.get("approval_request_id")
+        if (kind := item["type"]) not in SCHEMAS:
+            continue
+        request_id = item.get("approval_request_id")
         if kind == "mcp_approval_request":
             told[item["id"]] = "The user has not approved this call, so it was not run."
         elif kind in SERVER_CALLS:

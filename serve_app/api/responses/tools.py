@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 from pydantic import Field
 
@@ -10,7 +11,9 @@ from deployments.contracts.request import Constraints, Tool
 from serve_app.api.common.calls import check_choice, schema_or_empty
 from serve_app.api.responses import raw_input
 from serve_app.api.responses.sources import ToolSources, built_in
+from serve_app.events import encode_json
 from serve_app.http.body import MAX_TOOLS, Schema, validated
+from serve_app.http.elements import ElementReader, parsed
 from serve_app.settings.validation import Lenient, field_path
 from serve_app.tools.records import ClientTool, ToolSelector
 from serve_app.tools.registry import ServerRegistry
@@ -81,58 +84,98 @@ def flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
+class _Declared(Struct):
+    """One entry of `tools`."""
+
+    tools: list[tuple[Tool, ClientTool]] = []
+    echo: bytes = b""
+    """Its JSON in the response object. Empty if it is not in effect."""
+    is_for_server: bool = False
+    """Such an entry may hold credentials, so nothing of it is cached."""
+
+
+def _too_many() -> InvalidRequest:
+    return InvalidRequest(f"`tools` has more than the limit of {MAX_TOOLS} tools.", "tools")
+
+
+def _declared(entry: Any, index: int) -> _Declared:
+    location: Location = ("tools", index)
+    if not isinstance(entry, dict):
+        raise InvalidRequest(f"`{field_path(location)}` must be an object.", field_path(location))
+    kind = str(entry.get("type") or "function")
+    if kind == "mcp" or built_in(kind):
+        return _Declared(is_for_server=True)
+    if kind.startswith(_HOSTED):
+        return _Declared()
+    if kind != "namespace":
+        tool, client_tool, echo = _client_tool(entry, location)
+        return _Declared([(tool, client_tool)], encode_json(echo))
+    group = validated(_Namespace, entry, under=location)
+    if len(group.tools) > MAX_TOOLS:
+        raise _too_many()
+    members = [_client_tool(tool, (*location, "tools", place), group.name) for place, tool in enumerate(group.tools)]
+    if group.description and members:
+        first, about = members[0][0], f"About all tools named {flat_name(group.name, '*')}: {group.description}"
+        first.description = f"{about}\n\n{first.description}".rstrip()
+    echo = group.model_dump() | {"tools": [member[2] for member in members]}
+    return _Declared([member[:2] for member in members], encode_json(echo))
+
+
+def _client_tool(
+    entry: dict[str, Any], location: Location, namespace: str | None = None
+) -> tuple[Tool, ClientTool, dict[str, Any]]:
+    """Returns the tool as the model sees it, as the client knows it, and as the response object shows it."""
+    path, kind = field_path(location), entry.get("type") or "function"
+    declared: _FunctionTool | _CustomTool
+    if kind == "function":
+        declared = validated(_FunctionTool, entry, under=location)
+        tool = Tool("", declared.description or "", schema_or_empty(declared.parameters), declared.strict, path)
+        echo = declared.model_dump()
+    elif kind == "custom":
+        declared = validated(_CustomTool, entry, under=location)
+        tool = Tool("", declared.description or "", raw_input.PARAMETERS, param=path)
+        echo = declared.model_dump()
+        if (form := declared.format).type == "grammar":
+            tool.description += f"\n\n`input` must follow this {form.syntax} grammar:\n{form.definition}"
+        else:
+            echo["format"] = {"type": "text"}
+    else:
+        raise InvalidRequest(f"`{path}` has the type {str(kind)[:50]!r}, which is not supported.", f"{path}.type")
+    tool.name = flat_name(namespace, declared.name)
+    return tool, ClientTool(declared.type, declared.name, namespace), echo
+
+
+_READER = ElementReader("tools", _declared, cache_name="tools", by_position=True)
+
+
 class Toolset:
-    def __init__(self, given: list[dict[str, Any]], registry: ServerRegistry) -> None:
+    def __init__(self, given: list[Any], registry: ServerRegistry) -> None:
         self.sources = ToolSources(registry)
         self.picks: list[ToolSelector] = []
         """The server's tools that `tool_choice` names."""
         self.tools: list[Tool] = []
+        """Other requests may share them, so nothing may change them."""
         self.client_tools: dict[str, ClientTool] = {}
         """By the name that the model sees."""
-        self.echo = [echo for index, entry in enumerate(given) if (echo := self._read(entry, ("tools", index)))]
-        """The tools in effect, for the response object."""
+        echoes = []
+        for index, declared in enumerate(_READER.read(given)):
+            for tool, client_tool in declared.tools:
+                self._add(tool, client_tool)
+            if declared.echo:
+                echoes.append(declared.echo)
+            elif declared.is_for_server:
+                echo = self.sources.add(parsed(given[index], "tools", index), ("tools", index))
+                echoes += [encode_json(echo)] if echo else []
+        self.echo = Raw(b"[%b]" % b",".join(echoes))
+        """The tools in effect, for the response object. They are encoded already, because several events hold them."""
 
-    def _read(self, entry: dict[str, Any], location: Location) -> dict[str, Any] | None:
-        kind = str(entry.get("type") or "function")
-        if kind == "mcp" or built_in(kind):
-            return self.sources.add(entry, location)
-        if kind.startswith(_HOSTED):
-            return None
-        if kind != "namespace":
-            return self._add(entry, location)
-        group = validated(_Namespace, entry, under=location)
-        first = len(self.tools)
-        members = [self._add(tool, (*location, "tools", index), group.name) for index, tool in enumerate(group.tools)]
-        if group.description and members:
-            about = f"About all tools named {flat_name(group.name, '*')}: {group.description}"
-            self.tools[first].description = f"{about}\n\n{self.tools[first].description}".rstrip()
-        return group.model_dump() | {"tools": members}
-
-    def _add(self, entry: dict[str, Any], location: Location, namespace: str | None = None) -> dict[str, Any]:
-        path, kind = field_path(location), entry.get("type") or "function"
-        declared: _FunctionTool | _CustomTool
-        if kind == "function":
-            declared = validated(_FunctionTool, entry, under=location)
-            tool = Tool("", declared.description or "", schema_or_empty(declared.parameters), declared.strict, path)
-            echo = declared.model_dump()
-        elif kind == "custom":
-            declared = validated(_CustomTool, entry, under=location)
-            tool = Tool("", declared.description or "", raw_input.PARAMETERS, param=path)
-            echo = declared.model_dump()
-            if (form := declared.format).type == "grammar":
-                tool.description += f"\n\n`input` must follow this {form.syntax} grammar:\n{form.definition}"
-            else:
-                echo["format"] = {"type": "text"}
-        else:
-            raise InvalidRequest(f"`{path}` has the type {str(kind)[:50]!r}, which is not supported.", f"{path}.type")
-        tool.name = flat_name(namespace, declared.name)
-        client_tool = ClientTool(declared.type, declared.name, namespace)
+    def _add(self, tool: Tool, client_tool: ClientTool) -> None:
         if self.client_tools.setdefault(tool.name, client_tool) != client_tool:
-            raise InvalidRequest(f"`{path}` and another tool would both be named {tool.name[:100]!r}.", path)
+            message = f"`{tool.param}` and another tool would both be named {tool.name[:100]!r}."
+            raise InvalidRequest(message, tool.param)
         if len(self.tools) == MAX_TOOLS:
-            raise InvalidRequest(f"`tools` has more than the limit of {MAX_TOOLS} tools.", "tools")
+            raise _too_many()
         self.tools.append(tool)
-        return echo
 
     def choose(self, given: Any) -> tuple[Constraints, Any]:
         """Returns the constraints that a `tool_choice` asks for, and its form for the response object."""

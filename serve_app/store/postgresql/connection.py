@@ -9,10 +9,12 @@ import asyncio
 import ctypes
 import ctypes.util
 import inspect
+import os
 import re
+import socket
 import tempfile
 import weakref
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,13 +34,17 @@ _set_verbosity.argtypes = [ctypes.c_void_p, ctypes.c_int]
 _DEFAULT, _VERBOSE = 1, 2
 
 
-async def connect(url: str) -> psycopg.AsyncConnection[Any]:
-    """Connect, or raise a `SettingsError` if retrying cannot help and a `ConnectionError` if it may."""
-    parameters, settings = await asyncio.to_thread(read_url, url)
-    if key := await asyncio.to_thread(_private_copy, parameters.get("sslkey")):
+def connect(url: str) -> psycopg.Connection[Any]:
+    """Connect, or raise a `SettingsError` if retrying cannot help and a `ConnectionError` if it may.
+
+    This call blocks, and needs a thread in which no event loop runs.
+    """
+    parameters, settings = read_url(url)
+    if key := _private_copy(parameters.get("sslkey")):
         parameters["sslkey"] = f"/dev/fd/{key.fileno()}"
     try:
-        connection: psycopg.AsyncConnection[Any] = psycopg.AsyncConnection(await _first_login(parameters))
+        with closing(asyncio.new_event_loop()) as loop:  # `asyncio.run` would wait for a name lookup that hangs.
+            connection: psycopg.Connection[Any] = psycopg.Connection(loop.run_until_complete(_first_login(parameters)))
     except BaseException:
         if key:
             key.close()
@@ -47,13 +53,21 @@ async def connect(url: str) -> psycopg.AsyncConnection[Any]:
         weakref.finalize(connection, key.close)  # Cancelling a query opens a connection, which needs the key.
     try:
         connection.prepare_threshold = None  # Behind a pooler, the next statement may reach another session.
-        await connection.set_autocommit(True)  # `Database` begins transactions itself.
+        connection.autocommit = True  # `Link` begins transactions itself.
         for setting in settings.items():
-            await connection.execute("SELECT set_config(%s, %s, false)", setting)
+            connection.execute("SELECT set_config(%s, %s, false)", setting)
     except BaseException:
-        await connection.close()
+        connection.close()
         raise
     return connection
+
+
+def break_off(connection: psycopg.Connection[Any]) -> None:
+    """Make the statement that another thread waits for fail, even if the server is frozen. This call blocks."""
+    with suppress(psycopg.Error):
+        connection.cancel_safe(timeout=1)
+    with suppress(psycopg.Error, OSError), socket.socket(fileno=os.dup(connection.fileno())) as same:
+        same.shutdown(socket.SHUT_RDWR)
 
 
 def _private_copy(key_file: str | None) -> IO[bytes] | None:

@@ -15,6 +15,8 @@ from tests.support.local import LocalGraph, until
 from tests.support.scripted import PORT, scripted_model
 
 TOOLS = [{"type": "function", "name": "get_tide", "parameters": PORT}, {"type": "custom", "name": "apply_patch"}]
+RULES = "Mind the tide. " * 40
+LOG = [{"role": "user", "content": f"Day {day}."} | ({"id": "msg_day"} if day % 4 == 0 else {}) for day in range(10)]
 
 
 async def fill(graph):
@@ -32,8 +34,15 @@ async def fill(graph):
         "/v1/conversations", items=[{"role": "user", "content": "Hi."}], metadata={"a": "b"}
     )
     fourth = await graph.respond("Patch it.", tools=TOOLS, conversation=conversation["id"])
-    paths = [f"/v1/responses/{r['id']}{tail}" for r in (first, third, fourth) for tail in ("", "/input_items")]
-    paths += [f"/v1/responses/{third['id']}?stream=true"]
+    # These two are long enough to share their input, tools and instructions.
+    fifth = await graph.respond(LOG[:9], tools=TOOLS, instructions=RULES, max_output_tokens=4)
+    events = await graph.respond(
+        LOG, tools=TOOLS, instructions=RULES, max_output_tokens=4, background=True, stream=True
+    )
+    sixth = events[-1]["response"]
+    ended = first, third, fourth, fifth, sixth
+    paths = [f"/v1/responses/{r['id']}{tail}" for r in ended for tail in ("", "/input_items")]
+    paths += [f"/v1/responses/{r['id']}?stream=true" for r in (third, sixth)]
     paths += [f"/v1/conversations/{conversation['id']}{tail}" for tail in ("", "/items")]
     bodies = {path: (await graph.http.get(path)).raise_for_status().text for path in paths}
     sealed = {"type": "reasoning", "encrypted_content": first["output"][0]["encrypted_content"]}
@@ -41,11 +50,12 @@ async def fill(graph):
     for request in (
         {"previous_response_id": third["id"]},
         {"previous_response_id": fourth["id"]},
+        {"previous_response_id": sixth["id"]},
         {"input": [sealed, {"role": "user", "content": "hello"}]},
     ):
         await graph.respond(**request, store=False)
         prompts.append([request, graph.last_prompt()])
-    running = await graph.respond("Sing.", tools=TOOLS, background=True)
+    running = await graph.respond("Sing.", tools=TOOLS, instructions=RULES, background=True)
     await until(lambda: graph.state.manager._leases.leased[running["id"]].run.token_count > 20)
     return {"bodies": bodies, "prompts": prompts, "running": running["id"]}
 

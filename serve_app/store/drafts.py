@@ -1,0 +1,29 @@
+"""Preparing a new response for the store, so that the one thread that writes has little left to do."""
+
+from msgspec import Raw, json
+
+from serve_app.store.packing import Packer
+from serve_app.store.records import NewResponse
+from serve_app.store.shared import Kind, TextList
+
+_MAX_UNSHARED_BYTES = 2048
+_MAX_UNSHARED_ITEMS = 8
+_ITEMS_PER_WEIGHT = 100
+
+
+class Draft:
+    def __init__(self, new: NewResponse, packer: Packer) -> None:
+        self.new = new
+        self.weight = 1 + len(new.input) // _ITEMS_PER_WEIGHT
+        self.lists: dict[Kind, TextList] = {}
+        self.input = json.encode(new.input) if len(new.input) <= _MAX_UNSHARED_ITEMS else b""
+        """The input, if it is so short that the turn keeps its own copy. Otherwise it is in `lists`."""
+        if not 0 < len(self.input) <= _MAX_UNSHARED_BYTES:
+            # An id that the server gave differs from turn to turn, so it is left out.
+            items = [
+                given if given is named or "id" not in given else given | {"id": ""}
+                for given, named in zip(new.given, new.input, strict=True)
+            ]
+            self.input, self.lists["input"] = b"", TextList(new.owner, items)
+        if packer.echoed:
+            self.lists["echo"] = TextList(new.owner, list(map(Raw, packer.echoed)))
