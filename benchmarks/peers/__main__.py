@@ -35,6 +35,9 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--size", choices=SIZES, default="8b", help="`tiny` is a rehearsal, and has no targets")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=list(SERVERS))
+    parser.add_argument(
+        "--rows", nargs="+", choices=work.UNITS, default=list(work.UNITS), metavar="TITLE", help="of: %(choices)s"
+    )
     parser.add_argument("--engine-arg", action="append", default=[], metavar="KEY=VALUE", help="for all servers")
     options = parser.parse_args()
     if options.repeats < 1 or not all("=" in pair for pair in options.engine_arg):
@@ -60,16 +63,21 @@ def versions() -> str:
     return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("vllm", "ray"))
 
 
-def take_turn(name: str, repeat: int, options: argparse.Namespace, engine_args: dict[str, Any]) -> dict[str, float]:
+def take_turn(
+    name: str, repeat: int, titles: list[str], options: argparse.Namespace, engine_args: dict[str, Any]
+) -> dict[str, float]:
     size, figures = SIZES[options.size], {}
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(work.LOADERS) as pool:
         (model := Path(folder) / "model").mkdir()
         log = options.folder / f"{name}-{repeat}.log"
         with serving(SERVERS[name], write_model(model, size), engine_args, log) as server:
-            for title, row in work.ROWS.items():
-                figures[title] = work.measure(pool, server.port, row, size.divisor, f"{title} {repeat}")
-                print(f"{SERVERS[name]}, run {repeat}. {title}: {figures[title]:,.1f} {row.unit}", flush=True)
-            figures[work.CONFIRMED] = work.confirm(server.port, model, size.divisor)
+            for title in titles:
+                if title == work.CONFIRMED:
+                    figure = work.confirm(server.port, model, size.divisor)
+                else:
+                    figure = work.measure(pool, server.port, work.ROWS[title], size.divisor, f"{title} {repeat}")
+                figures[title] = figure
+                print(f"{SERVERS[name]}, run {repeat}. {title}: {figure:,.1f} {work.UNITS[title]}", flush=True)
     return figures
 
 
@@ -85,14 +93,16 @@ def main() -> int:
     if saved["method"] != method:
         sys.exit(f"{file} is from other hardware or settings. Name another folder.")
     turns, repeats = saved["turns"], range(1, options.repeats + 1)
+    titles = [title for title in work.UNITS if title in options.rows]
     for repeat in repeats:
         for name in options.servers:
-            if f"{name} {repeat}" not in turns:
-                turns[f"{name} {repeat}"] = take_turn(name, repeat, options, engine_args)
+            measured = turns.setdefault(f"{name} {repeat}", {})
+            if missing := [title for title in titles if title not in measured]:
+                measured |= take_turn(name, repeat, missing, options, engine_args)
                 file.write_text(json.dumps(saved, indent=1))
     figures = {
         title: {SERVERS[name]: [turns[f"{name} {repeat}"][title] for repeat in repeats] for name in options.servers}
-        for title in work.UNITS
+        for title in titles
     }
     table, is_met = report.table(figures, has_targets=options.size == "8b")
     text = f"{method['setting']}. Median and range of {options.repeats}. Engine: `{json.dumps(engine_args)}`\n\n{table}"

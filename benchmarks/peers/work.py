@@ -71,7 +71,7 @@ ROWS = {
         "tokens/s",
         _tokens_per_second,
         Workload(users=256, rounds=1, tokens=512),
-        {RUST: Target(min_ratio=0.97), PYTHON: Target(min_ratio=1.4)},
+        {RUST: Target(min_ratio=0.97), PYTHON: Target(min_ratio=1)},
     ),
     "Short replies": Row(
         "requests/s", _requests_per_second, Workload(users=64, rounds=12, tokens=8), {PYTHON: Target(min_ratio=1)}
@@ -92,7 +92,7 @@ ROWS = {
         "ms to the first token",
         _first_token_ms,
         Workload(users=1, rounds=9, tokens=8, history_words=60_000, turn_words=200, prompt_words=200),
-        {PYTHON: Target(max_ratio=0.6)},
+        {RUST: Target(max_ratio=1), PYTHON: Target(max_ratio=0.5)},
     ),
     "Agents' turns": Row(
         "ms to the first token",

@@ -11,13 +11,14 @@ SHORT, CACHED = "One user, short prompt", "Cached long history"
 @pytest.mark.parametrize(
     ("row", "ours", "python", "rust", "is_met"),
     [
-        (work.LONG, [98, 50, 99], [70, 70, 70], [100, 100, 100], True),
+        (work.LONG, [98, 50, 99], [98, 98, 98], [100, 100, 100], True),
         (work.LONG, [96, 96, 200], [60, 60, 60], [100, 100, 100], False),
-        (work.LONG, [99, 99, 99], [72, 72, 72], [100, 100, 100], False),
+        (work.LONG, [99, 99, 99], [100, 100, 100], [100, 100, 100], False),
         (SHORT, [15, 25, 35], [10, 20, 30], [1, 1, 1], True),
         (SHORT, [16, 26, 36], [10, 20, 30], [99, 99, 99], False),
-        (CACHED, [59, 59, 59], [100, 100, 100], [1, 1, 1], True),
-        (CACHED, [61, 61, 61], [100, 100, 100], [999, 999, 999], False),
+        (CACHED, [50, 50, 50], [100, 100, 100], [50, 50, 50], True),
+        (CACHED, [50, 50, 50], [100, 100, 100], [49, 49, 49], False),
+        (CACHED, [51, 51, 51], [100, 100, 100], [999, 999, 999], False),
     ],
 )
 def test_a_target_is_judged_by_the_median_of_neighbouring_runs(row, ours, python, rust, is_met):
