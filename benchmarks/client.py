@@ -9,6 +9,7 @@ from typing import Any, Self
 
 _DELTA = re.compile(rb'"(?:content|reasoning|reasoning_content|arguments|name|delta|text|partial_json)": ?"[^"]')
 _LAST_EVENTS = (b"data: [DONE]", b"event: message_stop")
+_RESPONSES = "/v1/responses"
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,35 @@ class Reply:
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
-    """These three are 0 unless the request asked for Chat's usage."""
+    """On Chat, these three are 0 unless the request asked for the usage."""
     has_call: bool
+    id: str = ""
+    """Only on Responses."""
 
 
 def _count(name: bytes, body: bytes | bytearray) -> int:
-    found = re.findall(rb'"%b": ?(\d+)' % name, body[-2000:])
-    return int(found[-1]) if found else 0
+    found = re.match(rb'"\w+": ?(\d+)', body[start : start + 60]) if (start := body.rfind(b'"%b"' % name)) > 0 else None
+    return int(found[1]) if found else 0
+
+
+def _without_chunks(body: bytearray) -> bytes:
+    """HAProxy cuts a long event anywhere, even inside a number."""
+    pieces, place = [], 0
+    while size := int(body[place : (start := body.index(b"\r\n", place) + 2)], 16):
+        pieces.append(body[start : start + size])
+        place = start + size + 2
+    return b"".join(pieces)
+
+
+def _usage(path: str, body: bytes | bytearray) -> tuple[int, int, int]:
+    """The tokens of the prompt, those of them that were cached, and those of the output."""
+    if path == _RESPONSES:
+        return _count(b"input_tokens", body), _count(b"cached_tokens", body), _count(b"output_tokens", body)
+    end = body[-2000:]
+    if path == "/v1/messages":
+        cached = _count(b"cache_read_input_tokens", end)
+        return _count(b"input_tokens", end) + cached, cached, _count(b"output_tokens", end)
+    return _count(b"prompt_tokens", end), _count(b"cached_tokens", end), _count(b"completion_tokens", end)
 
 
 class Client:
@@ -44,10 +67,13 @@ class Client:
             self._connection = None
 
     async def stream(self, path: str, request: dict[str, Any]) -> Reply:
+        return await self.send(path, json.dumps(request | {"stream": True}).encode())
+
+    async def send(self, path: str, data: bytes) -> Reply:
+        """`data` is a body that asks for a stream."""
         if self._connection and self._connection[0].at_eof():  # The server has ended an idle connection.
             self.__exit__()
         self._connection = reader, writer = self._connection or await asyncio.open_connection("127.0.0.1", self._port)
-        data = json.dumps(request | {"stream": True}).encode()
         headers = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
         started, first_token_s = time.perf_counter(), None
         writer.write(f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
@@ -62,9 +88,13 @@ class Client:
             if first_token_s is None and _DELTA.search(body, max(len(body) - len(data) - 32, 0)):
                 first_token_s = time.perf_counter() - started
         seconds = time.perf_counter() - started
-        if re.search(rb'"error": ?\{', body) or not any(event in body[-200:] for event in _LAST_EVENTS):
-            raise RuntimeError(f"The stream failed: {bytes(body[-300:])!r}")
+        events = _without_chunks(body) if path == _RESPONSES else body
+        if error := re.search(rb'"error": ?\{.{0,300}', events):
+            raise RuntimeError(f"The stream failed: {bytes(error[0])!r}")
+        if not any(event in events[-200:] for event in _LAST_EVENTS):
+            raise RuntimeError(f"The stream has no end: {bytes(events[-300:])!r}")
         if b"connection: close" in head.lower():  # As HAProxy does when it reloads.
             self.__exit__()
-        counts = (_count(name, body) for name in (b"prompt_tokens", b"cached_tokens", b"completion_tokens"))
-        return Reply(first_token_s, seconds, *counts, has_call=b'"arguments"' in body or b"partial_json" in body)
+        has_call = b'"arguments"' in events or b"partial_json" in events
+        named = re.search(rb'"id": ?"(resp_\w+)"', events) if path == _RESPONSES else None
+        return Reply(first_token_s, seconds, *_usage(path, events), has_call, named[1].decode() if named else "")

@@ -23,7 +23,7 @@ BATON = [sys.executable, "-m", "serve_app"]
 
 
 class Server:
-    def __init__(self, command, port, env=None):
+    def __init__(self, command, port, env=None, cwd=ROOT):
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self._folder = tempfile.TemporaryDirectory(prefix="baton-")
@@ -34,13 +34,15 @@ class Server:
         env = os.environ | {"XDG_DATA_HOME": str(folder)} | (env(folder) if env else {})
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                command, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
 
     @classmethod
-    def baton(cls, *arguments):
+    def baton(cls, *arguments, checkout=None):
+        """With a `checkout`, the server and its replicas import Baton from there."""
         [port] = free_ports(1)
-        return cls([*BATON, "serve", *map(str, arguments), "--port", str(port)], port)
+        env = checkout and (lambda _: {"PYTHONPATH": str(checkout)})
+        return cls([*BATON, "serve", *map(str, arguments), "--port", str(port)], port, env, checkout or ROOT)
 
     @classmethod
     def on_plain_ray(cls, command, port, env=None):
@@ -104,6 +106,10 @@ class Server:
         return self
 
     def __exit__(self, *_):
+        self.stop()
+        self._folder.cleanup()
+
+    def stop(self):
         self.processes()
         if self.process.poll() is None:
             self.process.send_signal(signal.SIGINT)
@@ -113,7 +119,6 @@ class Server:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self.process.wait()
-        self._folder.cleanup()
 
 
 def _lives(process):

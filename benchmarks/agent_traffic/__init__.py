@@ -1,0 +1,1 @@
+"""What a coding agent's turn costs in CPU, storage and memory."""
