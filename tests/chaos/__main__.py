@@ -10,7 +10,7 @@ from serve_app.settings.environment import NO_OUTSIDE_CONTACTS
 from tests.chaos import fuzzers, scenarios
 
 ON_THE_GRAPH = {
-    "10 SIGKILLs of Generate and 5 of Postprocess": (scenarios.kills, 10, 5),
+    "10 SIGKILLs of Generate, 5 of Postprocess and 3 of Preprocess": (scenarios.kills, 10, 5, 3),
     "SIGSTOP of a Generate replica": (scenarios.freeze, True),
     "SIGKILL of the controller, and then of a Generate replica": (scenarios.controller,),
     "SIGKILL of Ingress": (scenarios.ingress,),
@@ -39,7 +39,7 @@ async def main(folder):
 
     print("| Fault | Result | Met |\n| --- | --- | --- |")
     if rows := chosen(ON_THE_GRAPH):
-        async with scenarios.arena(folder, users=64, verses=60) as arena:
+        async with scenarios.arena(folder, users=48, verses=32, agents=16, history=85_000) as arena:
             for title, (scenario, *arguments) in rows.items():
                 await row(title, scenario(arena, *arguments))
     await asyncio.gather(*(row(title, fuzzer(folder, 600)) for title, fuzzer in chosen(FUZZERS).items()))

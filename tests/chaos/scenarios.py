@@ -10,7 +10,8 @@ from contextlib import asynccontextmanager
 
 import psutil
 
-from tests.chaos.traffic import Heard, script, session, stream, streams, undisturbed
+from tests.chaos.agents import agents_script, make_agents
+from tests.chaos.traffic import Heard, Outcome, script, session, stream, streams, undisturbed
 from tests.support.cluster import Cluster, front_application, model_application
 from tests.support.metrics import total
 from tests.support.models import smol_weights, write_script
@@ -24,18 +25,19 @@ class Arena(Cluster):
 
     def __init__(self, folder, users, verses):
         super().__init__(folder)
-        self.users = users
-        self._script = write_script(folder / "script.jsonl", script(verses))
+        self.users, self.agents = users, []
+        self._script = write_script(folder / "script.jsonl", script(verses) + agents_script(verses))
 
     def deploy(self, *more, counts=(1, 1, 2, 2), version=1, **limits):
         stages = [{"name": name, "num_replicas": count} for name, count in zip(SHARED, counts, strict=False)]
         stages[0]["user_config"] = limits
-        engine_args = {"script": self._script, "step_ms": 40}
+        engine_args = {"script": self._script, "step_ms": 40, "max_model_len": 131_072}
         model = model_application(
             "m", family="qwen3", chat_template=TEMPLATE, engine_args=engine_args, max_waiting=500 + version
         )
         model["deployments"] = [{"name": "Generate-m", "num_replicas": counts[3]}]
-        self.write(front_application(stages, response_ttl_days=version), model, *more)
+        store = f"sqlite:///{self.folder}/store.db"
+        self.write(front_application(stages, response_ttl_days=version, store=store), model, *more)
         self._counts = counts
 
     async def whole(self):
@@ -60,28 +62,37 @@ class Arena(Cluster):
         """The replica that has been there longest, and so holds replies."""
         return min(map(psutil.Process, self.pids(name)), key=psutil.Process.create_time)
 
-    async def kill(self, name):
-        victim = self.busiest(name)
-        victim.kill()
-        await self.until(lambda: victim.pid not in self.pids())
+    async def kill(self, *names):
+        victims = list(map(self.busiest, names))
+        for victim in victims:
+            victim.kill()
+        await self.until(lambda: not {victim.pid for victim in victims} & self.pids())
 
     def traffic(self):
-        return streams(self.server.url, self.calm, self.users)
+        return streams(self.server.url, self.calm, self.users, self.agents)
+
+    async def agents_turn(self, http, outcome):
+        await asyncio.gather(*(agent.take_turn(http, outcome) for agent in self.agents))
 
 
 @asynccontextmanager
-async def arena(folder, users, verses):
+async def arena(folder, users, verses, agents, history):
+    """`history` is the tokens from which each agent's history grows."""
     made = Arena(folder, users, verses)
     made.deploy()
     with made.start(nodes=1):
+        made.agents = make_agents(agents, history, verses)
         await made.whole()
-        made.calm = await undisturbed(made.server.url)
+        async with session(made.server.url) as http:
+            beginning = (agent.begin(http) for agent in made.agents)
+            made.calm, *_ = await asyncio.gather(undisturbed(made.server.url), *beginning)
         yield made
 
 
 def _verdict(outcome):
-    text = f"{len(outcome.wrong)} of {outcome.replies} replies failed or differ. Longest pause {outcome.pause_s:.1f} s."
-    return not outcome.wrong, text + (f" {outcome.wrong[:3]}" if outcome.wrong else "")
+    replies = f"{outcome.replies} replies ({outcome.agents_replies} to agents)"
+    text = f"{len(outcome.wrong)} of {replies} failed or differ. Longest pause {outcome.pause_s:.1f} s."
+    return outcome.agents_replies > 0 and not outcome.wrong, text + (f" {outcome.wrong[:3]}" if outcome.wrong else "")
 
 
 def _drained_verdict(outcome, moved):
@@ -90,13 +101,15 @@ def _drained_verdict(outcome, moved):
     return is_met and not moved, f"{text} {moved} moves."
 
 
-async def kills(arena, generate, postprocess):
-    victims = ["Generate-m"] * generate + ["Postprocess"] * postprocess
+async def kills(arena, generate, postprocess, preprocess):
+    """Preprocess dies together with some of the Generate replicas. Most agents are then past it, or between turns."""
+    victims = [("Generate-m", "Preprocess")] * preprocess + [("Generate-m",)] * (generate - preprocess)
+    victims += [("Postprocess",)] * postprocess
     random.Random(0).shuffle(victims)
     before = arena.moves()
     async with arena.traffic() as outcome:
-        for name in victims:
-            await arena.kill(name)
+        for names in victims:
+            await arena.kill(*names)
             await arena.whole()
             await asyncio.sleep(1)
     (is_met, text), moved = _verdict(outcome), arena.moves() - before
@@ -155,17 +168,22 @@ async def scale_down(arena, version):
 
 
 async def ingress(arena):
+    """It dies between two turns of each agent, and in the middle of eight other replies."""
+    outcome = Outcome()
     async with session(arena.server.url) as http:
         endless = asyncio.gather(
             *(stream(http, "/v1/completions", {"prompt": "x", "max_tokens": 8000}) for _ in range(8))
         )
+        await arena.agents_turn(http, outcome)
         await arena.until(lambda: arena.metric("engine_requests") == 8)
         await arena.kill("Ingress")
         await endless
-    await arena.whole()
-    await asyncio.sleep(4)
-    left = arena.metric("engine_requests")
-    return not left, f"{left:.0f} of 8 engine slots were still held once it had been replaced."
+        await arena.whole()
+        await asyncio.gather(arena.agents_turn(http, outcome), asyncio.sleep(4))
+    deadline = time.monotonic() + 5  # The metric may still count the agents' replies.
+    await arena.until(lambda: not arena.metric("engine_requests") or time.monotonic() > deadline)
+    (is_met, text), left = _verdict(outcome), arena.metric("engine_requests")
+    return is_met and not left, f"{left:.0f} of 8 engine slots were still held once it had been replaced. {text}"
 
 
 async def real_weights(arena, version):
@@ -250,7 +268,7 @@ async def soak(arena, count):
                 body = {"prompt": "ebb and flow " * 50, "max_tokens": 8000 if leaves else 3}
                 asking = asyncio.create_task(stream(http, "/v1/chat/completions", body))
                 await asyncio.wait([asking], timeout=chance.random() * 0.6 if leaves else None)
-                if not asking.cancel() and asking.result().reply[::2] != (200, ["length"]):
+                if not asking.cancel() and asking.result().reply[:3:2] != (200, ["length"]):
                     failed.append(asking.result())
 
         await asyncio.gather(*(user() for _ in range(32)))

@@ -1,10 +1,12 @@
 """Streams over the three APIs, each reduced to what must not change."""
 
 import asyncio
+import io
 import json
 import time
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from itertools import starmap
 
 import aiohttp
 
@@ -14,10 +16,15 @@ SCHEMA = {"type": "object", "properties": {"log": {"type": "string"}}, "required
 KINDS = ("prose", "call", "thought", "json")
 APIS = ("chat", "responses", "messages")
 _TEXTS = ("content", "reasoning", "arguments", "text", "thinking", "partial_json")
+_PROMPT_COUNTS = ("prompt_tokens", "input_tokens", "cache_read_input_tokens")
+
+
+def waves(verses):
+    return " ".join(f"wave {number} 🌊" for number in range(verses))
 
 
 def script(verses):
-    saga = " ".join(f"wave {number} 🌊" for number in range(verses))
+    saga = waves(verses)
     outputs = [
         saga,
         call("note", log=saga),
@@ -54,18 +61,22 @@ class Heard:
     text: str = ""
     endings: list = field(default_factory=list)
     """Every reason, error and count of output tokens."""
+    prompt_tokens: int = 0
+    id: str = ""
     pause_s: float = 0
     seconds: float = 0
 
     @property
     def reply(self):
-        return self.status, self.text, self.endings
+        return self.status, self.text, self.endings, self.prompt_tokens
 
 
 async def stream(http, path, body, heard=None):
+    """`body` is the request's own fields, or else the whole of it in bytes."""
     heard, started, last = heard or Heard(), time.monotonic(), time.monotonic()
+    data = body if isinstance(body, bytes) else json.dumps({"model": "m", "stream": True} | body).encode()
     try:
-        async with http.post(path, json={"model": "m", "stream": True} | body) as response:
+        async with http.post(path, data=io.BytesIO(data), headers={"content-type": "application/json"}) as response:
             heard.status, heard.retry_after = response.status, response.headers.get("retry-after")
             async for line in response.content:
                 if not line.startswith(b"data: {"):
@@ -78,6 +89,8 @@ async def stream(http, path, body, heard=None):
                     now = time.monotonic()
                     heard.pause_s, last = max(heard.pause_s, now - last), now
                 usage = whole.get("usage") or {}
+                heard.prompt_tokens = sum(usage.get(key) or 0 for key in _PROMPT_COUNTS) or heard.prompt_tokens
+                heard.id = whole.get("id", heard.id)
                 reason = delta.get("stop_reason") if isinstance(delta, dict) else None
                 found = [
                     choice.get("finish_reason"),
@@ -101,8 +114,17 @@ def session(url):
 @dataclass
 class Outcome:
     replies: int = 0
+    agents_replies: int = 0
     wrong: list = field(default_factory=list)
     pause_s: float = 0
+
+    def judge(self, key, heard, expected):
+        self.replies += 1
+        self.pause_s = max(self.pause_s, heard.pause_s)
+        if heard.reply != expected:
+            counts = f"{heard.prompt_tokens} prompt tokens for {expected[-1]}"
+            self.wrong.append((key, heard.status, len(heard.text), heard.endings, counts))
+        return heard.reply == expected
 
 
 async def undisturbed(url):
@@ -114,24 +136,26 @@ async def undisturbed(url):
 
 
 @asynccontextmanager
-async def streams(url, calm, users):
-    """Each user asks again and again until the block ends. Half of them get a call or JSON."""
+async def streams(url, calm, users, agents):
+    """Each user and agent asks again and again until the block ends. Half of the users get a call or JSON."""
     outcome, is_over = Outcome(), False
 
     async def user(number):
         key = APIS[number % 3], KINDS[number % 4]
         await asyncio.sleep(number / users * 2)
         while not is_over:
-            heard = await stream(http, *request(*key))
-            outcome.replies += 1
-            outcome.pause_s = max(outcome.pause_s, heard.pause_s)
-            if heard.reply != calm[key]:
-                outcome.wrong.append((key, heard.status, len(heard.text), heard.endings))
+            if not outcome.judge(key, await stream(http, *request(*key)), calm[key]):
                 await asyncio.sleep(1)
 
+    async def work(number, agent):
+        await asyncio.sleep(number / len(agents) * 2)
+        while not is_over:
+            await agent.take_turn(http, outcome)
+            await asyncio.sleep(agent.pause_s)
+
     async with session(url) as http:
-        running = asyncio.gather(*map(user, range(users)))
-        await asyncio.sleep(3)
+        running = asyncio.gather(*map(user, range(users)), *starmap(work, enumerate(agents)))
+        await asyncio.sleep(2.5)
         try:
             yield outcome
             is_over = True

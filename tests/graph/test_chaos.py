@@ -16,14 +16,14 @@ pytestmark = [
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def arena(tmp_path_factory):
-    async with scenarios.arena(tmp_path_factory.mktemp("chaos"), users=12, verses=11) as arena:
+    async with scenarios.arena(tmp_path_factory.mktemp("chaos"), users=12, verses=11, agents=4, history=0) as arena:
         yield arena
 
 
 @pytest.mark.parametrize(
     ("scenario", "arguments"),
     [
-        (scenarios.kills, (1, 1)),
+        (scenarios.kills, (1, 1, 1)),
         (scenarios.freeze, (False,)),
         (scenarios.controller, ()),
         (scenarios.update, ()),
