@@ -64,7 +64,10 @@ class LeaseKeeper:
         self._has_runs.set()
 
     def holds(self, response_id: str) -> bool:
-        return response_id in self.leased or any(lease.response_id == response_id for lease in self.ending)
+        return response_id in self.leased or self.is_ending(response_id)
+
+    def is_ending(self, response_id: str) -> bool:
+        return any(lease.response_id == response_id for lease in self.ending)
 
     async def keep(self) -> None:
         renewed_at = 0.0

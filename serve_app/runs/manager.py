@@ -127,7 +127,8 @@ class RunManager:
                 ending = self.end(LeasedRun(await self._restore(claim), claim.lease), None)
                 await asyncio.wait([ending], timeout=FOREGROUND_TIMEOUT_S)
 
-        await asyncio.shield(self._spawn(cancel()))
+        if not self._leases.is_ending(response_id):  # Otherwise its final record is already waiting for the store.
+            await asyncio.shield(self._spawn(cancel()))
 
     def abandon(self, response_id: str) -> None:
         """Stops a run that was just cancelled or deleted.

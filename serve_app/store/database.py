@@ -11,7 +11,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from deployments.contracts.errors import SettingsError, Unavailable
 from serve_app.settings.store import censored, shown, sqlite_file
-from serve_app.store.groups import Job, cause_of
+from serve_app.store.groups import ALONE, Job, cause_of
 from serve_app.store.migrate import migrate
 from serve_app.store.postgresql.refusals import is_final
 from serve_app.store.workers import Workers
@@ -50,7 +50,7 @@ def _nothing(_: Connection) -> None:
 
 
 class Database:
-    """The store's connections: one that writes, and a few that read. A write is made even if its caller is cancelled.
+    """The store's connections, each with a thread. A write is made even if its caller is cancelled.
 
     Every failure of the database is raised as `StoreDown`.
     """
@@ -61,6 +61,8 @@ class Database:
         """The rows of the `facts` table, such as the sealing key. Empty until the database has been reached."""
         self._readers = Workers(url, _READERS, writes=False)
         self._writer = Workers(url, 1, writes=True)
+        # SQLite has one writer at a time anyway.
+        self._lone_writer = self._writer if sqlite_file(url) else Workers(url, 1, writes=True)
         self._opening: asyncio.Future[dict[str, str]] | None = None
         self._is_down = False
 
@@ -82,7 +84,8 @@ class Database:
             raise (SettingsError if is_wrong else ConnectionError)(message) from None
 
     async def close(self) -> None:
-        await asyncio.gather(self._writer.close(TIMEOUT_S), self._readers.close(0))
+        writers = {self._writer, self._lone_writer}
+        await asyncio.gather(*(writer.close(TIMEOUT_S) for writer in writers), self._readers.close(0))
 
     async def admit(self) -> None:
         """Call this before generating a reply that must be stored. It waits for a backlog of writes to clear.
@@ -111,7 +114,8 @@ class Database:
         **kwargs: Arguments.kwargs,
     ) -> Result:
         """Runs `work` in a transaction, which it may share with other writes, and returns once that is committed."""
-        result: Result = await self._bounded(self._writer, Job(work, args, kwargs, TIMEOUT_S))
+        writer = self._lone_writer if work in ALONE else self._writer
+        result: Result = await self._bounded(writer, Job(work, args, kwargs, TIMEOUT_S))
         return result
 
     async def _bounded(self, workers: Workers, job: Job) -> Any:

@@ -27,7 +27,7 @@ URGENT: set[Callable[..., Any]] = set()
 
 
 def alone(work: Work) -> Work:
-    """Marks a write that takes an advisory lock. In a group it would wait for that with rows locked, and deadlock."""
+    """Marks a write that may have to wait for another replica's locks, and so must not hold up a group."""
     ALONE.add(work)
     return work
 

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Double, and_, false, func, literal_column, or
 from serve_app.store import plain, responses
 from serve_app.store.dialects import Now
 from serve_app.store.drafts import Draft
-from serve_app.store.groups import Batched, urgent
+from serve_app.store.groups import Batched, alone, urgent
 from serve_app.store.marks import OFFSET_OF_RUN, TIME_OFFSET
 from serve_app.store.records import Checkpoint, Claim, FinalRecord, Lease, Progress, StoredResponse
 from serve_app.store.tables import event_batches, run_steps, runs
@@ -110,6 +110,7 @@ def probe(connection: Connection) -> None:
     connection.execute(update(runs).where(false()).values(token=""))
 
 
+@alone
 def claim(connection: Connection, response_id: str, lease_s: float, *, lapsed: bool) -> Claim | None:
     """Takes a run's lease. With `lapsed` it does so only if the lease has lapsed, and otherwise from any holder."""
     lease = Lease(response_id)

@@ -25,7 +25,7 @@ _DIGEST_BYTES = 32
 _split = json.Decoder(list[Raw]).decode
 
 
-def digest_of(value: Any) -> bytes:
+def content_hash(value: Any) -> bytes:
     digest = sha256(json.encode(value)).digest()
     if type(value) is CachedItem:
         value.digest = digest
@@ -42,7 +42,7 @@ class TextList:
     def __init__(self, owner: str, values: Sequence[Any]) -> None:
         self._values = values
         self._owner = sha256(owner.encode()).digest()
-        self._digests = b"".join([getattr(value, "digest", None) or digest_of(value) for value in values])
+        self._digests = b"".join([getattr(value, "digest", None) or content_hash(value) for value in values])
         count = len(values)
         steps_back = {*range(5), *(2**power for power in range(count.bit_length()))}
         self.landmarks = dict(self._prefix_ids(sorted(count - back for back in steps_back if back < count)))

@@ -11,9 +11,9 @@ from sqlalchemy import insert, select
 
 from serve_app.runs import manager
 from serve_app.settings.store import sqlite_file
-from serve_app.store import database
+from serve_app.store import database, dialects, responses
 from serve_app.store.database import Database, StoreDown
-from serve_app.store.groups import alone
+from serve_app.store.groups import MAX_WEIGHT, Batched
 from serve_app.store.tables import facts
 from tests.support.local import until
 from tests.support.responses import check_stream
@@ -28,16 +28,17 @@ def noted(connection):
     return set(connection.scalars(select(facts.c.name).where(facts.c.value == "noted")))
 
 
-@alone
-def slow(connection):
-    time.sleep(0.05)
+slow = Batched(lambda *_: [time.sleep(0.05)], lambda _: MAX_WEIGHT)
+"""It fills a group."""
 
 
 @asynccontextmanager
-async def held_up(store):
+async def held_up(store, first=lambda _: None):
     """Writes queue up meanwhile."""
     has_begun, may_end = threading.Event(), threading.Event()
-    holding = asyncio.create_task(store.write(lambda _: has_begun.set() or may_end.wait(30)))
+    holding = asyncio.create_task(
+        store.write(lambda connection: first(connection) or has_begun.set() or may_end.wait(30))
+    )
     await until(has_begun.is_set)
     try:
         yield
@@ -76,7 +77,7 @@ async def test_a_backlog_holds_new_responses_back_and_fails_none_that_runs(repli
     graph, _ = await replica(step_ms=10), await replica()  # The other would end a run whose lease has lapsed.
     running = [asyncio.create_task(graph.respond(stream=stream)) for stream in (True, False)]
     await until(lambda: graph.state.manager._leases.leased)
-    backlog = asyncio.gather(*(graph.database.write(slow) for _ in range(50)))
+    backlog = asyncio.gather(*(graph.database.write(slow, None) for _ in range(50)))
     await asyncio.sleep(1)
     late = asyncio.create_task(graph.respond())
     await asyncio.sleep(0.3)
@@ -99,8 +100,20 @@ async def test_a_locked_file_is_busy_while_its_holder_commits_and_down_when_it_d
         await waiting
         other.execute("BEGIN IMMEDIATE")
         async with asyncio.timeout(10):  # They fail together, and not one a second.
-            results = await asyncio.gather(*(own.write(slow) for _ in range(50)), return_exceptions=True)
+            results = await asyncio.gather(*(own.write(slow, None) for _ in range(50)), return_exceptions=True)
         assert {type(result) for result in results} == {StoreDown}
     await own.write(note, "again")
     assert await own.read(noted) == {"patient", "again"}
     await own.close()
+
+
+async def test_a_deletion_that_waits_for_another_replica_holds_up_no_other_write(postgres):
+    own, other = (Database(url) for url in [postgres.new_database()] * 2)
+    await own.open()
+    async with held_up(other, lambda connection: dialects.lock(connection, dialects.Lock.DELETION)):
+        purging = asyncio.create_task(own.write(responses.purge))
+        await asyncio.sleep(0.1)
+        await own.write(note, "meanwhile")
+        assert not purging.done()
+    await purging
+    await asyncio.gather(own.close(), other.close())

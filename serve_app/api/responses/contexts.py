@@ -29,9 +29,9 @@ class _Conversation:
 
 class Contexts:
     def __init__(self) -> None:
-        self._turns: Cache[str, Turn] = Cache("turns")
+        self._turns: Cache[str, Turn] = Cache("stored_turns")
         """Only turns that have ended, because those never change."""
-        self._conversations: Cache[str, _Conversation] = Cache("conversations")
+        self._conversations: Cache[str, _Conversation] = Cache("stored_conversations")
 
     def of_response(
         self, connection: Connection, owner: str, response_id: str

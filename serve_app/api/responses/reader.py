@@ -19,7 +19,7 @@ from serve_app.api.responses.tools import Toolset
 from serve_app.http.body import MAX_TOOLS, Schema, validated
 from serve_app.settings.validation import Lenient
 from serve_app.store.records import Item, NewResponse
-from serve_app.store.shared import digest_of
+from serve_app.store.shared import content_hash
 from serve_app.tools.registry import ServerRegistry
 
 UNSUPPORTED: Unsupported = {
@@ -191,7 +191,7 @@ def read_responses(data: dict[str, Any], items: ItemReader, registry: ServerRegi
     if has_store and body.store is not False:  # Here, because a large body is read outside the event loop.
         for item in given:
             if not hasattr(item, "digest"):
-                digest_of(item)
+                content_hash(item)
     body.input.clear()  # An unparsed element keeps the whole body in memory.
     body.tools.clear()
     return ParsedRequest(body, given, toolset, constraints, tool_choice)
