@@ -6,6 +6,8 @@ can name one.
 
 A replica remembers nothing about what the store has: it asks within the transaction. On PostgreSQL a deletion can still
 come between that question and the insertion. A foreign key then fails one of the two, and that one runs again.
+
+The recursive queries use subqueries and no joins, for which PostgreSQL might scan a whole table at every step.
 """
 
 from binascii import b2a_base64
@@ -88,15 +90,17 @@ def add(connection: Connection, uses: list[tuple[str, Kind, TextList]]) -> None:
 def read(connection: Connection, kind: Kind, turn_ids: Collection[str]) -> dict[str, list[bytes]]:
     """Returns the JSON texts of the turns that have a list of this kind. The caller must have checked their owner."""
     query = """
-        WITH RECURSIVE chain (turn_id, parent_id, text_id, depth) AS (
-            SELECT turn_id, parent_id, text_id, 0 FROM uses JOIN prefixes ON id = prefix_id
-            WHERE kind = ? AND turn_id IN ({})
+        WITH RECURSIVE chain (turn_id, prefix_id, depth) AS (
+            SELECT turn_id, prefix_id, 0 FROM uses WHERE kind = ? AND turn_id IN ({})
             UNION ALL
-            SELECT turn_id, prefixes.parent_id, prefixes.text_id, depth + 1
-            FROM chain JOIN prefixes ON id = chain.parent_id
+            SELECT turn_id, (SELECT parent_id FROM prefixes WHERE id = prefix_id), depth + 1
+            FROM chain WHERE prefix_id IS NOT NULL
         )
-        SELECT turn_id, LISTED(depth), JOINED(data)
-        FROM (SELECT turn_id, depth, (SELECT data FROM texts WHERE id = text_id) AS data FROM chain) AS found
+        SELECT turn_id, LISTED(depth), JOINED(data) FROM (
+            SELECT turn_id, depth,
+                (SELECT data FROM texts WHERE id = (SELECT text_id FROM prefixes WHERE id = prefix_id)) AS data
+            FROM chain WHERE prefix_id IS NOT NULL
+        ) AS found
         GROUP BY turn_id"""
     found = {}
     for turn_id, depths, joined in plain.rows_for(connection, query, turn_ids, kind):
@@ -116,9 +120,12 @@ def release(connection: Connection, kind: Kind, turn_ids: Collection[str]) -> No
             AND (SELECT 1 FROM uses WHERE prefix_id = own.id LIMIT 1) IS NULL
             AND (SELECT 1 FROM prefixes WHERE parent_id = own.id LIMIT 1) IS NULL
             UNION ALL
-            SELECT own.id, own.parent_id, own.text_id FROM unused JOIN prefixes AS own ON own.id = unused.parent_id
-            WHERE (SELECT 1 FROM uses WHERE prefix_id = own.id LIMIT 1) IS NULL
-            AND (SELECT 1 FROM prefixes WHERE parent_id = own.id AND id <> unused.id LIMIT 1) IS NULL
+            SELECT parent_id,
+                (SELECT parent_id FROM prefixes WHERE id = unused.parent_id),
+                (SELECT text_id FROM prefixes WHERE id = unused.parent_id)
+            FROM unused WHERE parent_id IS NOT NULL
+            AND (SELECT 1 FROM uses WHERE prefix_id = unused.parent_id LIMIT 1) IS NULL
+            AND (SELECT 1 FROM prefixes WHERE parent_id = unused.parent_id AND id <> unused.id LIMIT 1) IS NULL
         )
         SELECT LISTED(id), LISTED(parent_id), LISTED(text_id) FROM unused"""
     texts: set[str] = set()

@@ -10,6 +10,7 @@ from sqlalchemy import select
 from serve_app.store import responses, shared, tables
 from serve_app.store.database import Database
 from serve_app.store.drafts import Draft
+from serve_app.store.marks import TIME_OFFSET
 from serve_app.store.packing import Packer
 from serve_app.store.records import FinalRecord, ItemHistory, NewResponse
 from tests.support.local import until
@@ -98,13 +99,14 @@ async def test_a_text_goes_with_its_last_user_and_no_owner_shares_anothers(repli
 
 
 async def test_expiry_removes_shared_texts_and_no_cache_brings_a_response_back(replica):
-    graph, other = await replica(response_ttl_days=1 / 86400), await replica()
+    graph, other = await replica(), await replica()
+    expire = tables.responses.update().values(expires_at=TIME_OFFSET)
     expiring = await graph.respond(entries(20), **FIELDS)
     deleted = await other.respond(entries(21), **FIELDS)
     for response in (expiring, deleted):
         assert await input_items(graph, response["id"])
     await other.openai().responses.delete(deleted["id"])
-    await asyncio.sleep(1)
+    await other.database.write(lambda connection: connection.execute(expire))
     for response in (expiring, deleted):
         await graph.respond(previous_response_id=response["id"], status=400)
         await graph.get(f"/v1/responses/{response['id']}/input_items", 404)
