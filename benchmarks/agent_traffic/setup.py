@@ -73,9 +73,8 @@ class Setup:
                 arguments += ["--engine-arg", f"step_ms={step_ms}", "--engine-arg", "max_model_len=2m"]
                 if self.cache_mib and not servers:
                     arguments += ["--cache-mib", str(self.cache_mib)]
-                servers.append(stack.enter_context(Server.baton(self.model, *arguments, checkout=checkout)))
-            for server in servers:
-                server.wait_until_ready()
+                servers.append(server := stack.enter_context(Server.baton(self.model, *arguments, checkout=checkout)))
+                server.wait_until_ready()  # Two that start together can pick the same free port.
                 history = self.traffic.history("ASCII", "start")
                 send_all(server, [self.traffic.request(api, history) for api in APIS.values()])
             time.sleep(5)  # HAProxy reloads once more after the first reply.
