@@ -13,7 +13,7 @@ The recursive queries use subqueries and no joins, for which PostgreSQL might sc
 from binascii import b2a_base64
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from hashlib import sha256
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Raw, json
 from sqlalchemy import Connection
@@ -21,14 +21,28 @@ from sqlalchemy import Connection
 from serve_app.store import plain
 from serve_app.store.records import CachedItem
 
+if TYPE_CHECKING:
+    from hashlib import _Hash
+
 Kind = Literal["input", "echo"]
 
 _DIGEST_BYTES = 32
+_PIECE_BYTES = 2047
 _split = json.Decoder(list[Raw]).decode
 
 
+def _fed(state: "_Hash", data: bytes) -> bytes:
+    """Adds data to a hash and returns the digest.
+
+    For a longer piece, hashlib releases the interpreter's lock, and the event loop would wait to get it back.
+    """
+    for start in range(0, len(data), _PIECE_BYTES):
+        state.update(data[start : start + _PIECE_BYTES])
+    return state.digest()
+
+
 def content_hash(value: Any) -> bytes:
-    digest = sha256(json.encode(value)).digest()
+    digest = _fed(sha256(), json.encode(value))
     if type(value) is CachedItem:
         value.digest = digest
     return digest
@@ -62,9 +76,8 @@ class TextList:
     def _prefix_ids(self, lengths: Iterable[int]) -> Iterator[tuple[int, str]]:
         state, done = sha256(self._owner), 0
         for length in lengths:
-            state.update(self._digests[done * _DIGEST_BYTES : length * _DIGEST_BYTES])
+            yield length, _id(_fed(state, self._digests[done * _DIGEST_BYTES : length * _DIGEST_BYTES]))
             done = length
-            yield length, _id(state.digest())
 
 
 def add(connection: Connection, uses: list[tuple[str, Kind, TextList]]) -> None:
