@@ -17,8 +17,10 @@ Value = TypeVar("Value")
 DEFAULT_CACHE_MIB = 512
 _ENTRY_BYTES = 450
 """What the table spends on an entry, with a digest as its key."""
-_LARGEST_SHARE = 8
-"""An entry may take an eighth of the memory, so that one cannot evict all others."""
+_ENTRIES_SHARE = 0.5
+"""The rest of the setting is for the gaps that evictions leave in the heap, and for the requests in progress."""
+_LARGEST_SHARE = 4
+"""An entry may take a quarter of what all may, so that one cannot evict all others."""
 
 
 @dataclass
@@ -35,8 +37,8 @@ STATS: dict[str, CacheStats] = {}
 class _Entries(LRUCache[tuple["Cache[Any, Any]", Hashable], tuple[Any, int]]):
     """The entries of all caches. Each is a value and its size."""
 
-    def __init__(self, max_bytes: int) -> None:
-        super().__init__(max_bytes, lambda entry: entry[1])
+    def __init__(self, mib: float) -> None:
+        super().__init__(int(mib * 2**20 * _ENTRIES_SHARE), lambda entry: entry[1])
 
     def __delitem__(self, key: tuple["Cache[Any, Any]", Hashable]) -> None:
         key[0].stats.bytes -= self[key][1]
@@ -44,14 +46,14 @@ class _Entries(LRUCache[tuple["Cache[Any, Any]", Hashable], tuple[Any, int]]):
 
 
 _lock = threading.Lock()
-_entries = _Entries(DEFAULT_CACHE_MIB * 2**20)
+_entries = _Entries(DEFAULT_CACHE_MIB)
 
 
 def limit_caches(mib: float) -> None:
     """Empty this process's caches and set their bound."""
     global _entries
     with _lock:
-        _entries = _Entries(int(mib * 2**20))
+        _entries = _Entries(mib)
         for stats in STATS.values():
             stats.bytes = 0
 

@@ -39,6 +39,7 @@ def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options:
         if labels := actor.pop("label_selector", None):
             options["placement_group_bundle_label_selector"] = [labels]
         bundles[0] = bundles[0] | {resource: amount for resource, amount in own.items() if amount}
+    variables = environment.REPLICAS | ({} if cls is Generate else environment.SHARED_STAGES)
     return serve.deployment(
         name=name,
         max_ongoing_requests=MAX_ONGOING_REQUESTS,
@@ -46,7 +47,7 @@ def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options:
         graceful_shutdown_wait_loop_s=0.5,
         health_check_timeout_s=15,
         logging_config={"enable_access_log": False},
-        ray_actor_options=actor | {"runtime_env": {"env_vars": environment.REPLICAS}},
+        ray_actor_options=actor | {"runtime_env": {"env_vars": variables}},
         **options,
     )(cls)
 

@@ -1,7 +1,9 @@
 """Reading request bodies."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -26,8 +28,12 @@ MAX_SCHEMA_BYTES = 2**20
 MAX_TOOLS = 2048
 BODY_TIMEOUT_S = 120
 _INLINE_BYTES = 256 * 2**10
+_ONE_THREAD_BYTES = 2 * 2**20
 _PARSED_WHOLE_BYTES = 8 * 2**10
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"{[,"))
+
+_one_thread = ThreadPoolExecutor(1, "body")
+"""Agents' bodies take turns in it, because every further thread makes the streams wait longer for the GIL."""
 
 
 def _bounded(value: dict[str, Any]) -> dict[str, Any]:
@@ -88,7 +94,10 @@ async def read_body(
 
     try:
         await _receive(request, raw)
-        return work() if len(raw) <= _INLINE_BYTES else await asyncio.to_thread(work)
+        if len(raw) <= _INLINE_BYTES:
+            return work()
+        threads = _one_thread if len(raw) <= _ONE_THREAD_BYTES else None  # A huge body must not hold up the others.
+        return await asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, work)
     finally:
         _Arriving.size -= len(raw)
 

@@ -18,6 +18,15 @@ REPLICAS = {
 }
 """The variables that `build_app` gives every replica, however the graph is started."""
 
+SHARED_STAGES = {
+    # glibc gives each thread a heap of its own, where freed memory is of no use to the others.
+    "MALLOC_ARENA_MAX": "1",
+    # By default it returns a freed history to the kernel, and then pays a page fault for every 4 kB of the next.
+    "MALLOC_MMAP_THRESHOLD_": str(16 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(32 * 2**20),
+}
+"""What Ingress, Preprocess and Postprocess get besides. On Generate, vLLM's processes would inherit it."""
+
 FAST_PATH = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_HA_PROXY": "1",

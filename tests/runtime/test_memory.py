@@ -25,7 +25,7 @@ def test_caches_share_one_bound_and_no_entries():
     other.put("huge", 3, 200_000)
     assert (one.get("unused"), other.get("used"), other.get("huge"), other.get(19)) == (None, None, None, 19)
     assert one.stats == CacheStats(hits=20, misses=1, bytes=100_450)
-    assert 0.9 * 2**20 < one.stats.bytes + other.stats.bytes <= 2**20
+    assert 0.4 * 2**20 < one.stats.bytes + other.stats.bytes <= 0.5 * 2**20
     one.put("used", 4, 1000)
     assert one.stats.bytes == 1450
     one.discard("used")

@@ -56,6 +56,7 @@ class LiveStream(Response):
             # This also runs when Serve cancels the task because the client has left.
             if self._keep_alive_task:
                 self._keep_alive_task.cancel()
+            del self._keep_alive_task  # Its traceback would keep this stream and its history in a reference cycle.
             ending = self._stored_as[0].end(self._leased, error) if self._stored_as and self._leased else None
         response, error = await (asyncio.shield(ending) if ending else self._conclude(error))
         request_log.note_error(error)
