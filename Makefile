@@ -21,7 +21,7 @@ serve: $(INSTALLED)
 	@exec .venv/bin/baton serve '$(MODEL)' --port '$(PORT)' $(ARGS)
 
 test: $(INSTALLED)
-	.venv/bin/pytest $(addprefix --ignore=,$(CLUSTER_TESTS) tests/kubernetes tests/locks) $(ARGS)
+	.venv/bin/pytest --numprocesses 2 --dist loadgroup $(addprefix --ignore=,$(CLUSTER_TESTS) tests/kubernetes tests/locks) $(ARGS)
 
 # Scaling on two nodes, routing among replicas, starting and stopping, and short forms of `make chaos`.
 test-cluster: $(INSTALLED)

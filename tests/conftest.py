@@ -65,7 +65,17 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "vllm: starts the vLLM engine")
 
 
+def _group(item):
+    """Tests that share something slow to start, such as a graph or the publishers' models, run in one process."""
+    if item.nodeid.startswith("tests/graph/"):
+        return "graph"
+    return "published" if "published" in item.fixturenames else item.path.stem
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
     if not config.getoption("--vllm"):
         for item in items:
             if item.get_closest_marker("vllm"):
