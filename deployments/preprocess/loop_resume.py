@@ -119,7 +119,7 @@ class _Loop:
             return True
         self._output.end_part()
         record = self.record
-        if position >= len(record.items) - _CHECKPOINTS and _is_data(self._namespaces):
+        if 0 < len(record.items) - position <= _CHECKPOINTS and _is_data(self._namespaces):
             namespaces = {name: dict(attributes) for name, attributes in self._namespaces.items()}
             part_count = len(self._output.parts) - record.first_part
             record.checkpoints.append(_Checkpoint(position, part_count, self._reach, namespaces))

@@ -15,6 +15,7 @@ import jinja2.runtime
 import jinja2.sandbox
 import jinja2.utils
 from jinja2 import nodes
+from jinja2.visitor import NodeTransformer
 
 from deployments.contracts.errors import InvalidRequest, SettingsError
 from deployments.preprocess.guard import GUARD, unguarded
@@ -120,6 +121,23 @@ def _with_checkpoints(tree: nodes.Template) -> nodes.Template:
     return tree
 
 
+class _NamespaceChecks(NodeTransformer):
+    """Jinja lets `{% set a.b %}…{% endset %}` write into any mapping, and messages and tools are shared by requests."""
+
+    def visit_AssignBlock(self, block: nodes.AssignBlock) -> list[nodes.Node]:
+        self.generic_visit(block)
+        targets = [node for node in (block.target, *block.target.find_all(nodes.NSRef)) if type(node) is nodes.NSRef]
+        # The plain form of `set` refuses all but a namespace, so each attribute is first set to itself that way.
+        checks = [nodes.Assign(t, nodes.Getattr(nodes.Name(t.name, "load"), t.attr, "load")) for t in targets]
+        return [*(check.set_lineno(block.lineno) for check in checks), block]
+
+
+def _parsed(source: str) -> nodes.Template:
+    tree = _environment.parse(source)
+    _NamespaceChecks().visit(tree)
+    return _with_checkpoints(tree)
+
+
 def _compiled(tree: nodes.Template) -> jinja2.Template:
     tree.set_environment(_environment)
     return _environment.from_string(tree)
@@ -147,8 +165,8 @@ class Template:
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
         """`variables` are given to every rendering that does not set them itself."""
         try:
-            self._plain = _compiled(_with_checkpoints(_environment.parse(source)))
-            self._resumable = _compiled(with_loop_hooks(_with_checkpoints(_environment.parse(source))))
+            self._plain = _compiled(_parsed(source))
+            self._resumable = _compiled(with_loop_hooks(_parsed(source)))
         except jinja2.TemplateSyntaxError as error:
             raise SettingsError(f"The chat template has an error in line {error.lineno}: {error.message}") from None
         self._variables = {"bos_token": "", "eos_token": "", "tools": None, "documents": None, **variables}

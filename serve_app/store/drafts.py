@@ -9,6 +9,8 @@ from serve_app.store.shared import Kind, TextList
 _MAX_UNSHARED_BYTES = 2048
 _MAX_UNSHARED_ITEMS = 8
 _ITEMS_PER_WEIGHT = 100
+MAX_SHARED_ITEMS = 20_000
+"""A longer input is copied whole. A row for each of its items would keep all other writes waiting for seconds."""
 
 
 class Draft:
@@ -16,9 +18,10 @@ class Draft:
         self.new = new
         self.weight = 1 + len(new.input) // _ITEMS_PER_WEIGHT
         self.lists: dict[Kind, TextList] = {}
-        self.input = json.encode(new.input) if len(new.input) <= _MAX_UNSHARED_ITEMS else b""
-        """The input, if it is so short that the turn keeps its own copy. Otherwise it is in `lists`."""
-        if not 0 < len(self.input) <= _MAX_UNSHARED_BYTES:
+        is_huge = len(new.input) > MAX_SHARED_ITEMS
+        self.input = json.encode(new.input) if is_huge or len(new.input) <= _MAX_UNSHARED_ITEMS else b""
+        """The input, if the turn keeps its own copy. Otherwise it is in `lists`."""
+        if not is_huge and not 0 < len(self.input) <= _MAX_UNSHARED_BYTES:
             # An id that the server gave differs from turn to turn, so it is left out.
             items = [
                 given if given is named or "id" not in given else given | {"id": ""}

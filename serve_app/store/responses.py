@@ -3,11 +3,12 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from msgspec import json
 from sqlalchemy import Connection, and_, case, select
 
 from serve_app.store import conversations, plain, shared, turns
 from serve_app.store.dialects import Lock, lock
-from serve_app.store.drafts import Draft
+from serve_app.store.drafts import MAX_SHARED_ITEMS, Draft
 from serve_app.store.groups import Batched, alone
 from serve_app.store.marks import OFFSET_OF_RESPONSE, OWNER_PREFIX, TIME_OFFSET, VISIBLE, spellings
 from serve_app.store.packing import Packer, decompressed, lacks_echo
@@ -38,7 +39,9 @@ def insert(connection: Connection, insertions: list[Insertion]) -> None:
         new, own, lists, ending = each.draft.new, each.draft.input, each.draft.lists, each.ending
         if (base := history.parent_id or history.conversation_id) and base not in bases:
             # The previous response or the conversation was deleted after it was read, so this turn holds all items.
-            if items := history.items + new.input:
+            if len(items := history.items + new.input) > MAX_SHARED_ITEMS:
+                own, lists = json.encode(items), {kind: texts for kind, texts in lists.items() if kind != "input"}
+            elif items:
                 own, lists = b"", lists | {"input": TextList(new.owner, items)}
             history = ItemHistory()
         uses += [(new.id, kind, texts) for kind, texts in lists.items()]

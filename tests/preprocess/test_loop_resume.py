@@ -2,10 +2,12 @@
 
 import pytest
 
+from deployments.contracts.errors import InvalidRequest
 from deployments.preprocess.template import Template
 
 NS = "{% set ns = namespace(n=0, last=none, seen=[]) %}"
 RESUMED = [
+    NS + "{% for m in messages %}{% set ns.new %}{{ ns.new }}.{% endset %}{{ m.text }}{{ ns.new }}{% endfor %}",
     "{% for m in messages %}{{ m.text }}{{ loop.index }}{{ ',' if not loop.last }}{% endfor %}",
     "{% for m in messages %}{{ m.text }}{{ loop.previtem }}{{ loop.nextitem }}{{ loop.cycle(1, 2) }}{% endfor %}",
     "{% for m in messages %}{{ m.text }}{{ messages[loop.index0 + 1] }}{{ messages[0] }}{% endfor %}",
@@ -70,3 +72,14 @@ def test_a_loop_that_reads_the_clock_is_run_again():
     last = template.extend(history(8), None)
     last.parts[0] = "kept"
     assert "kept" not in template.extend(history(9), last).parts
+
+
+def test_a_template_cannot_change_a_message():
+    template = Template("{% for m in messages %}{% set m.text %}[{{ m.text }}]{% endset %}{% endfor %}", {})
+    with pytest.raises(InvalidRequest, match="non-namespace"):
+        template.extend(history(2), None)
+
+
+def test_a_loop_that_cannot_be_resumed_keeps_no_checkpoints():
+    template = Template("{% for m in messages|select %}{{ m.n }}{% endfor %}", {})
+    assert [loop.checkpoints for loop in template.extend(history(50), None).loops.values()] == [[]]

@@ -7,7 +7,7 @@ import threading
 import pytest
 from sqlalchemy import select
 
-from serve_app.store import responses, shared, tables
+from serve_app.store import drafts, responses, shared, tables
 from serve_app.store.database import Database
 from serve_app.store.drafts import Draft
 from serve_app.store.marks import TIME_OFFSET
@@ -192,3 +192,12 @@ async def test_a_list_longer_than_any_statement_is_stored_and_removed(replica):
     assert await graph.database.read(graph.state.contexts.of_response, "", "long") == (items, [])
     await graph.database.write(responses.remove, "", "long")
     assert await row_counts(graph) == {}
+
+
+async def test_a_huge_input_takes_no_row_for_each_item(replica, monkeypatch):
+    monkeypatch.setattr(drafts, "MAX_SHARED_ITEMS", 20)
+    graph = await replica()
+    response = await graph.respond(entries(21), max_output_tokens=1)
+    listed = await input_items(graph, response["id"])
+    assert [item["content"][0]["text"] for item in listed] == [entry["content"] for entry in entries(21)]
+    assert await texts(graph) == b""

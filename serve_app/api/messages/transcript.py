@@ -19,6 +19,8 @@ class Transcript:
         self._calls: dict[str, str] = {}
         self._unanswered: dict[str, Location] = {}
         self._results_end = 0
+        self._joined: Message | None = None
+        """The latest copy into which several assistant turns were joined."""
 
     def add(self, turn: ReadTurn, index: int) -> None:
         self.referenced |= turn.referenced
@@ -30,12 +32,11 @@ class Transcript:
             self.messages.append(message)
             return
         if self.messages and (last := self.messages[-1]).role == "assistant":
-            self.messages[-1] = replace(
-                last,
-                content=joined(last.content, message.content),
-                reasoning=joined(last.reasoning, message.reasoning or "") or None,
-                tool_calls=last.tool_calls + message.tool_calls,
-            )
+            if last is not self._joined:
+                self._joined = self.messages[-1] = last = replace(last, tool_calls=list(last.tool_calls))
+            last.content = joined(last.content, message.content)
+            last.reasoning = joined(last.reasoning, message.reasoning or "") or None
+            last.tool_calls += message.tool_calls
         else:
             self.check_answered()
             self._calls = {}
