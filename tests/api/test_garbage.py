@@ -2,9 +2,7 @@
 
 import asyncio
 import gc
-import tracemalloc
 
-from deployments.runtime.memory import DEFAULT_CACHE_MIB, limit_caches
 from tests.support.local import LocalGraph
 from tests.support.models import load
 
@@ -22,29 +20,35 @@ BODIES = [
 ]
 
 
+def large_garbage():
+    """The types of the unreachable objects that hold a text or ids as long as the history."""
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    gc.collect()
+    gc.set_debug(0)
+    found, gc.garbage[:] = gc.garbage[:], []
+
+    def is_large(value):
+        return isinstance(value, str | bytes | bytearray) and len(value) > len(TEXT) / 2
+
+    return {type(holder).__name__ for holder in found if any(map(is_large, gc.get_referents(holder)))}
+
+
 async def test_no_request_leaves_its_history_to_the_garbage_collector(sqlite):
-    garbage = {}
-    limit_caches(0)
+    garbage, requests = {}, []  # The client's own objects are kept, because they form cycles.
     async with LocalGraph(load(engine_args={"max_model_len": 30_000, "step_ms": 0}), store=sqlite) as graph:
         await graph.respond(max_output_tokens=1)
         gc.collect()
         gc.freeze()
         gc.disable()
-        tracemalloc.start()
         try:
             for number, (path, body, status) in enumerate(BODIES):
                 for stream in (False, True):
-                    request = graph.http.build_request("POST", path, json=body | {"stream": stream})
-                    assert (await graph.http.send(request)).status_code == status
+                    requests.append(graph.http.build_request("POST", path, json=body | {"stream": stream}))
+                    assert (await graph.http.send(requests[-1])).status_code == status
                     await asyncio.sleep(0.3 if body.get("background") else 0.02)
-                    held = tracemalloc.get_traced_memory()[0]
-                    gc.collect()  # The client's own cycle is still alive, through `request`.
-                    garbage[number, stream] = held - tracemalloc.get_traced_memory()[0]
-                    del request
+                    garbage[number, stream] = large_garbage()
                     gc.collect()
         finally:
-            tracemalloc.stop()
             gc.enable()
             gc.unfreeze()
-            limit_caches(DEFAULT_CACHE_MIB)
-    assert {case: size for case, size in garbage.items() if size > 0.7 * len(TEXT)} == {}
+    assert {case: holders for case, holders in garbage.items() if holders} == {}
