@@ -2,18 +2,25 @@
 
 import logging
 import os
+import random
 import secrets
 import site
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from deployments.contracts.errors import SettingsError
 from serve_app.settings import environment
+
+_PORTS = range(20_000, 30_000)
+"""These lie between Ray's ranges, and below the one from which the kernel gives a port to each new connection.
+
+A port from that range could be taken by one of Ray's connections in the seconds before it is bound.
+"""
 
 
 def has_gpu_device() -> bool:
@@ -30,8 +37,13 @@ def check_port(host: str, port: int) -> None:
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    ports: list[int] = []
+    for port in random.SystemRandom().sample(_PORTS, len(_PORTS)):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise SettingsError(f"Baton needs {count} free ports from {_PORTS[0]} to {_PORTS[-1]} on 127.0.0.1.")
 
 
 def private_environment(folder: Path) -> dict[str, str]:
