@@ -6,6 +6,9 @@ from msgspec import Struct, field
 
 EngineName = Literal["vllm", "transformers", "replay"]
 
+DEFAULT_MAX_HOLD_S = 240
+"""The strictest common clients give up on an unstreamed request after 300 s, which must also cover the reply."""
+
 
 class Location(Struct, frozen=True):
     """A folder, or a hub repository at one commit."""
@@ -33,6 +36,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     """Whether user turns and tool results may spell the family's markers that are not special tokens."""
     constrain_tools: bool = True
     max_waiting: int = 512
+    max_hold_s: float = DEFAULT_MAX_HOLD_S
+    """How long a conversation may be held outside a full KV cache. With 0, none is held."""
     stall_timeout_s: float = 300
     resume_timeout_s: float = 600
     adapters: dict[str, Location] = field(default_factory=dict)

@@ -37,13 +37,17 @@ class Sequence(Strict, kw_only=True):
 
 
 class Affinity(Tolerant):
-    """Routing hints, which lead a prompt to the Generate replica that has its prefix cached."""
+    """Hints that lead a prompt to the Generate replica that has its prefix cached, and place it in the queue there."""
 
     packed_hashes: bytes = b""
     """The block hashes of the first sequence, from `routing.block_hashes`, as 64-bit integers."""
     hint: int | None = None
     """The hash of the client's name for the conversation."""
     is_retry: bool = False
+    owner: str | None = None
+    """The name of the API key. Places in a full KV cache are shared fairly among keys."""
+    waited_s: float | None = None
+    """How long a replica that was lost had held the prompt already."""
 
     @property
     def block_hashes(self) -> "memoryview[int]":

@@ -15,6 +15,12 @@ class Accepted(Struct, array_like=True, tag=0):
 
     replica: str = ""
     """The id of the Generate replica, for the request log."""
+    is_held: bool = False
+    """Whether the prompt waits outside the engine for a place in the KV cache."""
+    conversation: str = ""
+    """The replica's name for the conversation that the prompt belongs to. It is empty if nothing is scheduled."""
+    shared_tokens: int = 0
+    """How much of the prompt repeats that conversation's last one, whether or not it is still cached."""
 
 
 class Score(Struct, array_like=True):
@@ -35,6 +41,8 @@ class Step(Struct, array_like=True, tag=1):
     scores: list[Score] | None = None
     prompt_scores: list[Score] | None = None
     """On the first step of an echoed prompt: one for each of its tokens but the first."""
+    held_ms: int = 0
+    """On the first step of a call: how long the prompt was held."""
 
 
 GenerateItem = Accepted | Step

@@ -13,6 +13,7 @@ from deployments.contracts.errors import AlreadyDead, EngineDead, InvalidRequest
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, GenerateItem, Step
 from deployments.generate.engines.base import DEAD, Engine, Job
+from deployments.generate.gate import Gate
 from deployments.generate.grammar.cache import GrammarCache
 from deployments.generate.grammar_resume import resume_with_grammar
 from deployments.generate.stop_tokens import end_token_ids, stop_token_ids
@@ -32,6 +33,7 @@ class Generator:
         self._engine = engine
         self._replica = replica
         self._end_ids = end_token_ids(model)
+        self.gate = Gate()
         self._built = GrammarCache(model)
         self._running: set[asyncio.Timeout] = set()
         self._unstarted = 0

@@ -34,6 +34,8 @@ TOKENS = _counter("tokens", "Prompt tokens include the cached, and output tokens
 TOOL_CALLS = _counter("tool_calls", "The model's calls, by how they fit their tool.", "model", "outcome")
 PARSE_FAILURES = _counter("parse_failures", "Calls that could not be read and went out as text.", "model")
 SERVER_TOOL_CALLS = _counter("server_tool_calls", "Calls that the server ran.", "kind", "outcome")
+EVICTED_TOKENS = _counter("evicted_prefill_tokens", "Tokens that were prefilled again after an eviction.", "model")
+OVERDUE_HOLDS = _counter("overdue_holds", "Requests that were held for longer than max_hold_s.", "model")
 
 DURATION = _seconds("request_duration", "From a generating request's arrival to its end.", _WAITS, "api", "model")
 FIRST_TOKEN = _seconds("time_to_first_token", "From a request's arrival to its first token.", _WAITS, "model")
@@ -42,6 +44,9 @@ STAGE = _seconds("stage", "A request's time in each stage.", _WAITS, "model", "s
 
 QUEUED = _gauge("queued_requests", "Requests that no engine has accepted yet.", "model")
 ENGINE_REQUESTS = _gauge("engine_requests", "Sequences that run or wait in the engines.", "model", "state")
+CONVERSATIONS = _gauge("conversations", "Conversations that are resident in a KV cache or held.", "model", "state")
+WORKING_SET = _gauge("working_set_tokens", "What the resident and the held conversations need together.", "model")
+KV_CAPACITY = _gauge("kv_capacity_tokens", "What the engines can keep cached for conversations.", "model")
 TASKS = _gauge("tasks", "The replicas' asyncio tasks. With no traffic, a rise is a leak.")
 KV_USE = _gauge("kv_cache_use_ratio", "The share of an engine's KV cache that running requests hold.", "model")
 

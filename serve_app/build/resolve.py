@@ -69,6 +69,7 @@ def resolve(settings: ModelSettings, engine: EngineName) -> Model:
             trust_markers=settings.trust_markers,
             constrain_tools=settings.constrain_tools,
             max_waiting=settings.max_waiting,
+            max_hold_s=settings.max_hold_s,
             stall_timeout_s=settings.stall_timeout_s,
             resume_timeout_s=settings.resume_timeout_s,
             adapters={name: location for name, (location, _) in adapters.items()},

@@ -39,6 +39,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_model_options(serve)
     serve.add_argument("--replicas", type=int, metavar="N", help="how many Generate replicas run (default: 1)")
+    serve.add_argument(
+        "--max-hold-s", type=float, metavar="N", help="the longest wait for a full KV cache; 0 is off (default: 240)"
+    )
     serve.add_argument("--force-include-usage", action="store_true", default=None, help="end every stream with usage")
     serve.add_argument("--replace-media", action="store_true", default=None, help="put a notice in place of any image")
     serve.add_argument("--store", metavar="URL", help="postgresql://…, sqlite:///FILE or off (default: a SQLite file)")

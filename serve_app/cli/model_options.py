@@ -31,8 +31,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
 
 def model_settings(options: argparse.Namespace) -> dict[str, Any]:
     """The settings that were given, as an entry of `models`."""
-    given = {
-        key: vars(options).get(key) for key in ("name", "aliases", "engine", "family", "replicas", "chat_template")
-    }
+    keys = ("name", "aliases", "engine", "family", "replicas", "chat_template", "max_hold_s")
+    given = {key: vars(options).get(key) for key in keys}
     given |= {"source": options.model, "engine_args": dict(options.engine_args or ()) or None}
     return {key: value for key, value in given.items() if value is not None}

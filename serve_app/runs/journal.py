@@ -66,7 +66,7 @@ CONVERSIONS = (
     Conversion(request.Decoding, format_1.StoredDecoding),
     Conversion(request.Output, format_1.StoredOutput),
     Conversion(request.Truncation, format_1.StoredTruncation),
-    Conversion(Accepted, format_1.StoredAccepted, dropped=("replica",)),
+    Conversion(Accepted, format_1.StoredAccepted, dropped=("replica", "is_held", "conversation", "shared_tokens")),
     Conversion(Batch, StoredBatch),
     Conversion(events.Echo, format_1.StoredEcho),
     Conversion(events.PartStart, format_1.StoredPartStart),

@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from deployments.contracts.errors import SettingsError
-from deployments.contracts.model import EngineName
+from deployments.contracts.model import DEFAULT_MAX_HOLD_S, EngineName
 from deployments.families import known_family
 from deployments.runtime.memory import DEFAULT_CACHE_MIB
 from serve_app.settings.scaling import CacheSize, EngineAutoscaling, Stages, StageSettings
@@ -55,6 +55,7 @@ class ModelSettings(StageSettings):
         default_factory=dict
     )
     max_waiting: PositiveInt = 512
+    max_hold_s: float = Field(DEFAULT_MAX_HOLD_S, ge=0, le=3600)
     stall_timeout_s: PositiveFloat = 300
     resume_timeout_s: PositiveFloat = 600
     autoscaling: EngineAutoscaling | None = None

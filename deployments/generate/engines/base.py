@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from deployments.contracts.capacity import Capacity
 from deployments.contracts.prompt import Sequence
 from deployments.contracts.request import Decoding, Sampling
 from deployments.contracts.steps import FinishReason, Step
@@ -30,6 +31,8 @@ class Job:
     """An xgrammar structural tag for the whole reply. Stop tokens are masked until it is complete."""
     adapter: str | None = None
     trace: dict[str, str] = field(default_factory=dict)
+    rank: int | None = None
+    """The data-parallel rank to run on. With None, the engine chooses."""
 
     def token_ids(self) -> memoryview:
         """The prompt's ids and those generated before, still packed. Only a resumed sequence's are copied."""
@@ -71,6 +74,15 @@ class Engine(Protocol):
 
     async def prepare(self) -> None:
         """Finish the part of start-up that needs the event loop. Raise a `SettingsError` if the engine cannot serve."""
+
+    def capacities(self) -> list[Capacity]:
+        """The prefix cache of each data-parallel rank. It is empty if there is no such cache of a fixed size."""
+
+    def reload_seconds(self, rank: int) -> float:
+        """How long a rank has spent so far on copying blocks back from host memory."""
+
+    async def check(self, job: Job) -> None:
+        """Raise the error with which `run` would refuse a job, so that a job can be accepted before it runs."""
 
     def run(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
         """Run a job. Entering the context accepts or refuses it before prefill, and leaving frees its batch slot.
