@@ -64,13 +64,13 @@ class SimulatedWorker(WorkerBase):
         return CompilationTimes(0, 0)
 
     def execute_model(self, scheduler_output: SchedulerOutput) -> ModelRunnerOutput | TimedOutput | None:
-        prefilled = self._batch.begin(scheduler_output)
+        work = self._batch.begin(scheduler_output)
         if not scheduler_output.total_num_scheduled_tokens:
             return self._connector.no_forward(scheduler_output)
         for request in scheduler_output.scheduled_new_reqs:
             if request.lora_request and request.lora_request.lora_int_id not in self._adapters:
                 self.add_lora(request.lora_request)
-        self._clock.enqueue(self._settings.step_seconds(len(scheduler_output.num_scheduled_tokens), prefilled))
+        self._clock.enqueue(self._settings.step_seconds(work))
         self._connector.pre_forward(scheduler_output)
         self._connector.finish_forward()
         self._transfers = self._connector.post_forward(scheduler_output.finished_req_ids)
