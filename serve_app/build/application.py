@@ -26,9 +26,10 @@ DRAIN_S = 900
 _PUBLISH_PREFIXES_S = 2
 
 
-def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, **options: Any) -> Any:
+def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, memory: int = 0, **options: Any) -> Any:
     # Serve reserves a CPU for each replica by default, and then four stages could not start on two cores.
-    actor: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus} | given.actor_options.model_dump(exclude_none=True)
+    actor: dict[str, Any] = {"num_cpus": 0, "num_gpus": gpus} | ({"memory": memory} if memory else {})
+    actor |= given.actor_options.model_dump(exclude_none=True)
     if given.autoscaling is not None:
         options.pop("num_replicas", None)
         options["autoscaling_config"] = serve_autoscaling(cls.__name__, given.autoscaling)
@@ -62,10 +63,14 @@ def gpus_needed(spec: ModelSpec) -> int:
 
 
 def generate_deployment(spec: ModelSpec, settings: ModelSettings) -> Any:
-    placement: dict[str, Any] = {"gpus": gpus_needed(spec)}
-    if engine_arguments(spec).uses_ray_workers:
-        # vLLM starts a worker in each bundle of the replica's placement group, on any node.
-        placement = {"placement_group_bundles": [{"GPU": 1}] * gpus_needed(spec), "placement_group_strategy": "PACK"}
+    arguments = engine_arguments(spec)
+    memory = 0 if settings.actor_options.memory else arguments.host_cache_bytes
+    placement: dict[str, Any] = {"gpus": arguments.gpus, "memory": memory}
+    if arguments.uses_ray_workers:
+        # vLLM starts a worker in each bundle of the replica's placement group, on any node. Each holds its share
+        # of the host tier.
+        bundle = {"GPU": 1} | ({"memory": memory // arguments.gpus} if memory else {})
+        placement = {"placement_group_bundles": [bundle] * arguments.gpus, "placement_group_strategy": "PACK"}
     return _stage(
         Generate,
         spec.deployment,

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import pytest
 import pytest_asyncio
@@ -18,7 +19,7 @@ from deployments.generate.grammar.builder import build_grammar
 from tests.support.jobs import job, steps_of, tokens_of
 from tests.support.local import until
 from tests.support.models import load
-from tests.support.vllm import RANDOM_WEIGHTS, engine_cores, simulated, started
+from tests.support.vllm import IS_SIMULATED, RANDOM_WEIGHTS, engine_cores, simulated, started
 
 pytestmark = [pytest.mark.vllm, pytest.mark.asyncio(loop_scope="module")]
 
@@ -88,9 +89,31 @@ async def test_a_grammar_is_parsed_once_and_off_the_loop(engine, model, monkeypa
     ],
 )
 async def test_what_vllm_refuses_is_the_clients_fault(engine, wrong):
-    with pytest.raises(InvalidRequest):
+    with pytest.raises(InvalidRequest) as checked:
+        await engine.check(job(**wrong))
+    with pytest.raises(InvalidRequest) as refused:
         await steps_of(engine, job(**wrong))
+    assert str(checked.value) == str(refused.value)
     assert engine.running() == 0
+
+
+async def test_a_job_is_checked_without_the_engines_process(engine):
+    [core] = engine_cores()
+    core.suspend()
+    try:
+        for prompt in ("Ebb", [5] * 1500):
+            await asyncio.wait_for(engine.check(job(prompt)), 30)
+        with pytest.raises(InvalidRequest, match="data_parallel_rank 1"):
+            await engine.check(replace(job(), rank=1))
+    finally:
+        core.resume()
+    assert engine.running() == 0
+
+
+async def test_the_capacity_is_the_cache_less_vllms_placeholder_block(engine):
+    [capacity] = engine.capacities()
+    assert (capacity.batch_tokens, capacity.host_tokens, engine.reload_seconds(0)) == (2, 0, 0)
+    assert capacity.tokens == 8192 - 16 or not IS_SIMULATED
 
 
 async def test_a_prefix_that_the_engine_hashed_is_found_under_batons_hashes(engine, monkeypatch):

@@ -39,6 +39,11 @@ class SharedArgs(BaseModel):
         """Whether the engine starts a Ray worker for each GPU, instead of using GPUs that the replica holds."""
         return False
 
+    @property
+    def host_cache_bytes(self) -> int:
+        """How much host memory one replica takes for a second tier of its KV cache."""
+        return 0
+
 
 class ReplayArgs(SharedArgs):
     step_ms: float = Field(0, ge=0)
@@ -72,6 +77,8 @@ class VllmArgs(SharedArgs):
     data_parallel_size: PositiveInt = 1
     data_parallel_backend: Literal["mp"] = "mp"
     distributed_executor_backend: str | None = None
+    kv_offloading_size: float | None = Field(None, ge=0)
+    kv_offloading_backend: str = "native"
 
     @property
     def gpus(self) -> int:
@@ -81,3 +88,10 @@ class VllmArgs(SharedArgs):
     @property
     def uses_ray_workers(self) -> bool:
         return self.distributed_executor_backend == "ray"
+
+    @property
+    def host_cache_bytes(self) -> int:
+        """Each data-parallel rank has a tier of the given size. LMCache keeps its own in a separate server."""
+        if self.kv_offloading_backend != "native":
+            return 0
+        return int((self.kv_offloading_size or 0) * 2**30) * self.data_parallel_size

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from simulated_gpu.settings import read_settings
+from simulated_gpu.settings import Settings, read_settings
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -46,7 +46,19 @@ class SimulatedPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        read_settings(vllm_config)  # A wrong setting fails here, before the engine core starts.
+        settings = read_settings(vllm_config)  # A wrong setting fails here, before the engine core starts.
         if vllm_config.parallel_config.world_size > 1 or vllm_config.speculative_config:
             raise ValueError("The simulated GPU is one device, without speculative decoding.")
         vllm_config.parallel_config.worker_cls = "simulated_gpu.worker.SimulatedWorker"
+        _stand_in_for_copying(vllm_config, settings)
+
+
+def _stand_in_for_copying(config: "VllmConfig", settings: Settings) -> None:
+    """Name the stand-in to `OffloadingConnector`. vLLM turns `kv_offloading_size` into that connector only later."""
+    from vllm.config import KVTransferConfig  # `vllm.config` imports the platform.
+
+    if config.cache_config.kv_offloading_size is not None:
+        config.kv_transfer_config = config.kv_transfer_config or KVTransferConfig()
+    if (transfer := config.kv_transfer_config) and transfer.kv_connector in (None, "OffloadingConnector"):
+        stand_in = {"spec_name": "SimulatedOffloadingSpec", "spec_module_path": "simulated_gpu.offloading"}
+        transfer.kv_connector_extra_config |= stand_in | {"copy_ms": settings.copy_ms}

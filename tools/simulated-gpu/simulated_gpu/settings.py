@@ -32,6 +32,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     sequence_ms: Duration = 0.02
     context_ns: Duration = 0
     prefill_context_ns: Duration = 0
+    copy_ms: Duration = 0.003
     kv_tokens: Annotated[int, msgspec.Meta(gt=0)] = 400_000
     real_logits: bool = False
     script: str | None = None

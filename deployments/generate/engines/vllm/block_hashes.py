@@ -6,18 +6,15 @@ gets, so they come from vLLM's own hasher, set up as the engine says when it sta
 
 import asyncio
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from sys import getsizeof
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 from vllm.lora.request import LoRARequest
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
-from vllm.v1.engine import EngineCoreReadyResponse, PrefixHashConfig
-from vllm.v1.engine.core_client import MPClient
+from vllm.v1.engine import PrefixHashConfig
 
 from deployments.runtime.memory import Cache
 
@@ -27,24 +24,6 @@ _BLOCKS_AT_ONCE = 512
 """How many blocks are hashed before other streams get a turn. They take about 2 ms."""
 
 _decode_keys = msgspec.msgpack.Decoder(tuple[LoRARequest | None, str | None]).decode
-
-
-@contextmanager
-def announced_hash_configs() -> Iterator[list[PrefixHashConfig | None]]:
-    """Collect how each engine core that starts meanwhile hashes. `AsyncLLM` gets this, but does not keep it."""
-    configs: list[PrefixHashConfig | None] = []
-    apply = MPClient._apply_ready_response
-
-    def note(self: MPClient, payload: bytes) -> None:
-        response = msgspec.msgpack.decode(payload, type=EngineCoreReadyResponse) if payload else None
-        configs.append(response.prefix_hash_config if response else None)
-        apply(self, payload)
-
-    cast(Any, MPClient)._apply_ready_response = note
-    try:
-        yield configs
-    finally:
-        cast(Any, MPClient)._apply_ready_response = apply
 
 
 @dataclass(slots=True)

@@ -16,17 +16,22 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 from vllm.v1.engine.output_processor import RequestOutputCollector
 
+from deployments.contracts.capacity import Capacity
 from deployments.contracts.errors import BatonError, EngineDead, InvalidRequest, SettingsError, Unavailable
 from deployments.contracts.model import Location
+from deployments.contracts.prompt import Sequence
+from deployments.contracts.request import Decoding, Sampling
 from deployments.contracts.steps import Step
+from deployments.contracts.token_ids import pack_ids
 from deployments.generate.engines.base import DEAD, EngineLoad, Job
-from deployments.generate.engines.vllm.block_hashes import BlockHasher, announced_hash_configs
+from deployments.generate.engines.vllm.block_hashes import BlockHasher
 from deployments.generate.engines.vllm.config import USAGE_CONTEXT, engine_args, engine_config
 from deployments.generate.engines.vllm.grammars import CheckedGrammars
+from deployments.generate.engines.vllm.handshakes import capacity_of, recorded_handshakes
 from deployments.generate.engines.vllm.jobs import params_of, step_of
 from deployments.generate.engines.vllm.logs import cause_of_failed_start, configure_logging
 from deployments.generate.engines.vllm.prompts import PackedInputProcessor, prompt_of
-from deployments.generate.engines.vllm.stats import SchedulerStatsLogger
+from deployments.generate.engines.vllm.stats import OFFLOADING_CONNECTOR, SchedulerStatsLogger
 from deployments.generate.engines.vocabulary_file import write_vocabulary
 from deployments.model.files import adapter_folder
 from deployments.model.loading import Model
@@ -59,10 +64,10 @@ class VllmEngine:
             name: LoRARequest(name, number, str(adapter_folder(location)))
             for number, (name, location) in enumerate(model.spec.adapters.items(), start=1)
         }
-        with ExitStack() as closing, announced_hash_configs() as hash_configs:
+        with ExitStack() as closing, recorded_handshakes() as self._handshakes:
             self._llm = self._start(model, closing)
             self._closing = closing.pop_all()
-        self._hasher = BlockHasher.for_cores(hash_configs)
+        self._hasher = BlockHasher.for_cores([handshake.prefix_hash_config for handshake in self._handshakes])
         self._grammars = CheckedGrammars(self._llm.model_config, self._llm.tokenizer)
 
     def _start(self, model: Model, closing: ExitStack) -> AsyncLLM:
@@ -100,12 +105,44 @@ class VllmEngine:
                 await self._llm.add_lora(adapter)  # If it failed at its first request, it would end the engine.
             except Exception as error:  # The engine's own class does not cross the process.
                 raise SettingsError(f"The adapter {name!r} cannot be loaded: {error}") from None
+        self._tasks = await self._llm.get_supported_tasks()
+        if (transfer := self._llm.vllm_config.kv_transfer_config) and transfer.has_connector(OFFLOADING_CONNECTOR):
+            await asyncio.gather(*map(self._take_first_step, range(len(self._cores))))
         self._closing.callback(asyncio.create_task(self._log_throughput()).cancel)
+
+    async def _take_first_step(self, rank: int) -> None:
+        """Generate one token, because a core reports the size of its host tier only with its first step."""
+        sequence = Sequence(choice=0, packed_prompt=pack_ids([0]), max_tokens=1)
+        async with self.run(Job(sequence, Sampling(), Decoding(), frozenset(), rank=rank)) as steps:
+            await anext(steps)
 
     async def _log_throughput(self) -> None:
         while True:
             await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
             await self._llm.do_log_stats()
+
+    def capacities(self) -> list[Capacity]:
+        if not self._llm.vllm_config.cache_config.enable_prefix_caching:
+            return []
+        ranks = zip(self._handshakes, self._cores, strict=True)
+        return [capacity for handshake, core in ranks if (capacity := capacity_of(handshake, core.host_tokens))]
+
+    def reload_seconds(self, rank: int) -> float:
+        return self._cores[rank].reload_seconds
+
+    async def check(self, job: Job) -> None:
+        """vLLM's limits on its own queue are left to `run`, because they depend on the moment and not on the job."""
+        self.check_health()
+        adapter = self._adapters.get(job.adapter or "")
+        with _own_errors():
+            params = params_of(job, await self._grammars.check(job.grammar) if job.grammar else None)
+            # `add_request` makes this one check itself, and leaves the others to the input processor.
+            if params.prompt_logprobs and self._llm.vllm_config.cache_config.kv_sharing_fast_prefill:
+                raise VLLMValidationError("With kv_sharing_fast_prefill, vLLM cannot score a prompt's tokens.")
+            prompt = await prompt_of(job, adapter, hasher=None)
+            self._llm.input_processor.process_inputs(
+                "check", prompt, params, self._tasks, lora_request=adapter, data_parallel_rank=job.rank
+            )
 
     @asynccontextmanager
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
@@ -123,6 +160,7 @@ class VllmEngine:
                     lora_request=adapter,
                     trace_headers=job.trace or None,
                     priority=job.decoding.priority,
+                    data_parallel_rank=job.rank,
                     # The grammar covers the reasoning too. With a `reasoning_parser`, it would begin only after it.
                     reasoning_ended=True,
                 )
