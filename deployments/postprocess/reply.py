@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from deployments.contracts.errors import BatonError
-from deployments.contracts.events import PostprocessItem
+from deployments.contracts.events import Batch, PostprocessItem
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import Accepted, GenerateItem, Score, Step
 from deployments.model.loading import Model
@@ -16,6 +16,7 @@ from deployments.postprocess.choice import Choice
 from deployments.postprocess.parser.parts import ParsedCall
 from deployments.telemetry import metrics
 from deployments.transport.channel import Sink
+from deployments.transport.remainder import remainder
 from deployments.transport.resumable import Cancellable, ResumableCall
 
 
@@ -24,6 +25,22 @@ def _single_tokens(step: Step, scores: list[Score]) -> Iterator[Step]:
     for index, (token_id, score) in enumerate(zip(step.token_ids, scores, strict=True)):
         finish = step.finish if index == len(scores) - 1 else None
         yield replace(step, token_ids=[token_id], scores=[score], finish=finish)
+
+
+class _LaterCall:
+    """The sink of every call but a request's first. Only the first call's `Accepted` is passed on to Ingress."""
+
+    def __init__(self, reply: "Reply") -> None:
+        self._reply = reply
+
+    def put(self, item: GenerateItem) -> None:
+        if isinstance(item, Accepted):
+            self._reply.count_acceptance()
+        else:
+            self._reply.put(item)
+
+    def end(self, error: BatonError | None) -> None:
+        self._reply.end(error)
 
 
 class Reply:
@@ -38,6 +55,8 @@ class Reply:
         self._timeout_s = model.spec.resume_timeout_s
         self._calls: dict[int, ResumableCall[GenerateItem]] = {}
         self._work_ns = dict.fromkeys(self._choices, 0)
+        self._began = time.monotonic()
+        self._acceptance = Accepted()
         self._unaccepted = 0
         self._steps_before_acceptance: list[Step] = []
         self._done: asyncio.Future[BatonError | None] = asyncio.get_running_loop().create_future()
@@ -51,7 +70,8 @@ class Reply:
         try:
             for group in groups:
                 choices = [sequence.choice for sequence in group]
-                call = ResumableCall(generate, partial(self._remainder, choices), self, self._timeout_s)
+                sink: Sink[GenerateItem] = _LaterCall(self) if self._calls else self
+                call = ResumableCall(generate, partial(self._remainder, choices), sink, self._timeout_s)
                 self._calls |= dict.fromkeys(choices, call)
             if error := await self._done:
                 raise error
@@ -63,20 +83,29 @@ class Reply:
         # If a request has several calls, only the first is checked against the limit on the engine's queue.
         is_admitted = self._prompt.is_admitted or choices[0] != self._prompt.sequences[0].choice
         sequences = [self._choices[choice].so_far() for choice in choices if choice in self._choices]
-        affinity = replace(self._prompt.affinity, is_retry=not self._calls.keys().isdisjoint(choices))
-        return replace(self._prompt, sequences=sequences, is_admitted=is_admitted, affinity=affinity)
+        is_retry = not self._calls.keys().isdisjoint(choices)
+        # A choice's first step is the first work that is counted for it.
+        has_waited = is_retry and not any(self._work_ns[choice] for choice in choices)
+        rest = remainder(self._prompt, sequences, time.monotonic() - self._began if has_waited else None)
+        return replace(rest, is_admitted=is_admitted, affinity=replace(rest.affinity, is_retry=is_retry))
 
     def put(self, item: GenerateItem) -> None:
         if isinstance(item, Accepted):
-            self._unaccepted -= 1
-            if not self._unaccepted:
-                self._send(item)
-                for step in self._steps_before_acceptance:
-                    self._feed(step)
+            self._acceptance = item
+            self.count_acceptance()
         elif self._unaccepted:
             self._steps_before_acceptance.append(item)
         else:
+            if item.held_ms:
+                self._send(Batch(item.choice, [], [], work_us=item.held_ms * 1000))
             self._feed(item)
+
+    def count_acceptance(self) -> None:
+        self._unaccepted -= 1
+        if not self._unaccepted:
+            self._send(self._acceptance)
+            for step in self._steps_before_acceptance:
+                self.put(step)
 
     def end(self, error: BatonError | None) -> None:
         if error is not None:

@@ -11,7 +11,8 @@ from deployments.telemetry.histograms import LoopHistogram
 
 REGISTRY = CollectorRegistry()
 
-_WAITS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)
+_SHORT_WAITS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_WAITS = (*_SHORT_WAITS, 20, 30, 45, 60, 90, 120, 180, 240, 300, 420, 600, 900, 1800, 3600)
 _GAPS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 5, 30)
 
 
@@ -39,6 +40,9 @@ OVERDUE_HOLDS = _counter("overdue_holds", "Requests that were held for longer th
 
 DURATION = _seconds("request_duration", "From a generating request's arrival to its end.", _WAITS, "api", "model")
 FIRST_TOKEN = _seconds("time_to_first_token", "From a request's arrival to its first token.", _WAITS, "model")
+FIRST_TOKEN_UNHELD = _seconds(
+    "unheld_time_to_first_token", "The time to the first token, less the time held.", _WAITS, "model"
+)
 BETWEEN_TOKENS = _seconds("inter_token_latency", "Between a reply's tokens, at Ingress.", _GAPS, "model")
 STAGE = _seconds("stage", "A request's time in each stage.", _WAITS, "model", "stage")
 

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deployments.contracts.calls import Detokenized, DetokenizeRequest, Method, TokenizeRequest
 from deployments.contracts.errors import Unavailable
@@ -58,6 +59,8 @@ class Pipeline:
 
         With `waits_for_start`, as for a background response, neither `max_queued` nor `start_timeout_s` applies.
         """
+        if key := request_log.key():
+            prompt = replace(prompt, affinity=replace(prompt.affinity, owner=key))
         model = prompt.model
         external_spec, trace = self.catalogue.external_spec(model), request_log.trace()
         request_id = request_log.request_id() or ""

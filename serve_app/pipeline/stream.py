@@ -1,6 +1,7 @@
 """A reply's events on their way from Postprocess to the API that writes them."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from copy import copy
 
@@ -10,6 +11,7 @@ from deployments.contracts.errors import BatonError, Unavailable
 from deployments.contracts.events import Batch, PostprocessItem
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import Accepted
+from deployments.transport.remainder import remainder
 from serve_app.telemetry import request_log
 
 MAX_BACKLOG = 100_000
@@ -26,6 +28,7 @@ class ReplyStream:
         """The tokens so far of each choice that has not ended."""
         self._batches: list[Batch] = []
         self._backlog = 0
+        self._began: float | None = None
         self._accepted = False
         self._ended = False
         self._error: BatonError | None = None
@@ -34,17 +37,23 @@ class ReplyStream:
         self._log = request_log.current.get()
 
     def remainder(self) -> Prompt:
-        """What another Postprocess replica needs to resume the reply."""
+        """The prompt of the first call, and after that what another Postprocess replica needs to resume the reply."""
         open_ones = (sequence for sequence in self._prompt.sequences if sequence.choice in self._token_ids)
-        return replace(
-            self._prompt, sequences=[replace(s, generated_ids=list(self._token_ids[s.choice])) for s in open_ones]
-        )
+        sequences = [replace(s, generated_ids=list(self._token_ids[s.choice])) for s in open_ones]
+        if self._began is None:
+            self._began = time.monotonic()
+            return self._prompt
+        has_no_token = sequences == self._prompt.sequences
+        return remainder(self._prompt, sequences, time.monotonic() - self._began if has_no_token else None)
 
     def put(self, item: PostprocessItem) -> None:
         if isinstance(item, Accepted):
             self._accepted = True
             if self._log:
-                self._log.add_prompt(self._prompt, item.replica)
+                self._log.add_prompt(self._prompt, item)
+        elif item.work_us and not item.events:
+            if self._log:
+                self._log.add_hold(item.work_us / 1e6)
         else:
             self._batches.append(item)
             self._token_ids[item.choice] += item.token_ids

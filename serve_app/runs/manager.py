@@ -102,7 +102,7 @@ class RunManager:
             leased.unsaved.clear()
             self._leases.add(leased)
             if run.is_background:
-                driving = self._spawn(self._drive(leased, trace))
+                driving = self._spawn(self._drive(leased, new.owner, trace))
                 if quotas:
                     quotas.hold(new.owner)
                     driving.add_done_callback(lambda _: quotas.release(new.owner))
@@ -145,8 +145,10 @@ class RunManager:
         task.add_done_callback(self._tasks.remove)
         return task
 
-    async def _drive(self, leased: LeasedRun, trace: dict[str, str]) -> None:
-        line = request_log.Line(id=leased.run.id, method=request_log.BACKGROUND, path="/v1/responses", status=200)
+    async def _drive(self, leased: LeasedRun, owner: str, trace: dict[str, str]) -> None:
+        line = request_log.Line(
+            id=leased.run.id, method=request_log.BACKGROUND, path="/v1/responses", key=owner, status=200
+        )
         with request_log.logging_as(line, "responses", trace):
             try:
                 error = await self._generate(leased.run)
@@ -240,7 +242,7 @@ class RunManager:
             if loop := leased.run.plan.loop:
                 leased.run.session = ToolSession(self._registry, leased.run.id, {}, loop.limits.characters)
             self._leases.add(leased)
-            self._spawn(self._drive(leased, {}))
+            self._spawn(self._drive(leased, claim.owner, {}))
 
     async def _restore(self, claim: Claim) -> Run:
         return await asyncio.to_thread(Run.restored, claim, self._make_writer)

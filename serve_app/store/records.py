@@ -135,6 +135,7 @@ class Claim:
     """A run whose lease this replica has just taken, with the journal from which it can be restored."""
 
     lease: Lease
+    owner: str
     model: str | None
     takeovers: int
     stored: StoredResponse

@@ -13,7 +13,7 @@ from serve_app.store import plain, responses
 from serve_app.store.dialects import Now
 from serve_app.store.drafts import Draft
 from serve_app.store.groups import Batched, alone, urgent
-from serve_app.store.marks import OFFSET_OF_RUN, TIME_OFFSET
+from serve_app.store.marks import OFFSET_OF_RUN, OWNER_PREFIX, TIME_OFFSET
 from serve_app.store.records import Checkpoint, Claim, FinalRecord, Lease, Progress, StoredResponse
 from serve_app.store.tables import event_batches, run_steps, runs
 
@@ -120,14 +120,15 @@ def claim(connection: Connection, response_id: str, lease_s: float, *, lapsed: b
         run := connection.execute(change.returning(runs.c.model, runs.c.takeovers, runs.c.lease_until)).first()
     ) is None:
         return None
-    query = "SELECT status, background, body FROM responses WHERE id = ?"
-    [(status, background, body)] = plain.rows(connection, query, response_id)
+    query = "SELECT owner, status, background, body FROM responses WHERE id = ?"
+    [(owner, status, background, body)] = plain.rows(connection, query, response_id)
     packer = responses.packer_of(connection, response_id)
     steps = select(run_steps.c.steps).where(run_steps.c.response_id == response_id).order_by(run_steps.c.position)
     last = select(func.max(event_batches.c.last_sequence)).where(event_batches.c.response_id == response_id)
     last_sequence = connection.scalar(last)
     return Claim(
         lease,
+        owner.removeprefix(OWNER_PREFIX),
         run.model,
         run.takeovers,
         StoredResponse(status, bool(background), packer.unpack(body)),

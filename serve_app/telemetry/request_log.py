@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 import msgspec
@@ -14,6 +14,7 @@ import msgspec
 from deployments.contracts.errors import BatonError
 from deployments.contracts.events import Batch, Finish
 from deployments.contracts.prompt import Prompt
+from deployments.contracts.steps import Accepted
 from deployments.telemetry import metrics, tracing
 
 logger = logging.getLogger("ray.serve")
@@ -34,6 +35,8 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The fields of a request's log line."""
 
     id: str
+    at: float = 0
+    """The request's arrival, in seconds since the epoch."""
     method: str
     path: str
     key: str = ""
@@ -43,7 +46,11 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     model: str = ""
     replica: str = ""
     """The Generate replica that accepted the request."""
+    conversation: str = ""
+    """That replica's name for the conversation of the request's first prompt."""
     prompt_tokens: int = 0
+    shared_tokens: int = 0
+    """How much of the first prompt repeats that conversation's last one."""
     cached_tokens: int = 0
     output_tokens: int = 0
     reasoning_tokens: int = 0
@@ -63,9 +70,10 @@ class Entry:
 
     def __init__(self, line: Line, with_ids: bool, trace: tracing.Carrier) -> None:
         self.line = line
+        line.at = round(time(), 3)
         self.trace = trace
         self._with_ids = with_ids
-        self._started = self._stage_began = monotonic()
+        self._started = self._stage_began = self._hold_ended = monotonic()
         self._stage = "ingress"
         self._seconds: dict[str, float] = {}
         self._first_choice = 0
@@ -82,10 +90,12 @@ class Entry:
         self.enter(self._stage)
         return {stage: round(seconds * 1000, 2) for stage, seconds in self._seconds.items()}
 
-    def add_prompt(self, prompt: Prompt, replica: str) -> None:
-        """Records a prompt that an engine has accepted."""
-        self.enter("prefill")
-        self.line.replica = replica
+    def add_prompt(self, prompt: Prompt, accepted: Accepted) -> None:
+        """Records a prompt that a Generate replica has accepted."""
+        self.enter("held" if accepted.is_held else "prefill")
+        self.line.replica = accepted.replica
+        if not self.line.prompt_tokens:
+            self.line.conversation, self.line.shared_tokens = accepted.conversation, accepted.shared_tokens
         if self._with_ids:
             self._first_choice = len(self.line.prompt_ids)
             self.line.prompt_ids += [sequence.prompt_ids for sequence in prompt.sequences]
@@ -97,15 +107,30 @@ class Entry:
         _token_counter(prompt.model, "prompt").inc(count)
         self._observe_gap = metrics.BETWEEN_TOKENS.labels(prompt.model).observe
 
+    def add_hold(self, seconds: float) -> None:
+        """Moves a hold out of the current stage. Its length is only known here once the prefill after it has ended."""
+        now = monotonic()
+        # The holds of a request's choices overlap. Only time in which none of them got a token counts, and only once.
+        seconds = min(seconds, now - max(self._stage_began, self._hold_ended, *self._token_at.values()))
+        self._seconds["held"] = self._seconds.get("held", 0) + seconds
+        self._stage_began += seconds
+        self._hold_ended = now
+        if self._stage == "held":
+            self._stage = "prefill"
+
     def add_batch(self, batch: Batch, finish: Finish | None) -> None:
         line, now, count, choice = self.line, monotonic(), len(batch.token_ids), batch.choice
         if choice in (token_at := self._token_at):
             self._observe_gap((now - token_at[choice]) / (count or 1))
-        elif self._stage == "prefill":
+        elif self._stage in ("prefill", "held"):
+            self._stage = "prefill"
             self.enter("decode")
             if line.first_token_ms is None:
                 line.first_token_ms = round((now - self._started) * 1000)
                 metrics.FIRST_TOKEN.labels(line.model).observe(now - self._started)
+                metrics.FIRST_TOKEN_UNHELD.labels(line.model).observe(
+                    now - self._started - self._seconds.get("held", 0)
+                )
         token_at[choice] = now
         line.output_tokens = total = line.output_tokens + count
         if total - self._counted_tokens >= _UNCOUNTED_TOKENS:
@@ -146,6 +171,11 @@ current: ContextVar[Entry | None] = ContextVar("request_log", default=None)
 
 def request_id() -> str | None:
     return entry.line.id if (entry := current.get()) else None
+
+
+def key() -> str:
+    """The name of the current request's API key. It is empty on a server without keys."""
+    return entry.line.key if (entry := current.get()) else ""
 
 
 def trace() -> tracing.Carrier:
