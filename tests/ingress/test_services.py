@@ -139,6 +139,8 @@ async def test_old_reports_are_folded_and_no_counter_moves():
         (20, {"running": 10, "kv_use": 1}, 2.5),
         (32, {"running": 10, "waiting": 6}, 3.2),
         (32, {"running": 14, "waiting": 2}, 1),
+        (400, {"running": 10, "kv_use": 0.5, "held": 190, "kv_demand": 2}, 5),
+        (0, {"held": 0, "kv_demand": 0.6}, 1.5),
     ],
 )
 def test_two_engines_load_asks_for_replicas(calls, each, wanted):
