@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from ray import serve
@@ -12,6 +13,7 @@ from deployments.generate.grammar.probe import probe
 from deployments.generate.stage import GenerateStage
 from deployments.model.loading import load_model
 from deployments.runtime.memory import limit_caches
+from deployments.runtime.ray_private import is_scaling_down
 from deployments.telemetry import metrics
 from deployments.telemetry.reports import replica_reporter
 from deployments.transport.serve import ChannelDeployment, ReplicaLimits
@@ -30,7 +32,9 @@ class Generate(ChannelDeployment):
         except BaseException:
             self._engine.close()
             raise
-        replica = serve.get_replica_context().replica_id.unique_id
+        context = serve.get_replica_context()
+        replica = context.replica_id.unique_id
+        self._is_scaling_down = partial(is_scaling_down, context.app_name, context.deployment)
         self._stage = GenerateStage(model, self._engine, replica, ReplicaLimits())
         self._reporter = replica_reporter(self._set_gauges)
         self._watchdog = asyncio.create_task(self._stage.generator.watch())
@@ -40,13 +44,18 @@ class Generate(ChannelDeployment):
         """Serve requires this method once there is a `user_config`. Only Ingress reads that, for an external model."""
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return await super().record_autoscaling_stats() | asdict(self._engine.load())
+        demand = self._stage.generator.gate.demand()
+        scheduled = {"held": demand.held, "kv_demand": demand.working_set / demand.capacity if demand.capacity else 0}
+        return await super().record_autoscaling_stats() | asdict(self._engine.load()) | scheduled
 
     async def record_routing_stats(self) -> dict[str, Any]:
         return self._stage.recent_prefixes.published()
 
     async def check_health(self) -> None:
         self._stage.generator.check_health()
+
+    async def drain(self) -> None:
+        await self._stage.drain(self._is_scaling_down)
 
     async def close(self) -> None:
         self._watchdog.cancel()
@@ -58,3 +67,8 @@ class Generate(ChannelDeployment):
         metrics.ENGINE_REQUESTS.labels(self._name, "running").set(load.running)
         metrics.ENGINE_REQUESTS.labels(self._name, "waiting").set(load.waiting)
         metrics.KV_USE.labels(self._name).set(load.kv_use)
+        if (demand := self._stage.generator.gate.demand()).capacity:
+            metrics.CONVERSATIONS.labels(self._name, "resident").set(demand.resident)
+            metrics.CONVERSATIONS.labels(self._name, "held").set(demand.held)
+            metrics.WORKING_SET.labels(self._name).set(demand.working_set)
+            metrics.KV_CAPACITY.labels(self._name).set(demand.capacity)

@@ -7,7 +7,7 @@ from functools import partial
 
 from deployments.contracts.events import PostprocessItem
 from deployments.contracts.model import ModelSpec
-from deployments.contracts.prompt import Prompt
+from deployments.contracts.prompt import Affinity, Prompt
 from deployments.contracts.request import Tool
 from deployments.contracts.steps import GenerateItem
 from deployments.model.cache import ModelCache
@@ -15,7 +15,7 @@ from deployments.model.loading import Model, load_model
 from deployments.postprocess.call_check import check_call
 from deployments.postprocess.parser.parts import ParsedCall
 from deployments.postprocess.reply import Reply
-from deployments.routing.choosers import PrefixChooser
+from deployments.routing.choosers import PrefixChooser, Queues
 from deployments.telemetry import metrics
 from deployments.transport.channel import Sink
 from deployments.transport.envelope import Call, new_call
@@ -27,7 +27,7 @@ logger = logging.getLogger("ray.serve")
 
 
 class _GenerateClient:
-    """Sends a model's prompts to the Generate replica that is likeliest to have their prefix cached."""
+    """Sends a model's prompts to the Generate replica that has their prefix cached, or has room for it."""
 
     def __init__(self, deployment: Deployment) -> None:
         self._chooser = PrefixChooser()
@@ -38,7 +38,11 @@ class _GenerateClient:
 
     def start(self, parent: Call, prompt: Prompt, sink: Sink[GenerateItem]) -> OpenCall[GenerateItem]:
         call = new_call("generate", prompt.model, prompt.without_repeats(), None, parent.trace, parent.request_id)
-        return self.pool.open(call, sink, lambda queues: self._chooser.choose(queues, prompt.affinity))
+        return self.pool.open(call, sink, partial(self._choose, prompt.affinity))
+
+    def _choose(self, affinity: Affinity, queues: Queues) -> str:
+        self._chooser.room.update(self.pool.demands())
+        return self._chooser.choose(queues, affinity, self.pool.lingering())
 
 
 class PostprocessStage:

@@ -26,6 +26,11 @@ def hash_blocks(token_ids: "list[int] | array[int]", seed: int, known: Sequence[
     return block_hashes
 
 
+def prefix_length(block_hash: int) -> int:
+    """How many tokens a hash covers."""
+    return BLOCK * (block_hash >> 32)
+
+
 def sparse(block_hashes: Sequence[int]) -> list[int]:
     """The hashes worth remembering: the last, which the next turn will repeat, and ever fewer before it.
 

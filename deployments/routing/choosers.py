@@ -1,4 +1,4 @@
-"""Choosing a replica from the lengths of their queues. Each calling replica has its own chooser."""
+"""Choosing a replica by queue, prefix and room. Each calling replica has its own chooser."""
 
 import random
 from collections import defaultdict, deque
@@ -10,7 +10,8 @@ from typing import Any
 from cachetools import LRUCache
 
 from deployments.contracts.prompt import Affinity
-from deployments.routing.block_hashes import sparse
+from deployments.routing.block_hashes import BLOCK, prefix_length, sparse
+from deployments.routing.room import Room
 
 Queues = Mapping[str, int]
 """How many calls each replica holds, by its id. It has the replicas that can take a call, and is never empty."""
@@ -19,6 +20,8 @@ MAX_HASHES = 100_000
 """This takes about 30 MB, and covers at least the latest 10,000 prompts."""
 _STARTS_DECAY = 0.99
 _COMMON_HITS = 3
+_MAX_GROWTH = 4
+"""A prompt that is more than this many times as long as its known prefix is not taken for that prefix's next turn."""
 _MAX_PUBLISHED = 2048
 
 
@@ -55,34 +58,40 @@ class PrefixChooser:
 
     A conversation's next turn is the only prompt that continues its last one. A prefix that several prompts continue,
     such as a system prompt, is *common*. Following it always would fill one replica's cache and leave the others empty.
+
+    While the caches have plenty of room, the queues limit both rules. After that the room does, for long prompts.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, room: Room | None = None) -> None:
+        self.room = room or Room()
         self._prefixes: LRUCache[int, _Prefix] = LRUCache(MAX_HASHES)
         self._starts: defaultdict[str, float] = defaultdict(float)
         """How many new conversations each replica was given lately, as a decaying count."""
         self._published_counts: dict[str, int] = {}
         """How many hashes each living replica has published."""
 
-    def choose(self, queues: Queues, affinity: Affinity) -> str:
+    def choose(self, queues: Queues, affinity: Affinity, lingering: Collection[str] = ()) -> str:
+        """The `lingering` replicas are being scaled away, and take only the next turns of their own conversations."""
         known = next(filter(self._prefixes.__contains__, reversed(affinity.block_hashes)), None)
         longest = _Prefix() if known is None else self._prefixes[known]
         longest.hits += 1
-        allowed = _not_overloaded(queues)
-        holders = [replica for replica in longest.holders if replica in allowed]
-        if affinity.is_retry:
-            # The replica that has the prefix is probably the one that failed. The shortest queue would be a bad
-            # choice too, because a dead engine has no queue.
-            chosen = random.choice([replica for replica in queues if replica not in longest.holders] or list(queues))
-        elif holders and longest.hits < _COMMON_HITS:
-            chosen = min(holders, key=queues.__getitem__)
+        tokens, shared = BLOCK * len(affinity.block_hashes), 0 if known is None else prefix_length(known)
+        homes = longest.holders if longest.hits < _COMMON_HITS and tokens <= _MAX_GROWTH * shared else ()
+        home = next((replica for replica in reversed(homes) if replica in queues), None)
+        kept = _kept_hashes(affinity)
+        if homes and homes[-1] in lingering and home is None and not affinity.is_retry:
+            chosen = homes[-1]
+        elif not self.room.decides(queues, tokens):
+            chosen = self._by_queue(queues, affinity, longest)
+        elif affinity.is_retry:
+            chosen = self.room.least_full(queues.keys() - longest.holders or [random.choice(list(queues))], tokens)
+        elif home is not None:
+            chosen = self.room.stay_or_move(home, queues, tokens)
         else:
-            if holders and longest.hits == _COMMON_HITS:
-                # The prefix has proved common, so the earlier prompts that followed it were new conversations too.
-                self._starts[holders[-1]] += _COMMON_HITS - 1
-            hinted = self._prefixes.get(affinity.hint) if affinity.hint is not None else None
-            chosen = self._start(queues, allowed, hinted.holders[-1:] if hinted else (), holders)
-        self._remember(chosen, _kept_hashes(affinity))
+            chosen = self.room.least_full(queues, tokens, longest.holders, shared)
+            kept += [] if known is None else [known]  # Or its first holder would seem to be the only one for ever.
+        self.room.add(chosen, tokens - shared if chosen in longest.holders else tokens)
+        self._remember(chosen, kept)
         return chosen
 
     def learn(self, published: Mapping[str, Mapping[str, Any]]) -> None:
@@ -96,6 +105,21 @@ class PrefixChooser:
                 self._remember(replica, published[replica]["block_hashes"][-new:])
         for replica in self._starts.keys() - published.keys():
             del self._starts[replica]
+
+    def _by_queue(self, queues: Queues, affinity: Affinity, longest: _Prefix) -> str:
+        allowed = _not_overloaded(queues)
+        holders = [replica for replica in longest.holders if replica in allowed]
+        if affinity.is_retry:
+            # The replica that has the prefix is probably the one that failed. The shortest queue would be a bad
+            # choice too, because a dead engine has no queue.
+            return random.choice([replica for replica in queues if replica not in longest.holders] or list(queues))
+        if holders and longest.hits < _COMMON_HITS:
+            return min(holders, key=queues.__getitem__)
+        if holders and longest.hits == _COMMON_HITS:
+            # The prefix has proved common, so the earlier prompts that followed it were new conversations too.
+            self._starts[holders[-1]] += _COMMON_HITS - 1
+        hinted = self._prefixes.get(affinity.hint) if affinity.hint is not None else None
+        return self._start(queues, allowed, hinted.holders[-1:] if hinted else (), holders)
 
     def _start(self, queues: Queues, allowed: list[str], *preferred: Collection[str]) -> str:
         """Place a new conversation, in the first of the preferred groups that has not had more than its share."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 ONGOING_REQUESTS_METRIC = "running_requests"
 """A replica that reports an autoscaling metric of this name replaces Serve's own count of its requests."""
+_STATUS_TIMEOUT_S = 5
 
 
 class RunningReplica(NamedTuple):
@@ -73,6 +74,16 @@ async def serve_details() -> dict[str, Any]:
     """All applications with their configs and replicas. The public `serve.status` blocks, and leaves those out."""
     details: dict[str, Any] = await _client()._controller.get_serve_instance_details.remote()
     return details
+
+
+async def is_scaling_down(application: str, deployment: str) -> bool:
+    """Whether Serve is reducing a deployment's replicas, and keeps some. False if the controller does not tell."""
+    try:
+        async with asyncio.timeout(_STATUS_TIMEOUT_S):
+            found = (await serve_details())["applications"][application]["deployments"][deployment]
+    except Exception:  # The controller is down, or the application has been deleted.
+        return False
+    return bool(found["status"] == "DOWNSCALING" and found["target_num_replicas"])
 
 
 class ServeInstance:

@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from deployments.contracts.capacity import Demand
 from deployments.contracts.errors import BatonError, Lost
 from deployments.transport.connection import FramedConnection
 from deployments.transport.envelope import Call, CalleeFrame, CallerFrame, encode, incompatible
@@ -36,10 +37,13 @@ def _frame_decoder(item_type: Any) -> Callable[[memoryview], CalleeFrame[Any]]:
 
 class Channel(FramedConnection, Generic[Item]):
     def __init__(self, secret: bytes, item_type: Any, max_silent_beats: int, on_change: Callable[[], None]) -> None:
-        """`on_change` is called whenever `is_usable` has changed."""
+        """`on_change` is called whenever `is_usable` or `is_lingering` has changed."""
         super().__init__(max_silent_beats)
         self.is_usable = False
         """Whether the replica has answered, and takes new calls."""
+        self.is_lingering = False
+        """Whether the replica is being stopped, but still takes the next turns of its conversations."""
+        self.demand: Demand | None = None
         self.disconnected = asyncio.Event()
         self._secret = secret
         self._item_type = item_type
@@ -72,9 +76,16 @@ class Channel(FramedConnection, Generic[Item]):
     def retire(self) -> None:
         """Take no new calls, and disconnect once the running ones have ended."""
         self._is_retired = True
-        self._set_usable(False)
+        self._set_state()
         if not self._sinks:
             self.close()
+
+    def unlist(self) -> None:
+        """Serve unlists a replica before it stops it. One with conversations has yet to say whether it lingers."""
+        if not self._is_retired and self.demand and self.demand.resident:
+            self._set_state(is_lingering=True)
+        else:
+            self.retire()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -101,10 +112,13 @@ class Channel(FramedConnection, Generic[Item]):
         for call_id, failure in received.ended:
             self._end(call_id, failure.error() if failure else None)
         self._other_calls = received.other_calls
-        if received.is_draining or self._is_retired:
+        self.demand = received.demand or self.demand
+        if self._is_retired or (received.is_draining and not received.is_lingering):
             self.retire()
-        else:
-            self._set_usable(True)
+        elif received.is_lingering:
+            self._set_state(is_lingering=True)
+        elif not self.is_lingering:
+            self._set_state(is_usable=True)
 
     def closed(self) -> None:
         self.retire()
@@ -139,7 +153,7 @@ class Channel(FramedConnection, Generic[Item]):
             except Exception:
                 logger.exception("A request failed.")
 
-    def _set_usable(self, is_usable: bool) -> None:
-        if is_usable != self.is_usable:
-            self.is_usable = is_usable
+    def _set_state(self, is_usable: bool = False, is_lingering: bool = False) -> None:
+        if is_usable != self.is_usable or is_lingering != self.is_lingering:
+            self.is_usable, self.is_lingering = is_usable, is_lingering
             self._on_change()

@@ -7,6 +7,7 @@ from msgspec import Raw, Struct, field
 
 from deployments.contracts.base import Tolerant
 from deployments.contracts.calls import Method
+from deployments.contracts.capacity import Demand
 from deployments.contracts.errors import ERRORS_BY_NAME, BatonError, Unavailable
 
 Item = TypeVar("Item")
@@ -82,6 +83,10 @@ class CalleeFrame(Struct, Generic[Item], array_like=True):
     other_calls: int = 0
     """How many calls the replica holds for its other callers."""
     is_draining: bool = False
+    is_lingering: bool = False
+    """Whether a draining replica still takes the next turns of its resident conversations."""
+    demand: Demand | None = None
+    """From a replica that schedules conversations: when it has changed, and with each heartbeat."""
 
 
 def new_call(

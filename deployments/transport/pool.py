@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from deployments.contracts.errors import BatonError, RequestTooLarge
 from deployments.routing.choosers import Queues, shortest
+from deployments.routing.room import Demands
 from deployments.transport.channel import Channel, Sink
 from deployments.transport.envelope import Call, incompatible
 from deployments.transport.slots import MAX_ONGOING_REQUESTS
@@ -73,8 +74,8 @@ class OpenCall(Generic[Item]):
         elif waiting := self._pool.waiting.pop(self, None):
             waiting.cancel()
 
-    def start(self, channels: Mapping[str, Channel[Item]]) -> None:
-        channel = channels[self._choose(self._pool.queues())]
+    def start(self) -> None:
+        channel = self._pool.channel(self._choose(self._pool.queues()))
         call, self._call = self._call, None  # A long reply need not keep the encoded copy of its prompt.
         assert call
         self._running = channel, channel.start(call, self._sink)
@@ -102,6 +103,7 @@ class ChannelPool(Generic[Item]):
         self._replicas: dict[str, Replica] = {}
         self._connectors: dict[str, asyncio.Task[None]] = {}
         self._usable: dict[str, Channel[Item]] = {}
+        self._lingering: dict[str, Channel[Item]] = {}
 
     def start(self) -> None:
         """Connect to the replicas now, so that the first call need not wait for that."""
@@ -115,7 +117,7 @@ class ChannelPool(Generic[Item]):
             raise RequestTooLarge(f"The request takes more than the limit of {MAX_BODY_BYTES // 2**20} MiB to pass on.")
         opened = OpenCall(self, call, sink, choose)
         if self._usable:
-            opened.start(self._usable)
+            opened.start()
         else:
             self.start()
             # In the HTTP request's own context, Serve would cancel the wait of a background response with its client.
@@ -128,6 +130,16 @@ class ChannelPool(Generic[Item]):
         answering = {name: channel.load for name, channel in usable.items() if channel.silent_beats <= SUSPECT_BEATS}
         loads = answering or {name: channel.load for name, channel in usable.items()}
         return {name: load for name, load in loads.items() if load < self._replicas[name].max_ongoing_requests} or loads
+
+    def demands(self) -> Demands:
+        return {name: channel.demand for name, channel in self._usable.items() if channel.demand}
+
+    def lingering(self) -> list[str]:
+        """The replicas that answer, but take only their conversations' next turns. A call may choose one of them."""
+        return [name for name, channel in self._lingering.items() if channel.silent_beats <= SUSPECT_BEATS]
+
+    def channel(self, name: str) -> Channel[Item]:
+        return self._usable.get(name) or self._lingering[name]
 
     async def _wait(self, call: OpenCall[Item]) -> None:
         """Runs until a channel has taken the call, or the call is cancelled."""
@@ -149,7 +161,7 @@ class ChannelPool(Generic[Item]):
         for name in self._connectors.keys() - replicas.keys():
             self._connectors.pop(name).cancel()
             if channel := self._usable.get(name):
-                channel.retire()
+                channel.unlist()
         for name, replica in replicas.items():
             if replica.endpoint and name not in self._connectors:
                 connector = self._stay_connected(name, replica.endpoint)
@@ -171,13 +183,20 @@ class ChannelPool(Generic[Item]):
                 if failures % 100 == 10:  # The first few are usually a dead replica that Serve has yet to notice.
                     logger.warning("The replica %s cannot be reached at %s: %r", name, endpoint, error)
             finally:
-                channel.retire()
+                channel.unlist()
             await asyncio.sleep(RECONNECT_S)
 
     def _new_channel(self, name: str, endpoint: Endpoint) -> Channel[Item]:
         def on_change() -> None:
-            if not channel.is_usable:
-                self._usable.pop(name, None)
+            for channels in (self._usable, self._lingering):
+                if channels.get(name) is channel:
+                    del channels[name]
+            if not channel.is_usable and not channel.is_lingering:
+                return
+            if earlier := self._lingering.get(name):  # Serve also unlists a replica while it reconfigures it.
+                earlier.retire()
+            if channel.is_lingering:
+                self._lingering[name] = channel
                 return
             if name not in self._replicas:  # It was unlisted a moment ago, and its connector is about to retire it.
                 return
@@ -185,7 +204,7 @@ class ChannelPool(Generic[Item]):
             waiting, self.waiting = self.waiting, {}
             for call, task in waiting.items():
                 task.cancel()
-                call.start(self._usable)
+                call.start()
 
         channel: Channel[Item] = Channel(endpoint.secret, self._item_type, self._max_silent_beats, on_change)
         return channel

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from deployments.contracts.errors import (
     Abandoned,
+    AlreadyDead,
     BatonError,
     EngineDead,
     Lost,
@@ -109,11 +110,13 @@ class ResumableCall(Generic[Item]):
 
     def _count_loss(self, error: BatonError | None) -> bool:
         """Return whether this was one loss too many."""
+        if isinstance(error, AlreadyDead):  # This request did not cause it, even if it was accepted and then held.
+            return False
         if self._is_accepted:
             self._losses += 1
             self._losses_without_token += 1
             logger.info("A reply goes on elsewhere: %s", error)
-        elif type(error) in (Lost, EngineDead):  # `AlreadyDead` is left out, since this request did not cause it.
+        elif type(error) in (Lost, EngineDead):
             self._losses_without_token += 0.5
         return self._losses_without_token > MAX_LOSSES_WITHOUT_TOKEN or self._losses > MAX_LOSSES
 

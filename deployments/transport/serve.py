@@ -52,6 +52,10 @@ class ChannelDeployment:
         tracing.provider()
         tune_process()
 
+    async def drain(self) -> None:
+        """Return once the replica's calls have ended."""
+        await self._server.drain()
+
     async def close(self) -> None:
         """Release what the replica holds. Its calls have ended."""
 
@@ -69,7 +73,7 @@ class ChannelDeployment:
         listener, self._listener = self._listener, None
         if listener:
             listener.close()
-            await self._server.drain()
+            await self.drain()
             await self.close()
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from deployments.contracts.capacity import Demand
 from deployments.contracts.errors import BatonError, Unavailable
 from deployments.telemetry import tracing
 from deployments.transport.connection import FramedConnection
@@ -31,12 +32,20 @@ _decode = msgspec.msgpack.Decoder(CallerFrame).decode
 
 
 class ChannelServer:
-    def __init__(self, stage: str, handlers: Mapping[str, Handler], limits: Callable[[], Limits] = Limits) -> None:
+    def __init__(
+        self,
+        stage: str,
+        handlers: Mapping[str, Handler],
+        limits: Callable[[], Limits] = Limits,
+        demand: Callable[[], Demand] = Demand,
+    ) -> None:
         self.secret = secrets.token_bytes(_SECRET_BYTES)
         """A connection must begin with it. Callers learn it from Serve's controller."""
         self.slots = Slots(limits)
         self.callers: set[_Caller] = set()
         self.is_draining = False
+        self.is_lingering = False
+        self.demand = demand
         self._stage = stage
         self._handlers = handlers
 
@@ -44,11 +53,13 @@ class ChannelServer:
         """The protocol for a new connection."""
         return _Caller(self)
 
+    def linger(self) -> None:
+        """Tell the callers to send only the next turns of this replica's conversations, until `drain` is called."""
+        self._announce_drain(is_lingering=True)
+
     async def drain(self) -> None:
         """Tell the callers to send their new calls elsewhere, and return once the running calls have ended."""
-        self.is_draining = True
-        for caller in self.callers:
-            caller.flush_soon()
+        self._announce_drain(is_lingering=False)
         idle_s = 0.0
         while self.callers and idle_s < _LAST_CALLS_S:  # A caller disconnects when its last call here has ended.
             await asyncio.sleep(0.05)
@@ -68,6 +79,11 @@ class ChannelServer:
             with tracing.span(self._stage, call.trace) as call.trace:
                 await handler(call, send)
 
+    def _announce_drain(self, is_lingering: bool) -> None:
+        self.is_draining, self.is_lingering = True, is_lingering
+        for caller in self.callers:
+            caller.flush_soon()
+
 
 class _Caller(FramedConnection):
     def __init__(self, server: ChannelServer) -> None:
@@ -77,6 +93,7 @@ class _Caller(FramedConnection):
         """None once the caller has proved that it knows the secret. Until then nothing is parsed or sent."""
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._queued: CalleeFrame[Any] = CalleeFrame()
+        self._reported: Demand | None = None
 
     def data_received(self, data: bytes) -> None:
         if self._offered_secret is not None:
@@ -93,6 +110,7 @@ class _Caller(FramedConnection):
 
     def send_heartbeat(self) -> None:
         if self._offered_secret is None:
+            self._reported = None  # The caller adds what it has sent to the last report, even if that was refused.
             self.flush_soon()
 
     def frame_received(self, frame: memoryview) -> None:
@@ -111,7 +129,9 @@ class _Caller(FramedConnection):
     def take_frame(self) -> bytes:
         frame, self._queued = self._queued, CalleeFrame()
         frame.other_calls = max(self._server.slots.count - len(self._tasks), 0)
-        frame.is_draining = self._server.is_draining
+        frame.is_draining, frame.is_lingering = self._server.is_draining, self._server.is_lingering
+        if (demand := self._server.demand()).capacity and demand != self._reported:
+            frame.demand = self._reported = demand
         try:
             return encode(frame)
         except Exception:

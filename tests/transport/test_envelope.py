@@ -67,7 +67,7 @@ def test_other_unknown_fields_are_ignored():
     assert unpack(from_a_later_release("affinity"), Prompt) == samples.PROMPT
     call = {"version": 1, "method": "reply", "model": "m", "body": {}, "novelty": 1}
     assert len(msgpack.decode(msgpack.encode({"calls": [call], "novelty": 1}), type=CallerFrame).calls) == 1
-    frame = [[0], [[1, 0, [4], None, 0, None, None, "novelty"]], [], 0, False, "novelty"]
+    frame = [[0], [[1, 0, [4], None, 0, None, None, 0, "novelty"]], [], 0, False, False, None, "novelty"]
     assert msgpack.decode(msgpack.encode(frame), type=CalleeFrame[GenerateItem]).items == [Step(0, [4])]
 
 
