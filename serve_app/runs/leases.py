@@ -18,7 +18,10 @@ TICK_S = 0.1
 QUIET_S = 0.4
 """The longest interval between renewals. A renewal is also how a cancellation on another replica is noticed."""
 STALL_S = 1800
-"""A background run fails after this long without a token, for example if its model never starts."""
+"""A background run fails after this long without a token, for example if its model never starts.
+
+Once the model has accepted a prompt, its `max_hold_s` is added.
+"""
 
 GONE = "The response was deleted or cancelled, or its replica was taken for dead."
 
@@ -91,10 +94,11 @@ class LeaseKeeper:
         tokens = await self._database.write(runs.advance, held, self._lease_s)
         for leased, progress in batch:
             del leased.unsaved[: len(progress.checkpoints)]
+            stall_s = STALL_S + leased.run.max_hold_s
             if leased.lease.token not in tokens:
                 self.drop(leased)
                 leased.run.stop(Stopped(GONE))
-            elif leased.run.is_background and time.monotonic() - leased.run.progressed_at > STALL_S:
-                leased.run.stop(BatonError(f"The model gave no token for {STALL_S // 60} minutes."))
+            elif leased.run.is_background and time.monotonic() - leased.run.progressed_at > stall_s:
+                leased.run.stop(BatonError(f"The model gave no token for {stall_s / 60:.0f} minutes."))
             elif progress.checkpoints:
                 leased.run.mark_saved(progress.checkpoints[-1])

@@ -71,6 +71,8 @@ class Run:
         self.has_called_tools = False
         self._round_ids: list[int] = []
         self.progressed_at = self._last_event_at = time.monotonic()
+        self.max_hold_s = 0.0
+        """How long the model may hold a prompt. It is 0 until one has been accepted."""
         self._steps: list[RunStep] = []
         self._position = 0
         self._saved_count = 0
@@ -209,7 +211,9 @@ class Run:
     async def _generate(self, pipeline: Pipeline, prompt: Prompt, flush: Flush) -> None:
         if self._round_ids:
             prompt = replace(prompt, sequences=[replace(prompt.sequences[0], generated_ids=list(self._round_ids))])
+        max_hold_s = pipeline.model(prompt.model).max_hold_s
         async with pipeline.reply(prompt, waits_for_start=self.is_background) as reply:
+            self.max_hold_s = max_hold_s
             self._apply(Accepted())
             await flush()
             # Without a task of its own, each token's wake-up would resume the frames of all callers.
