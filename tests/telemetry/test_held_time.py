@@ -9,10 +9,13 @@ import pytest
 
 from deployments.contracts.errors import EngineDead
 from deployments.contracts.steps import Accepted, Step
+from serve_app.runs import leases
+from serve_app.store.records import Progress
 from serve_app.telemetry import request_log
 from tests.support.local import LocalGraph, until
 from tests.support.metrics import total
 from tests.support.scripted import scripted_model
+from tests.support.stores import settled
 
 
 class Played:
@@ -113,3 +116,28 @@ async def test_every_prompt_names_its_key(keys, owner, sqlite):
             await ask()
         await graph.respond(background=True, stream=True)
     assert [prompt.affinity.owner for prompt in graph.prompts] == [owner] * 5
+
+
+async def test_a_run_that_is_taken_over_keeps_its_key(sqlite):
+    played = Played(keys=["pilot=high-water"], store=sqlite)
+    async with played.graph as one, LocalGraph(scripted_model(), keys=["pilot=high-water"], store=sqlite) as other:
+        one.http.headers["x-api-key"] = "high-water"
+        await one.respond(background=True)
+        await played.call(0)
+        await one.state.manager.close()
+        await until(lambda: other.prompts)
+    assert other.prompts[0].affinity.owner == "pilot"
+
+
+async def test_a_background_run_is_not_taken_for_stalled_within_its_models_longest_hold(sqlite):
+    played = Played(store=sqlite)
+    async with played.graph as graph:
+        response_id = (await graph.respond(background=True))["id"]
+        (await played.call(0))[1](Accepted("r", True))
+        leased = graph.state.manager._leases.leased[response_id]
+        await until(lambda: leased.run.writer.status == "in_progress")
+        for seconds, is_stopped in ((leases.STALL_S + 120, False), (121, True)):
+            leased.run.progressed_at -= seconds
+            await graph.state.manager._leases._advance([(leased, Progress(leased.lease))])
+            assert (leased.run._stop is not None) == is_stopped
+        assert "no token for 34 minutes" in (await settled(graph, response_id))["error"]["message"]
