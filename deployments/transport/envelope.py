@@ -86,7 +86,7 @@ class CalleeFrame(Struct, Generic[Item], array_like=True):
     is_lingering: bool = False
     """Whether a draining replica still takes the next turns of its resident conversations."""
     demand: Demand | None = None
-    """From a replica that schedules conversations: when it has changed, and with each heartbeat."""
+    """A new report from a replica that schedules conversations. One comes at least with each heartbeat."""
 
 
 def new_call(

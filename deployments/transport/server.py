@@ -6,6 +6,7 @@ import logging
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -24,6 +25,8 @@ Handler = Callable[[Call, Callable[[Any], None]], Awaitable[None]]
 
 MAX_SILENT_BEATS = 60
 """After this many, a caller counts as gone and its calls are cancelled. One that dies is noticed at once."""
+REPORT_S = 0.2
+"""The demand is worked out at most this often, since that walks all the conversations."""
 _SECRET_BYTES = 32
 _LAST_CALLS_S = 3
 """How long a draining replica that has no work waits for its callers to disconnect."""
@@ -45,13 +48,18 @@ class ChannelServer:
         self.callers: set[_Caller] = set()
         self.is_draining = False
         self.is_lingering = False
-        self.demand = demand
+        self._demand = demand
+        self._report_at = 0.0
         self._stage = stage
         self._handlers = handlers
 
     def accept(self) -> asyncio.Protocol:
         """The protocol for a new connection."""
         return _Caller(self)
+
+    def add(self, caller: "_Caller") -> None:
+        self.callers.add(caller)
+        self._report_at = 0  # Its first frame needs a report.
 
     def linger(self) -> None:
         """Tell the callers to send only the next turns of this replica's conversations, until `drain` is called."""
@@ -69,6 +77,14 @@ class ChannelServer:
     def disconnect(self) -> None:
         for caller in list(self.callers):
             caller.close()
+
+    def report_if_due(self) -> None:
+        """All callers get a report at once, since each adds to it only what it sends afterwards."""
+        if (now := monotonic()) >= self._report_at:
+            self._report_at = now + REPORT_S
+            if (demand := self._demand()).capacity:
+                for caller in self.callers:
+                    caller.report(demand)
 
     async def run(self, call: Call, send: Callable[[Any], None]) -> None:
         if call.version > VERSION:
@@ -93,7 +109,6 @@ class _Caller(FramedConnection):
         """None once the caller has proved that it knows the secret. Until then nothing is parsed or sent."""
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._queued: CalleeFrame[Any] = CalleeFrame()
-        self._reported: Demand | None = None
 
     def data_received(self, data: bytes) -> None:
         if self._offered_secret is not None:
@@ -104,13 +119,12 @@ class _Caller(FramedConnection):
                 self.close()
                 return
             self._offered_secret, data = None, data[_SECRET_BYTES:]
-            self._server.callers.add(self)
+            self._server.add(self)
             self.flush_soon()  # The caller waits for a first frame before it sends calls.
         super().data_received(data)
 
     def send_heartbeat(self) -> None:
         if self._offered_secret is None:
-            self._reported = None  # The caller adds what it has sent to the last report, even if that was refused.
             self.flush_soon()
 
     def frame_received(self, frame: memoryview) -> None:
@@ -126,12 +140,15 @@ class _Caller(FramedConnection):
         while self._tasks:
             self._tasks.popitem()[1].cancel()
 
+    def report(self, demand: Demand) -> None:
+        self._queued.demand = demand
+        self.flush_soon()
+
     def take_frame(self) -> bytes:
+        self._server.report_if_due()
         frame, self._queued = self._queued, CalleeFrame()
         frame.other_calls = max(self._server.slots.count - len(self._tasks), 0)
         frame.is_draining, frame.is_lingering = self._server.is_draining, self._server.is_lingering
-        if (demand := self._server.demand()).capacity and demand != self._reported:
-            frame.demand = self._reported = demand
         try:
             return encode(frame)
         except Exception:
