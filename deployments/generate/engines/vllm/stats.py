@@ -18,6 +18,7 @@ class SchedulerStatsLogger(StatLoggerBase):
         self.host_tokens = 0
         """The size of the host tier. The core reports it only once, with its first step."""
         self.reload_seconds = 0.0
+        self._workers = vllm_config.parallel_config.world_size
 
     def record(
         self,
@@ -36,7 +37,8 @@ class SchedulerStatsLogger(StatLoggerBase):
 
     def _record_offloading(self, stats: dict[str, Any]) -> None:
         """Read a serialized `OffloadingConnectorStats`. Its counters hold only what was added since the last step."""
-        self.reload_seconds += sum(stats.get("data", {}).get("vllm:kv_offload_load_time", {}).values())
+        seconds = sum(stats.get("data", {}).get("vllm:kv_offload_load_time", {}).values())
+        self.reload_seconds += seconds / self._workers  # vLLM adds up the times of workers that copy side by side.
         for tier in stats.get("info") or ():
             if (tokens := tier.get("cpu_kv_cache_size_tokens", "")).isdigit():
                 self.host_tokens = int(tokens)
