@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -24,6 +25,8 @@ class Reply:
     has_call: bool
     id: str = ""
     """Only on Responses."""
+    held_ms: int = 0
+    """Only from Baton, if the request asked for `return_timings`."""
 
 
 def _count(name: bytes, body: bytes | bytearray) -> int:
@@ -69,8 +72,8 @@ class Client:
     async def stream(self, path: str, request: dict[str, Any]) -> Reply:
         return await self.send(path, json.dumps(request | {"stream": True}).encode())
 
-    async def send(self, path: str, data: bytes) -> Reply:
-        """`data` is a body that asks for a stream."""
+    async def send(self, path: str, data: bytes, on_deltas: Callable[[int], None] | None = None) -> Reply:
+        """`data` is a body that asks for a stream. `on_deltas` is told how many deltas each read brought, if any."""
         if self._connection and self._connection[0].at_eof():  # The server has ended an idle connection.
             self.__exit__()
         self._connection = reader, writer = self._connection or await asyncio.open_connection("127.0.0.1", self._port)
@@ -87,6 +90,8 @@ class Client:
             body += data
             if first_token_s is None and _DELTA.search(body, max(len(body) - len(data) - 32, 0)):
                 first_token_s = time.perf_counter() - started
+            if on_deltas and (deltas := len(_DELTA.findall(data))):
+                on_deltas(deltas)
         seconds = time.perf_counter() - started
         events = _without_chunks(body) if path == _RESPONSES else body
         if error := re.search(rb'"error": ?\{.{0,300}', events):
@@ -97,4 +102,5 @@ class Client:
             self.__exit__()
         has_call = b'"arguments"' in events or b"partial_json" in events
         named = re.search(rb'"id": ?"(resp_\w+)"', events) if path == _RESPONSES else None
-        return Reply(first_token_s, seconds, *_usage(path, events), has_call, named[1].decode() if named else "")
+        name, held_ms = named[1].decode() if named else "", _count(b"held", events[-2000:])
+        return Reply(first_token_s, seconds, *_usage(path, events), has_call, name, held_ms)

@@ -31,8 +31,9 @@ def flags(arguments: dict[str, Any]) -> list[str]:
     return found
 
 
-def _baton(model: Path, engine_args: dict[str, Any]) -> Server:
+def _baton(model: Path, engine_args: dict[str, Any], own: dict[str, Any]) -> Server:
     settings = {"source": str(model), "name": NAME, "family": "hermes", "engine": "vllm", "engine_args": engine_args}
+    settings |= own
     if IS_SIMULATED:
         settings["actor_options"] = {"num_gpus": 0}
     app = {"name": "baton", "import_path": "serve_app:build_app", "args": {"models": [settings]}}
@@ -57,8 +58,9 @@ def _vllm(model: Path, engine_args: dict[str, Any], is_rust: bool) -> Server:
 
 
 @contextmanager
-def serving(name: str, model: Path, engine_args: dict[str, Any], log: Path) -> Iterator[Server]:
-    with _baton(model, engine_args) if name == BATON else _vllm(model, engine_args, name == RUST) as server:
+def serving(name: str, model: Path, engine_args: dict[str, Any], log: Path, **settings: Any) -> Iterator[Server]:
+    """The `settings` are those of Baton's model. The folder above `model` gets Baton's config."""
+    with _baton(model, engine_args, settings) if name == BATON else _vllm(model, engine_args, name == RUST) as server:
         try:
             server.wait_for(server.is_healthy, _START_S)
             yield server

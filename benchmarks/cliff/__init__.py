@@ -1,0 +1,1 @@
+"""The cache cliff: what becomes of a server when its agents' histories no longer fit the KV cache."""
