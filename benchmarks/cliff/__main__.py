@@ -108,7 +108,6 @@ def main() -> int:
             continue
         measured[point.name], saved["points"][point.name] = figures, asdict(figures)
         file.write_text(json.dumps(saved, indent=1))
-        report(measured, setting, method, options.folder)
         summary = f"{figures.tokens_per_s:,.0f} tokens/s, {figures.hits:.2f} hits, {figures.failed} failed"
         print(f"{point.name}: {summary}, CPU {figures.cpu_busy:.0%} busy", flush=True)
     print(report(measured, setting, method, options.folder))

@@ -42,6 +42,7 @@ def _image(measured: Measured, rows: list[str], label: str, row_height: float) -
         if row.startswith("First token"):
             panels[0].set_yscale("log")
             panels[0].yaxis.set_major_formatter("{x:g}")
+            panels[0].yaxis.set_minor_formatter("")
         else:
             panels[0].set_ylim(0, 1.08 * panels[0].get_ylim()[1])
     counts = {point: measured[point.name].agents for point in _swept() if point.name in measured}
