@@ -1,9 +1,10 @@
 """Runs a prompt's sequences on an engine, with the admission limit, stop set and grammar that all engines share."""
 
 import asyncio
+import dataclasses
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from deployments.contracts.errors import AlreadyDead, EngineDead, InvalidRequest
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, GenerateItem, Step
 from deployments.generate.engines.base import DEAD, Engine, Job
-from deployments.generate.gate import Gate
+from deployments.generate.gate import Gate, Ticket
 from deployments.generate.grammar.cache import GrammarCache
 from deployments.generate.grammar_resume import resume_with_grammar
 from deployments.generate.stop_tokens import end_token_ids, stop_token_ids
@@ -33,7 +34,7 @@ class Generator:
         self._engine = engine
         self._replica = replica
         self._end_ids = end_token_ids(model)
-        self.gate = Gate()
+        self.gate = Gate(model.spec, engine)
         self._built = GrammarCache(model)
         self._running: set[asyncio.Timeout] = set()
         self._unstarted = 0
@@ -42,38 +43,60 @@ class Generator:
         self._is_stalled = False
 
     async def generate(self, prompt: Prompt, send: Callable[[GenerateItem], None]) -> None:
-        """Send `Accepted` once the engine has taken every sequence, and then their steps."""
+        """Send `Accepted` once the engine has taken every sequence or the gate holds them, and then their steps."""
         try:
             self.check_health()
         except EngineDead:
             raise AlreadyDead(DEAD) from None
         limit = self._model.spec.max_waiting
-        if self._unstarted >= limit and not prompt.is_admitted and not prompt.sequences[0].generated_ids:
+        if self._unstarted >= limit and not _was_admitted(prompt):
             raise Unavailable(f"The model is overloaded: {limit} requests wait for its engine.")
         unstarted = {sequence.choice for sequence in prompt.sequences}
         self._unstarted += len(unstarted)
+        ticket: Ticket | None = None
 
-        def forward(item: GenerateItem) -> None:
-            if isinstance(item, Step):
-                self._steps += 1
-                if unstarted and item.choice in unstarted:
-                    unstarted.remove(item.choice)
-                    self._unstarted -= 1
-            send(item)
+        def forward(step: Step) -> None:
+            self._steps += 1
+            if unstarted and step.choice in unstarted:
+                unstarted.remove(step.choice)
+                self._unstarted -= 1
+            if ticket:
+                self.gate.note(ticket, step)
+            send(step)
 
         try:
             jobs = await self._jobs(prompt)
-            self.check_health()
-            async with asyncio.timeout(None) as scope:
-                self._running.add(scope)
-                try:
-                    await self._run(prompt, jobs, forward)
-                finally:
-                    self._running.remove(scope)
+            with self.gate.enter(prompt) if self.gate.schedulers else nullcontext() as ticket:
+                accepted = Accepted(self._replica)
+                if ticket:
+                    accepted = Accepted(self._replica, bool(ticket.released), ticket.conversation, ticket.turn.shared)
+                    if len(self.gate.schedulers) > 1:
+                        jobs = [dataclasses.replace(job, rank=ticket.rank) for job in jobs]
+                    if accepted.is_held:
+                        await self._hold(prompt, jobs, ticket, lambda: send(accepted))
+                self.check_health()
+                async with asyncio.timeout(None) as scope:
+                    self._running.add(scope)
+                    try:
+                        await self._run(prompt, jobs, lambda: None if accepted.is_held else send(accepted), forward)
+                    finally:
+                        self._running.remove(scope)
         except TimeoutError:
             raise EngineDead(DEAD) from None
         finally:
             self._unstarted -= len(unstarted)
+
+    async def _hold(self, prompt: Prompt, jobs: list[Job], ticket: Ticket, accept: Callable[[], None]) -> None:
+        """Accept a prompt that the engine would accept, so that its client gets headers, and wait for its place."""
+        self.gate.check_room(_was_admitted(prompt))
+        for job in {id(job.sequence.packed_prompt): job for job in jobs}.values():
+            await self._engine.check(job)
+        accept()
+        self._unstarted -= len(jobs)  # The gate has a limit of its own, so that it keeps no resident's turn out.
+        try:
+            await self.gate.wait(ticket)
+        finally:
+            self._unstarted += len(jobs)
 
     def check_health(self) -> None:
         if self._is_stalled:
@@ -102,10 +125,12 @@ class Generator:
         grammar = await self._built.grammar(prompt) if self._needs_grammar(prompt) else None
         return [_job(prompt, sequence, stop_ids, grammar, adapter) for sequence in prompt.sequences]
 
-    async def _run(self, prompt: Prompt, jobs: list[Job], send: Callable[[GenerateItem], None]) -> None:
+    async def _run(
+        self, prompt: Prompt, jobs: list[Job], accept: Callable[[], None], send: Callable[[Step], None]
+    ) -> None:
         async with AsyncExitStack() as running:
             streams = [await running.enter_async_context(await self._open(job)) for job in jobs]
-            send(Accepted(self._replica))
+            accept()
             pumps = [_pump(sequence, steps, send) for sequence, steps in zip(prompt.sequences, streams, strict=True)]
             if len(pumps) == 1:
                 await pumps[0]
@@ -136,6 +161,10 @@ class Generator:
         spec, constraints = self._model.spec, prompt.constraints
         is_limited = constraints.reasoning_budget is not None and prompt.start in ("either", "reasoning")
         return constraints.format is not None or is_limited or (spec.constrain_tools and bool(prompt.tools))
+
+
+def _was_admitted(prompt: Prompt) -> bool:
+    return prompt.is_admitted or bool(prompt.sequences[0].generated_ids)
 
 
 def _job(prompt: Prompt, sequence: Sequence, stop_ids: frozenset[int], grammar: str | None, adapter: str | None) -> Job:

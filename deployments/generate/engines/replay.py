@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
+from deployments.contracts.capacity import Capacity
 from deployments.contracts.errors import EngineDead
 from deployments.contracts.steps import Score, Step
 from deployments.generate.engines.arguments import ReplayArgs
@@ -43,11 +44,21 @@ class ReplayEngine:
     async def prepare(self) -> None:
         """The constructor has done it all."""
 
-    @asynccontextmanager
-    async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
+    def capacities(self) -> list[Capacity]:
+        """It reads any prompt in one step."""
+        return [Capacity(tokens, tokens)] if (tokens := self._cache.tokens) else []
+
+    def reload_seconds(self, rank: int) -> float:
+        return 0
+
+    async def check(self, job: Job) -> None:
         if job.grammar and self._checked.get(job.grammar) is None:
             await asyncio.to_thread(check_grammar, job.grammar)
             self._checked.put(job.grammar, True, size_of(job.grammar))
+
+    @asynccontextmanager
+    async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
+        await self.check(job)
         self.check_health()
         self._running += 1
         try:

@@ -14,6 +14,7 @@ class ReplayCache:
 
     def __init__(self, max_tokens: int) -> None:
         self._blocks: LRUCache[int, None] = LRUCache(max_tokens // BLOCK)
+        self.tokens = max_tokens // BLOCK * BLOCK
 
     def look_up(self, job: Job) -> int:
         """Return how many of the job's tokens are cached, and cache them all."""

@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, suppress
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from deployments.contracts.capacity import Capacity
 from deployments.contracts.errors import BatonError, EngineDead
 from deployments.contracts.steps import Step
 from deployments.generate.engines.arguments import TransformersArgs
@@ -67,6 +68,17 @@ class TransformersEngine:
 
     async def prepare(self) -> None:
         """The constructor has done it all."""
+
+    def capacities(self) -> list[Capacity]:
+        """Its running sequences take no room from its small cache of finished ones, so there is nothing to schedule."""
+        return []
+
+    def reload_seconds(self, rank: int) -> float:
+        return 0
+
+    async def check(self, job: Job) -> None:
+        if job.grammar:
+            await asyncio.to_thread(self._matchers.matcher, job.grammar, job)
 
     @asynccontextmanager
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:

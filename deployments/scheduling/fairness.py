@@ -1,0 +1,52 @@
+"""Whose claim to a place is stronger, by API key and by `priority`. As in vLLM, a lower value goes first."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+from deployments.scheduling.conversations import Conversation, Turn
+
+
+class Shares:
+    """Keys share the places equally. A higher priority takes more, but leaves each key half of its equal share."""
+
+    def __init__(self, residents: Mapping[Conversation, float], held: Collection[Turn]) -> None:
+        """`residents` has the time when each got its place."""
+        self._residents = residents
+        self._places = Counter(conversation.owner for conversation in residents)
+        owners = self._places.keys() | {turn.owner for turn in held}
+        self._assured = max(len(residents) // (2 * len(owners) or 1), 1)
+
+    def order(self, turn: Turn) -> tuple[bool, int, int, float]:
+        """The held turn with the lowest value is next."""
+        places = self._places[turn.owner]
+        return places >= self._assured, turn.priority, places, turn.deadline
+
+    def first_to_leave(self) -> list[Conversation]:
+        """Of the residents with the weakest claim, the half that have had their places longest, in that order."""
+        weakest = max(map(self._excess, self._residents), default=None)
+        equals = sorted(
+            (each for each in self._residents if self._excess(each) == weakest), key=self._residents.__getitem__
+        )
+        return equals[: len(equals) // 2 + 1]
+
+    def outranked_by(self, turn: Turn) -> Conversation | None:
+        outranked = (each for each in self._residents if self._outranks(turn, each))
+        return max(outranked, key=lambda each: (self._excess(each), -self._residents[each]), default=None)
+
+    def remove(self, resident: Conversation) -> None:
+        self._places[resident.owner] -= 1
+
+    def _excess(self, resident: Conversation) -> tuple[bool, int, int]:
+        places = self._places[resident.owner]
+        return places > self._assured, resident.priority, places
+
+    def _outranks(self, turn: Turn, resident: Conversation) -> bool:
+        """Whether a turn may take a resident's place at once. The resident then cannot take it back."""
+        if turn.owner == resident.owner:
+            return turn.priority < resident.priority
+        own, others = self._places[turn.owner], self._places[resident.owner]
+        if others <= self._assured:
+            return False
+        if turn.priority == resident.priority:
+            return own + 1 < others
+        return turn.priority < resident.priority or own < self._assured
