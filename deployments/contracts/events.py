@@ -81,7 +81,7 @@ class Batch(Struct, array_like=True, omit_defaults=True, tag=1):
     work_us: int = 0
     """In the batch that has `Finish`: the microseconds that Postprocess spent on the choice.
 
-    In a batch without tokens or events, which precedes the first token of a call that was held: the length of the hold.
+    In a batch without tokens or events, which follows a hold: its length. Such reports may overlap.
     A field of its own would be sent with every token, and an older Ingress could not read a new kind of item.
     """
 

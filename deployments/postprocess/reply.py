@@ -86,7 +86,10 @@ class Reply:
         is_retry = not self._calls.keys().isdisjoint(choices)
         # A choice's first step is the first work that is counted for it.
         has_waited = is_retry and not any(self._work_ns[choice] for choice in choices)
-        rest = remainder(self._prompt, sequences, time.monotonic() - self._began if has_waited else None)
+        waited_s = time.monotonic() - self._began if has_waited else None
+        if waited_s and self._acceptance.is_held and not self._unaccepted:
+            self._report_hold(choices[0], waited_s)  # The next replica reports only its own part.
+        rest = remainder(self._prompt, sequences, waited_s)
         return replace(rest, is_admitted=is_admitted, affinity=replace(rest.affinity, is_retry=is_retry))
 
     def put(self, item: GenerateItem) -> None:
@@ -97,7 +100,7 @@ class Reply:
             self._steps_before_acceptance.append(item)
         else:
             if item.held_ms:
-                self._send(Batch(item.choice, [], [], work_us=item.held_ms * 1000))
+                self._report_hold(item.choice, item.held_ms / 1000)
             self._feed(item)
 
     def count_acceptance(self) -> None:
@@ -110,6 +113,9 @@ class Reply:
     def end(self, error: BatonError | None) -> None:
         if error is not None:
             self._finish(error)
+
+    def _report_hold(self, choice: int, seconds: float) -> None:
+        self._send(Batch(choice, [], [], work_us=round(seconds * 1e6)))
 
     def _feed(self, step: Step) -> None:
         if step.scores is not None and len(step.token_ids) > 1:

@@ -29,7 +29,7 @@ class ReplyStream:
         self._batches: list[Batch] = []
         self._backlog = 0
         self._began: float | None = None
-        self._accepted = False
+        self._accepted = self._was_held = False
         self._ended = False
         self._error: BatonError | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -43,12 +43,14 @@ class ReplyStream:
         if self._began is None:
             self._began = time.monotonic()
             return self._prompt
-        has_no_token = sequences == self._prompt.sequences
-        return remainder(self._prompt, sequences, time.monotonic() - self._began if has_no_token else None)
+        waited_s = time.monotonic() - self._began if sequences == self._prompt.sequences else None
+        if waited_s and self._was_held and self._log:
+            self._log.add_hold(waited_s)  # The next call reports only its own part.
+        return remainder(self._prompt, sequences, waited_s)
 
     def put(self, item: PostprocessItem) -> None:
         if isinstance(item, Accepted):
-            self._accepted = True
+            self._accepted, self._was_held = True, item.is_held
             if self._log:
                 self._log.add_prompt(self._prompt, item)
         elif item.work_us and not item.events:

@@ -108,22 +108,20 @@ class Entry:
         self._observe_gap = metrics.BETWEEN_TOKENS.labels(prompt.model).observe
 
     def add_hold(self, seconds: float) -> None:
-        """Moves a hold out of the current stage. Its length is only known here once the prefill after it has ended."""
+        """Records a hold. Its length arrives only with the next token, so it is taken out of the current stage."""
         now = monotonic()
         # The holds of a request's choices overlap. Only time in which none of them got a token counts, and only once.
         seconds = min(seconds, now - max(self._stage_began, self._hold_ended, *self._token_at.values()))
         self._seconds["held"] = self._seconds.get("held", 0) + seconds
         self._stage_began += seconds
         self._hold_ended = now
-        if self._stage == "held":
-            self._stage = "prefill"
 
     def add_batch(self, batch: Batch, finish: Finish | None) -> None:
         line, now, count, choice = self.line, monotonic(), len(batch.token_ids), batch.choice
         if choice in (token_at := self._token_at):
             self._observe_gap((now - token_at[choice]) / (count or 1))
         elif self._stage in ("prefill", "held"):
-            self._stage = "prefill"
+            self._stage = "prefill"  # `add_hold` has taken the hold out, and the rest of the wait was the prefill.
             self.enter("decode")
             if line.first_token_ms is None:
                 line.first_token_ms = round((now - self._started) * 1000)

@@ -108,6 +108,20 @@ async def test_a_call_that_is_made_again_says_how_long_it_has_waited_for_its_fir
     assert 0.02 < second < third - 0.02
 
 
+@pytest.mark.parametrize("stage", ["Generate", "Postprocess"])
+async def test_a_hold_that_a_lost_replica_cut_short_is_not_taken_for_prefill(stage):
+    played = Played()
+    asking = asyncio.create_task(played.graph.chat(return_timings=True))
+    (await played.call(0))[1](Accepted("r", True))
+    await asyncio.sleep(0.02)
+    await asyncio.sleep(0.05)
+    played.graph.cut(stage)
+    _, send, _ = await played.call(1)
+    send(Accepted("other"))
+    send(Step(0, [7], "length"))
+    assert (await asking)["timings"]["held"] > 40
+
+
 @pytest.mark.parametrize(("keys", "owner"), [(["pilot=high-water"], "pilot"), ([], None)])
 async def test_every_prompt_names_its_key(keys, owner, sqlite):
     async with LocalGraph(scripted_model(), keys=keys, store=sqlite) as graph:
