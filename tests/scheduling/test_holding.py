@@ -90,8 +90,8 @@ async def start(script, sqlite, monkeypatch):
 
         async def start(name="m", max_waiting=512, **settings):
             args = {"script": script, "max_cached_tokens": CACHE_TOKENS, "step_ms": 20, "max_model_len": 16384}
-            limits = {"max_hold_s": MAX_HOLD_S, "max_waiting": max_waiting}
-            model = load(name=name, family="qwen3", chat_template=TEMPLATE, engine_args=args, **limits)
+            options = {"max_hold_s": MAX_HOLD_S, "max_waiting": max_waiting, "constrain_tools": False}
+            model = load(name=name, family="qwen3", chat_template=TEMPLATE, engine_args=args, **options)
             graph = await stack.enter_async_context(FullGraph(model, store=sqlite, **settings))
             monkeypatch.setattr(gate, "monotonic", lambda: graph.now)
             stack.push_async_callback(graph.leave)
