@@ -115,6 +115,28 @@ def test_gpus_match_the_parallelism(engine_args, gpus, bundles):
     assert deployment._replica_config.placement_group_bundles == bundles
 
 
+@pytest.mark.parametrize(
+    ("engine_args", "given", "memory", "bundles"),
+    [
+        ({"kv_offloading_size": None}, None, None, None),
+        ({"kv_offloading_backend": "lmcache"}, None, None, None),
+        ({"tensor_parallel_size": 2}, None, 3 * 2**30, None),
+        ({"data_parallel_size": 2}, None, 6 * 2**30, None),
+        ({}, 5, 5, None),
+        ({"tensor_parallel_size": 3, "distributed_executor_backend": "ray"}, None, None, [2**30] * 3),
+        ({"tensor_parallel_size": 2, "distributed_executor_backend": "ray"}, 5, 5, [5, None]),
+    ],
+)
+def test_the_host_tier_is_reserved_unless_the_memory_is_given(engine_args, given, memory, bundles):
+    deployment = generate_deployment(
+        replace(load().spec, engine="vllm", engine_args={"kv_offloading_size": 3} | engine_args),
+        ModelSettings(source="m", actor_options={"memory": given}),
+    )
+    placed = deployment._replica_config.placement_group_bundles
+    assert deployment.ray_actor_options.get("memory") == memory
+    assert (placed and [bundle.get("memory") for bundle in placed]) == bundles
+
+
 def test_the_cpu_stages_import_no_engine():
     code = (
         "import sys, serve_app; serve_app.build_app({'models': [{'source': sys.argv[1]}]});"

@@ -1,8 +1,9 @@
 """Helpers for the tests that start vLLM. They hold on a GPU and on the simulated one."""
 
 import json
+import multiprocessing
 import os
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from unittest.mock import patch
 
 import numpy as np
@@ -31,10 +32,19 @@ def two_layers(vocabulary_size):
     return config | {"vocab_size": vocabulary_size, "num_hidden_layers": 2, "eos_token_id": None}
 
 
+def _fork_server():
+    """Has engines fork from one process that has imported vLLM. Importing it is most of a simulated engine's start."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["vllm.v1.engine.core", "simulated_gpu.worker"])
+    return patch("vllm.v1.engine.utils.get_mp_context", lambda: context)
+
+
 @asynccontextmanager
-async def started(model):
+async def started(model, spawn=False):
+    """With `spawn`, the engine's process inherits the test's own output and environment."""
+    forks = IS_SIMULATED and model.spec.engine == "vllm" and not spawn
     # In a replica, vLLM spawns by itself. A graph must not inherit this, or its engine is not told Ray's address.
-    with patch.dict(os.environ, VLLM_WORKER_MULTIPROC_METHOD="spawn"):
+    with patch.dict(os.environ, VLLM_WORKER_MULTIPROC_METHOD="spawn"), _fork_server() if forks else nullcontext():
         engine = start_engine(model)
     try:
         await engine.prepare()

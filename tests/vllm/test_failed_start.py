@@ -16,8 +16,9 @@ async def test_the_engines_own_error_is_quoted(tmp_path, monkeypatch, capfd):
     with (tmp_path / "worker.out").open("w") as output:  # As in a Ray worker. `capfd` undoes it.
         os.dup2(output.fileno(), 1)
     monkeypatch.setattr(global_worker, "_out_filepath", output.name)
+    model = load(engine="vllm", engine_args=RANDOM_WEIGHTS | {"num_gpu_blocks_override": 2})
     with pytest.raises(SettingsError, match=r"KV cache is needed.*worker\.out"):
-        async with started(load(engine="vllm", engine_args=RANDOM_WEIGHTS | {"num_gpu_blocks_override": 2})):
+        async with started(model, spawn=True):
             pass
 
 

@@ -113,7 +113,7 @@ async def test_a_job_is_checked_without_the_engines_process(engine):
 async def test_the_capacity_is_the_cache_less_vllms_placeholder_block(engine):
     [capacity] = engine.capacities()
     assert (capacity.batch_tokens, capacity.host_tokens, engine.reload_seconds(0)) == (2, 0, 0)
-    assert capacity.tokens == 8192 - 16 or not IS_SIMULATED
+    assert capacity.tokens == 8192 - engine._llm.vllm_config.cache_config.block_size or not IS_SIMULATED
 
 
 async def test_a_prefix_that_the_engine_hashed_is_found_under_batons_hashes(engine, monkeypatch):
