@@ -62,7 +62,7 @@ class HistorySize:
         self._weight = max(min(self._weight + tokens, self._max_weight), tokens, 1)
         self._usual += (tokens - self._usual) * tokens / self._weight
 
-    def is_small(self, tokens: int) -> bool:
+    def is_short(self, tokens: int) -> bool:
         return 8 * tokens <= self._usual
 
 
@@ -71,12 +71,15 @@ class PrefillTime:
 
     def __init__(self) -> None:
         self._seconds = self._tokens = 0.0
+        self._ended_at = -math.inf
 
-    def add(self, tokens: int, seconds: float) -> None:
-        self._seconds = self._seconds * _PREFILL_DECAY + seconds
+    def add(self, tokens: int, admitted_at: float, now: float) -> None:
+        """An engine reads long prompts one after another, so each begins when the one before has ended."""
+        self._seconds = self._seconds * _PREFILL_DECAY + now - max(admitted_at, self._ended_at)
+        self._ended_at = now
         self._tokens = self._tokens * _PREFILL_DECAY + tokens
 
-    def seconds(self, tokens: int) -> float:
+    def seconds(self, tokens: float) -> float:
         """This is 0 until a prefill has been timed."""
         return tokens * self._seconds / (self._tokens or 1)
 

@@ -4,8 +4,6 @@ A resident conversation's turns go straight through. The others wait for room, o
 then a resident gives up its place. Each such rotation costs a prefill, so it is made as late as the bound allows.
 """
 
-import math
-
 from deployments.contracts.capacity import Capacity, Demand
 from deployments.scheduling.conversations import Conversation, Conversations, Turn
 from deployments.scheduling.estimates import HistorySize, Pauses, PrefillTime, Room
@@ -18,8 +16,6 @@ FILL = 0.96
 """The share of the room up to which conversations are admitted. The rest is for their growth."""
 OVERFULL = 0.99
 """The share at which a resident must leave."""
-QUICK = 1 / 50
-"""A history that is prefilled in this share of the median pause is not worth a place, nor a wait."""
 PREFILL_BATCHES = 3
 """How many steps of long prefills may queue in the engine, where a resident's turn would wait behind them."""
 _REMEMBERED_CACHES = 16
@@ -42,7 +38,6 @@ class Scheduler:
         self.held = self._queue.turns
         self._prefilling: dict[Turn, None] = {}
         """The newly admitted turns with a long prefill that have had no token yet."""
-        self._prefilled_at = -math.inf
 
     def arrive(self, turn: Turn, now: float) -> None:
         """The turn is held unless this sets its `admitted_at`."""
@@ -54,10 +49,10 @@ class Scheduler:
         if conversation.waiting_since is not None:
             if now - conversation.idle_since <= self.pauses.lease_s:
                 turn.arrived_at = min(turn.arrived_at, conversation.waiting_since)
-        elif conversation.turns and not self._history.is_small(conversation.tokens):
+        elif conversation.turns and not self._history.is_short(conversation.tokens):
             self.pauses.add(now - conversation.idle_since, is_first=conversation.turns == 1)
         conversation.is_busy, conversation.waiting_since = True, None
-        if conversation in self.cache.residents or self._is_short(turn.cold) or self._has_free_room(turn):
+        if conversation in self.cache.residents or self._history.is_short(turn.cold) or self._has_free_room(turn):
             self._admit(turn, now)
         else:
             self.conversations.remember(conversation)
@@ -67,20 +62,19 @@ class Scheduler:
     def first_token(self, turn: Turn, cached_tokens: int | None, now: float) -> int:
         """Return how many tokens were prefilled again. `cached_tokens` is None if the turn may not use the cache."""
         assert turn.admitted_at is not None
-        if turn in self._prefilling:
-            del self._prefilling[turn]
-            self._prefill.add(turn.cold, now - max(turn.admitted_at, self._prefilled_at))
-            self._prefilled_at = now
+        self._prefilling.pop(turn, None)
+        if not self._history.is_short(read := turn.tokens - (cached_tokens or 0)):
+            self._prefill.add(read, turn.admitted_at, now)
         turn.conversation.turns += 1
-        if turn.conversation.turns == 1 and not self._history.is_small(turn.tokens):
+        if turn.conversation.turns == 1 and not self._history.is_short(turn.tokens):
             self.pauses.add_first_turn()
         if cached_tokens is None:
             return 0
         lost = max(turn.shared - cached_tokens, 0)
         if turn.is_expected_to_hit:
-            if self._is_short(lost):
+            if self._history.is_short(lost):
                 self.room.add_hit()
-            else:
+            elif self.cache.cached.tokens <= self.room.tokens or len(self.cache.residents) == 1:
                 self.room.add_miss(lost)
         return lost
 
@@ -103,19 +97,22 @@ class Scheduler:
     def advance(self, now: float) -> list[Turn]:
         """Return the held turns that are admitted now."""
         self.cache.expire(now - self.pauses.lease_s)
+        if (self.held or self.cache.kept.tokens > FILL * self.room.tokens) and self._is_worth_holding():
+            shares = Shares(self.cache.residents, self.held)
+            self._displace(shares)
+            self._make_room(shares, now)
+            self.cache.expire(now - self.pauses.lease_s)
         admitted: list[Turn] = []
         while self.held and (turn := self._next(now)):
             self.held.remove(turn)
             self._admit(turn, now)
             admitted += [turn, *self._admit_forks(turn, now)]
-        if self.held or self.cache.kept.tokens > FILL * self.room.tokens:
-            shares = Shares(self.cache.residents, self.held)
-            self._displace(shares)
-            self._make_room(shares, now)
         return admitted
 
     def demand(self, now: float) -> Demand:
         self.cache.expire(now - self.pauses.lease_s)
+        if not self._is_worth_holding():
+            return Demand()
         wanted: PrefixSet[Conversation | Turn] = PrefixSet()
         for resident in self.cache.residents:
             wanted.put(resident, resident.hashes, resident.tokens)
@@ -129,7 +126,7 @@ class Scheduler:
 
     def _has_free_room(self, turn: Turn) -> bool:
         is_in_order = not self.held and (turn.cold <= self._batch_tokens or self._may_prefill(turn))
-        return self.room.is_futile or (is_in_order and self._fits(turn))
+        return (is_in_order and self._fits(turn)) or not self._is_worth_holding()
 
     def _is_heir(self, turn: Turn) -> bool:
         """Whether a rewritten history gets its place back: if it is much smaller, or its rotation was still far off."""
@@ -141,6 +138,8 @@ class Scheduler:
 
     def _next(self, now: float) -> Turn | None:
         start, most_urgent = self._queue.schedule()[0]
+        if not self._is_worth_holding():
+            return most_urgent
         turn = min(self.held, key=Shares(self.cache.residents, self.held).order)
         if now + self._prefill.seconds(turn.cold) + self.tick_s >= start:
             turn = most_urgent
@@ -148,7 +147,7 @@ class Scheduler:
             return None
         if not self._fits(turn):
             # Holding gains nothing while the engine has nothing else to do.
-            if now + self.tick_s < start and self.cache.running and not self.room.is_futile:
+            if now + self.tick_s < start and self.cache.running:
                 return None
             while self.cache.idle and self.cache.tokens_with(self.cache.cached, turn) > OVERFULL * self.room.tokens:
                 self.cache.evict_oldest()
@@ -159,7 +158,7 @@ class Scheduler:
         cache = self.cache
         due = self._queue.due_within(min(1.3 * self.pauses.lease_s, self._max_hold_s / 12), now)
         room = (FILL if due else OVERFULL) * self.room.tokens - cache.growth() - sum(turn.cold for turn in due)
-        while cache.kept.tokens > room and len(cache.residents) > (0 if due else 1) and not self.room.is_futile:
+        while cache.kept.tokens > room and len(cache.residents) > (0 if due else 1):
             # One that is running would free its room only when its reply ends, which may take minutes.
             if not (leaver := next((each for each in shares.first_to_leave() if each in cache.idle), None)):
                 return
@@ -182,10 +181,10 @@ class Scheduler:
         is_resident = conversation in cache.residents
         turn.admitted_at, turn.origin = now, None
         turn.cold = turn.tokens - cache.kept.shared(turn.hashes)
-        turn.is_expected_to_hit = is_resident and not self._is_short(turn.shared)
-        placed_at = None if self._is_short(turn.tokens) else now
+        turn.is_expected_to_hit = is_resident and not self._history.is_short(turn.shared)
+        placed_at = None if self._history.is_short(turn.tokens) else now
         if not is_resident and placed_at is not None:
-            if self._is_short(turn.cold):  # A fork rotates with its parent. Alone, neither would free any room.
+            if self._history.is_short(turn.cold):  # A fork rotates with its parent. Alone, neither would free any room.
                 placed_at = cache.residents.get(max(cache.kept.nearest(turn.hashes, 1), key=lambda n: n[0])[1], now)
             else:
                 self._prefilling[turn] = None
@@ -199,15 +198,18 @@ class Scheduler:
         forks = []
         for turn in [turn for turn in self.held if turn.hashes[:8] == admitted.hashes[:8]]:
             turn.cold = turn.tokens - self.cache.kept.shared(turn.hashes)
-            if self._is_short(turn.cold):
+            if self._history.is_short(turn.cold):
                 self.held.remove(turn)
                 self._admit(turn, now)
                 forks.append(turn)
         return forks
 
-    def _is_short(self, tokens: int) -> bool:
-        is_quick = 0 < self._prefill.seconds(tokens) <= QUICK * self.pauses.median_s
-        return is_quick or self._history.is_small(tokens)
+    def _is_worth_holding(self) -> bool:
+        """Not if the engine loses histories anyway, or if it can prefill its whole cache in the time of one pause.
+
+        Such an engine serves more turns by reading each history again than the residents alone would send.
+        """
+        return not (self.room.is_futile or 0 < self._prefill.seconds(self.room.tokens) < self.pauses.median_s)
 
     def _fits(self, turn: Turn) -> bool:
         cache = self.cache
