@@ -46,7 +46,7 @@ def _turn(prompt: Prompt) -> Turn:
         hashes = hash_blocks(first.prompt_ids, hash_text(prompt.model, prompt.decoding.cache_salt)).tobytes()
     prompts = {id(sequence.packed_prompt): sequence.prompt_length for sequence in prompt.sequences}
     tokens = sum(prompts.values()) + sum(len(sequence.generated_ids) for sequence in prompt.sequences)
-    return Turn(hashes, tokens, affinity.owner, prompt.decoding.priority, affinity.waited_s or 0)
+    return Turn(hashes, tokens, affinity.owner, prompt.decoding.priority, affinity.waited_s or 0, affinity.hint)
 
 
 class Gate:

@@ -22,6 +22,7 @@ class Conversation:
     """That prompt and its reply."""
     owner: str | None = None
     priority: int = 0
+    hint: int | None = None
     turns: int = 0
     """How many of its prompts the engine has read."""
     is_busy: bool = False
@@ -41,6 +42,8 @@ class Turn:
     priority: int = 0
     waited_s: float = 0
     """How long another replica has held it."""
+    hint: int | None = None
+    """The hash of the client's name for its conversation, if it gave one."""
     generated: int = 0
     """The caller adds to this as tokens arrive."""
     conversation: Conversation = field(init=False)

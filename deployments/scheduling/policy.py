@@ -131,10 +131,14 @@ class Scheduler:
     def _is_heir(self, turn: Turn) -> bool:
         """Whether a rewritten history gets its place back: if it is much smaller, or its rotation was still far off."""
         residents = self.cache.residents
-        if turn.origin not in residents:
+        named = [
+            each for each in residents if turn.hint is not None and (each.hint, each.owner) == (turn.hint, turn.owner)
+        ]
+        origin = named[0] if len(named) == 1 else turn.origin
+        if origin is None or origin not in residents or origin.is_busy:
             return False
-        older = sum(placed_at < residents[turn.origin] for placed_at in residents.values())
-        return 2 * turn.tokens <= turn.origin.tokens or 2 * older >= len(residents)
+        older = sum(placed_at < residents[origin] for placed_at in residents.values())
+        return 2 * turn.tokens <= origin.tokens or 2 * older >= len(residents)
 
     def _next(self, now: float) -> Turn | None:
         start, most_urgent = self._queue.schedule()[0]
@@ -189,7 +193,7 @@ class Scheduler:
             else:
                 self._prefilling[turn] = None
         conversation.hashes, conversation.tokens = turn.hashes, turn.tokens
-        conversation.owner, conversation.priority = turn.owner, turn.priority
+        conversation.owner, conversation.priority, conversation.hint = turn.owner, turn.priority, turn.hint
         self.conversations.remember(conversation)
         cache.start(turn, placed_at)
 

@@ -4,10 +4,13 @@ import argparse
 import importlib
 import re
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from ipaddress import ip_network
+from pathlib import Path
 
 from deployments.contracts.errors import BatonError, SettingsError
+from deployments.contracts.model import DEFAULT_MAX_HOLD_S
 from serve_app.cli.model_options import add_model_options
 
 
@@ -66,8 +69,31 @@ def _parser() -> argparse.ArgumentParser:
     parse = commands.add_parser("parse", help="parse the model outputs on standard input, one JSON object a line")
     parse.add_argument("--chunk", type=_positive, metavar="N", help="feed N characters at a time (default: all)")
 
+    _add_plan(commands.add_parser("plan", help="say how many replicas a number of agents needs"))
     _add_tools(commands.add_parser("tools", help="run a bundled MCP server"))
     return parser
+
+
+def _between(low: int, high: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        digits = text.replace(",", "").replace("_", "")  # vLLM logs its cache's size with commas.
+        if not digits.isdecimal() or not low <= int(digits) <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low:,} to {high:,}")
+        return int(digits)
+
+    return read
+
+
+def _add_plan(parser: argparse.ArgumentParser) -> None:
+    add, speed = parser.add_argument, "of a lone request with a prompt of 85,000 tokens"
+    add("--agents", type=_between(1, 10**6), required=True, metavar="N", help="how many work at the same time")
+    add("--kv-tokens", type=_between(1, 10**9), required=True, metavar="N", help="one replica's KV cache, in tokens")
+    add("--log", type=Path, nargs="+", metavar="FILE", help="Ingress's logs (default: a coding agent's traffic)")
+    add("--model", metavar="NAME", help="which of the log's models to plan for")
+    add("--prefill-tokens-per-s", type=_between(1, 10**7), metavar="N", help=f"{speed} (default: 22,000)")
+    add("--decode-tokens-per-s", type=_between(1, 10**4), metavar="N", help=f"{speed} (default: 137)")
+    add("--max-pause-s", type=_between(0, 3600), default=300, metavar="N", help="cuts longer pauses (default: 300)")
+    add("--max-hold-s", type=_between(0, 3600), default=DEFAULT_MAX_HOLD_S, metavar="N", help="(default: %(default)s)")
 
 
 def _url(text: str) -> str:

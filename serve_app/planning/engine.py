@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from deployments.contracts.capacity import Capacity
 
+USUAL_PROMPT = 85_000
+
 
 class Timing(NamedTuple):
-    """A step's seconds. The defaults are estimates for a model of about 30B active parameters on two H100s."""
+    """A step's seconds. The defaults are estimates, and not measurements of any GPU."""
 
     step: float = 6e-3
     context: float = 15e-9
@@ -17,6 +19,15 @@ class Timing(NamedTuple):
     prefill: float = 15e-6
     prefill_context: float = 0.7e-9
     """For each prefilled token, times the tokens before it."""
+
+    def with_speeds(self, prefill_tokens_per_s: float | None, decode_tokens_per_s: float | None) -> "Timing":
+        """Scale the times to the speeds that a lone request with a prompt of `USUAL_PROMPT` tokens gets."""
+        prefill = decode = 1.0
+        if prefill_tokens_per_s:
+            prefill = 1 / prefill_tokens_per_s / (self.prefill + self.prefill_context * USUAL_PROMPT / 2)
+        if decode_tokens_per_s:
+            decode = 1 / decode_tokens_per_s / (self.step + self.context * USUAL_PROMPT)
+        return Timing(self.step * decode, self.context * decode, self.prefill * prefill, self.prefill_context * prefill)
 
 
 @dataclass(eq=False, slots=True)

@@ -17,12 +17,15 @@ from serve_app.planning.traffic import Exchange, Trace
 WARM_UP_S = 600
 MEASURED_S = 3600
 _JOINING_S = 60
+_MAX_TURNS = 6000
+"""Busy traffic is measured for fewer seconds, after a warm-up of a third as many turns."""
 
 
 @dataclass
 class Outcome:
     """What happened on one replica after the warm-up."""
 
+    seconds: float = 0
     output_tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -34,7 +37,7 @@ class Outcome:
 
 
 class _Agent:
-    def __init__(self, number: int, traces: list[Trace], seed: int, histories: Iterator[int]) -> None:
+    def __init__(self, number: int, trace: Trace, traces: list[Trace], seed: int, histories: Iterator[int]) -> None:
         self.number = number
         self.sent_at = 0.0
         self._chance = random.Random(f"{seed} {number}")
@@ -42,9 +45,8 @@ class _Agent:
         self._histories = histories
         self._hashes = array("q")
         # It joins at a random turn, so that the sizes are those of a steady state from the start.
-        [trace] = self._chance.choices(traces, map(len, traces))  # type: ignore[arg-type]
         self._begin(trace[self._chance.randrange(len(trace)) :])
-        self.joins_at = self._chance.uniform(0, _JOINING_S)
+        self.joins_at = self._chance.uniform(0, min(6 * trace[-1].pause_s, _JOINING_S))
 
     def _begin(self, trace: Trace) -> None:
         self._exchanges = iter([trace[0]._replace(shared=0), *trace[1:]])
@@ -67,7 +69,7 @@ class Simulation:
         self._traces = traces
         self._engine = EngineModel(capacity, timing)
         self._scheduler = Scheduler(capacity, max_hold_s) if max_hold_s else None
-        self._now = self._advance_at = 0.0
+        self._now = self._began_at = self._advance_at = 0.0
         self._arrivals: list[tuple[float, int, Exchange]] = []
         self._requests: dict[Request, tuple[_Agent, Turn]] = {}
         self._held: dict[Turn, Request] = {}
@@ -75,10 +77,15 @@ class Simulation:
 
     def run(self, agents: int, seed: int) -> Outcome:
         histories = count()
-        everyone = [_Agent(number, self._traces, seed, histories) for number in range(agents)]
-        self._outcome.held_s = [0.0] * agents
+        joined = random.Random(seed).choices(self._traces, [len(trace) for trace in self._traces], k=agents)
+        everyone = [_Agent(number, trace, self._traces, seed, histories) for number, trace in enumerate(joined)]
         self._arrivals = sorted((agent.joins_at, agent.number, agent.next_exchange()) for agent in everyone)
-        while self._now < WARM_UP_S + MEASURED_S:
+        self._measure(everyone, WARM_UP_S, _MAX_TURNS // 3)
+        return self._measure(everyone, MEASURED_S, _MAX_TURNS)
+
+    def _measure(self, everyone: list[_Agent], seconds: float, turns: int) -> Outcome:
+        self._outcome, self._began_at = Outcome(held_s=[0.0] * len(everyone)), self._now
+        while self._now < self._began_at + seconds and len(self._outcome.first_token_s) < turns:
             while self._arrivals and self._arrivals[0][0] <= self._now:
                 sent_at, number, exchange = heapq.heappop(self._arrivals)
                 self._send(everyone[number], exchange, sent_at)
@@ -92,6 +99,7 @@ class Simulation:
             self._count_hold(request)
         waiting = (agent for request, (agent, _) in self._requests.items() if not request.generated)
         self._outcome.first_token_s += [self._now - agent.sent_at for agent in waiting]
+        self._outcome.seconds = self._now - self._began_at
         return self._outcome
 
     def _send(self, agent: _Agent, exchange: Exchange, sent_at: float) -> None:
@@ -107,9 +115,8 @@ class Simulation:
 
     def _count_hold(self, request: Request) -> None:
         agent, turn = self._requests[request]
-        if self._now > WARM_UP_S:
-            self._outcome.held_s[agent.number] += self._now - max(turn.arrived_at, WARM_UP_S)
-            self._outcome.longest_hold_s = max(self._outcome.longest_hold_s, self._now - turn.arrived_at)
+        self._outcome.held_s[agent.number] += self._now - max(turn.arrived_at, self._began_at)
+        self._outcome.longest_hold_s = max(self._outcome.longest_hold_s, self._now - turn.arrived_at)
 
     def _step(self) -> None:
         longest_s = self._arrivals[0][0] - self._now if self._arrivals else MEASURED_S
@@ -117,7 +124,7 @@ class Simulation:
             longest_s = min(longest_s, max(self._advance_at - self._now, 0))
         seconds, tokens, started = self._engine.step(longest_s)
         self._now = now = self._now + seconds
-        outcome = self._outcome if now > WARM_UP_S else Outcome()
+        outcome = self._outcome
         outcome.output_tokens += tokens
         for request in started:
             agent, turn = self._requests[request]

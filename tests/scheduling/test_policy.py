@@ -42,7 +42,7 @@ def keep_talking(replica, histories, until, **more):
 def test_what_does_not_fit_is_held_while_residents_and_short_requests_pass(full):
     assert is_held(full.send(D))
     assert not is_held(full.send(A + "x"))
-    assert not is_held(full.send("title"[:2]))
+    assert not is_held(full.send("hi"))
     assert full.demand() == Demand(resident=3, held=1, working_set=121 * LETTER, capacity=96 * LETTER)
 
 
@@ -97,8 +97,10 @@ def test_the_choices_of_a_held_request_are_admitted_together(full):
     assert len({turn.admitted_at for turn in choices}) == 1
 
 
-def test_a_compacted_history_gets_its_place_back_before_those_that_waited(full):
-    waiting, compacted = full.send(D), full.send(A[:5] + "z" * 10)
+@pytest.mark.parametrize(("history", "hint"), [(A[:5] + "z" * 10, None), ("z" * 15, 7)])
+def test_a_compacted_history_gets_its_place_back_before_those_that_waited(full, history, hint):
+    full.run(A, hint=hint)
+    waiting, compacted = full.send(D), full.send(history, hint=hint)
     keep_talking(full, [B], until=compacted)
     assert full.now < 20
     assert is_held(waiting)
@@ -141,7 +143,8 @@ def test_prompts_that_are_never_continued_keep_no_place():
 def test_the_room_follows_what_the_engine_says_it_had_cached():
     replica = Replica()
     replica.run(A)
-    assert replica.first_token(turn := replica.send(A), cached=10 * LETTER) == 20 * LETTER
+    turn = replica.send(A)
+    assert replica.first_token(turn, cached=10 * LETTER) == 20 * LETTER
     replica.end(turn)
     assert replica.demand().capacity == int(0.96 * 90 * LETTER)
     for _ in range(200):

@@ -93,7 +93,7 @@ class Clients(RuleBasedStateMachine):
             self.end(0, 0)
         self.wait(61)
         cache, known = self.scheduler.cache, self.scheduler.conversations
-        assert not (cache.residents or cache.idle or cache.running or cache.kept or cache.cached)
+        assert not any((cache.residents, cache.idle, cache.running, cache.kept, cache.cached))
         assert (cache.kept.tokens, cache.cached.tokens, self.scheduler._prefilling) == (0, 0, {})
         assert len(known) == len(known._gone)
 
