@@ -1,6 +1,7 @@
 """A Generate replica without Ray. It runs the prompts that Postprocess sends on one engine."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -14,6 +15,8 @@ from deployments.routing.choosers import RecentPrefixes
 from deployments.transport.envelope import Call
 from deployments.transport.server import ChannelServer
 from deployments.transport.slots import Limits
+
+logger = logging.getLogger("ray.serve")
 
 LINGER_S = 540
 """How long a replica that is scaled away goes on with its conversations. The autoscaler does not see them meanwhile, so
@@ -36,6 +39,7 @@ class GenerateStage:
             async with asyncio.timeout(LINGER_S):
                 while gate.has_residents() and await is_scaling_down():  # noqa: ASYNC110
                     await asyncio.sleep(LINGER_POLL_S)
+        logger.info("The replica takes no more calls. Resident conversations: %d.", gate.demand().resident)
         await self.server.drain()
 
     async def _generate(self, call: Call, send: Callable[[GenerateItem], None]) -> None:

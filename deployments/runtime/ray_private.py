@@ -5,6 +5,7 @@ Each function imports what it needs, so that importing this module does not impo
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -81,7 +82,8 @@ async def is_scaling_down(application: str, deployment: str) -> bool:
     try:
         async with asyncio.timeout(_STATUS_TIMEOUT_S):
             found = (await serve_details())["applications"][application]["deployments"][deployment]
-    except Exception:  # The controller is down, or the application has been deleted.
+    except Exception as error:  # The controller is down, or the application has been deleted.
+        logging.getLogger("ray.serve").info("Serve does not tell why this replica is stopped: %r", error)
         return False
     return bool(found["status"] == "DOWNSCALING" and found["target_num_replicas"])
 
