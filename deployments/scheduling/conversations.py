@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple
 
 from deployments.routing.block_hashes import BLOCK
 from deployments.scheduling.prefixes import PrefixSet, length
@@ -47,8 +46,6 @@ class Turn:
     generated: int = 0
     """The caller adds to this as tokens arrive."""
     conversation: Conversation = field(init=False)
-    origin: Conversation | None = field(init=False, default=None)
-    """The one conversation that began like this new one, which was then probably compacted."""
     shared: int = field(init=False, default=0)
     """The tokens that repeat its conversation's last prompt."""
     cold: int = field(init=False, default=0)
@@ -57,12 +54,6 @@ class Turn:
     arrived_at: float = field(init=False, default=0)
     deadline: float = field(init=False, default=0)
     admitted_at: float | None = field(init=False, default=None)
-
-
-class Match(NamedTuple):
-    continued: Conversation | None = None
-    shared: int = 0
-    origin: Conversation | None = None
 
 
 class Conversations:
@@ -76,24 +67,20 @@ class Conversations:
     def __len__(self) -> int:
         return len(self._known)
 
-    def find(self, hashes: bytes) -> Match:
-        nearest = self._known.nearest(hashes, 2)
-        most = max((shared for shared, _ in nearest), default=0)
-        best = [conversation for shared, conversation in nearest if shared == most and most]
-        for conversation in best:
-            if conversation.is_busy:
-                continue
+    def find(self, hashes: bytes) -> tuple[Conversation | None, int]:
+        """The conversation that a prompt continues, and how much of its last prompt is repeated."""
+        shared, closest = self._known.closest(hashes)
+        for conversation in closest:
             before = length(conversation.hashes)
             # A prompt that leaves several histories at one point is a fork, or shares only their system prompt.
-            if most >= before - _REWRITTEN_TAIL or (len(best) == 1 and 2 * most >= before):
-                return Match(conversation, most if conversation.turns else 0)
-            if len(best) == 1:
-                return Match(origin=conversation)
-        return Match()
+            is_edit = len(closest) == 1 and 2 * shared >= before
+            if not conversation.is_busy and (shared >= before - _REWRITTEN_TAIL or is_edit):
+                return conversation, shared if conversation.turns else 0
+        return None, 0
 
     def recognise(self, turn: Turn) -> None:
         """Set the turn's conversation, which may be a new one."""
-        continued, turn.shared, turn.origin = self.find(turn.hashes)
+        continued, turn.shared = self.find(turn.hashes)
         turn.conversation = continued or Conversation(next(self._numbers), turn.hashes)
         self._gone.pop(turn.conversation, None)
 

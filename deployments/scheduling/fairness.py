@@ -1,5 +1,6 @@
 """Whose claim to a place is stronger, by API key and by `priority`. As in vLLM, a lower value goes first."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 
@@ -21,12 +22,14 @@ class Shares:
         places = self._places[turn.owner]
         return places >= self._assured, turn.priority, places, turn.deadline
 
-    def first_to_leave(self) -> list[Conversation]:
-        """Of the residents with the weakest claim, the half that have had their places longest, in that order."""
+    def first_to_leave(self, now: float) -> list[Conversation]:
+        """Of the residents with the weakest claim, the half that have had their places longest, in that order.
+
+        A long history stays somewhat longer, because each of its tokens costs more to prefill again.
+        """
         weakest = max(map(self._excess, self._residents), default=None)
-        equals = sorted(
-            (each for each in self._residents if self._excess(each) == weakest), key=self._residents.__getitem__
-        )
+        equals = [each for each in self._residents if self._excess(each) == weakest]
+        equals.sort(key=lambda each: (self._residents[each] - now) / math.sqrt(each.tokens))
         return equals[: len(equals) // 2 + 1]
 
     def outranked_by(self, turn: Turn) -> Conversation | None:

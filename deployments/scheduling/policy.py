@@ -129,13 +129,15 @@ class Scheduler:
         return (is_in_order and self._fits(turn)) or not self._is_worth_holding()
 
     def _is_heir(self, turn: Turn) -> bool:
-        """Whether a rewritten history gets its place back: if it is much smaller, or its rotation was still far off."""
+        """Whether the turn is a resident's rewritten history, and gets that one's place.
+
+        It does if it is much smaller, as after compaction, or if the resident's rotation was still far off.
+        """
         residents = self.cache.residents
-        named = [
-            each for each in residents if turn.hint is not None and (each.hint, each.owner) == (turn.hint, turn.owner)
-        ]
-        origin = named[0] if len(named) == 1 else turn.origin
-        if origin is None or origin not in residents or origin.is_busy:
+        name = turn.hint, turn.owner
+        named = [each for each in residents if turn.hint is not None and (each.hint, each.owner) == name]
+        origins = named or self.cache.kept.closest(turn.hashes)[1]
+        if turn.conversation.turns or len(origins) != 1 or (origin := origins[0]).is_busy or origin not in residents:
             return False
         older = sum(placed_at < residents[origin] for placed_at in residents.values())
         return 2 * turn.tokens <= origin.tokens or 2 * older >= len(residents)
@@ -164,7 +166,7 @@ class Scheduler:
         room = (FILL if due else OVERFULL) * self.room.tokens - cache.growth() - sum(turn.cold for turn in due)
         while cache.kept.tokens > room and len(cache.residents) > (0 if due else 1):
             # One that is running would free its room only when its reply ends, which may take minutes.
-            if not (leaver := next((each for each in shares.first_to_leave() if each in cache.idle), None)):
+            if not (leaver := next((each for each in shares.first_to_leave(now) if each in cache.idle), None)):
                 return
             shares.remove(leaver)
             cache.retire(leaver)
@@ -183,13 +185,13 @@ class Scheduler:
     def _admit(self, turn: Turn, now: float) -> None:
         conversation, cache = turn.conversation, self.cache
         is_resident = conversation in cache.residents
-        turn.admitted_at, turn.origin = now, None
+        turn.admitted_at = now
         turn.cold = turn.tokens - cache.kept.shared(turn.hashes)
         turn.is_expected_to_hit = is_resident and not self._history.is_short(turn.shared)
         placed_at = None if self._history.is_short(turn.tokens) else now
         if not is_resident and placed_at is not None:
             if self._history.is_short(turn.cold):  # A fork rotates with its parent. Alone, neither would free any room.
-                placed_at = cache.residents.get(max(cache.kept.nearest(turn.hashes, 1), key=lambda n: n[0])[1], now)
+                placed_at = cache.residents.get(cache.kept.closest(turn.hashes)[1][0], now)
             else:
                 self._prefilling[turn] = None
         conversation.hashes, conversation.tokens = turn.hashes, turn.tokens

@@ -17,6 +17,8 @@ def length(hashes: bytes) -> int:
 
 def common_prefix(one: bytes, other: bytes) -> int:
     """The tokens that two histories share. A block's hash covers all before it, so a binary search finds the end."""
+    if one[:_HASH_BYTES] != other[:_HASH_BYTES]:
+        return 0
     ones, others = memoryview(one).cast("q"), memoryview(other).cast("q")
     blocks = range(min(len(ones), len(others)))
     return BLOCK * bisect_left(blocks, True, key=lambda block: ones[block] != others[block])
@@ -56,10 +58,15 @@ class PrefixSet(Generic[Member]):
 
     def shared(self, hashes: bytes) -> int:
         """How many leading tokens of a history are in the set."""
-        return max((shared for shared, _ in self.nearest(hashes, 1)), default=0)
+        return max((shared for shared, _ in self._around(hashes, 1)), default=0)
 
-    def nearest(self, hashes: bytes, count: int) -> list[tuple[int, Member]]:
-        """Up to twice `count` members and what they share with a history. Those that share most are among them."""
+    def closest(self, hashes: bytes) -> tuple[int, list[Member]]:
+        """The same, and the members that have those tokens. Of many, it gives only a few."""
+        around = self._around(hashes, 2)
+        most = max((shared for shared, _ in around), default=0)
+        return most, [member for shared, member in around if shared == most > 0]
+
+    def _around(self, hashes: bytes, count: int) -> list[tuple[int, Member]]:
         if not hashes:
             return []
         place = bisect_left(self._sorted, (hashes,))

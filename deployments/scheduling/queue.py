@@ -7,7 +7,7 @@ from deployments.scheduling.estimates import PrefillTime
 
 ROTATION_TIME = 0.05
 """Turns are admitted before their bound while their prefills take under this share of the engine's time."""
-_SPACING = 1.2, 1.8
+_SPACING = 1.2, 1.5
 """Admissions are planned this many times their prefill apart, and more in this range the more time there is.
 
 Prefills that follow each other closely leave no steps for decoding, and the cache then fills with unfinished turns.

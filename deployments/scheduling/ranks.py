@@ -11,8 +11,8 @@ def choose_rank(schedulers: list[Scheduler], turn: Turn) -> int:
 
     def burden(rank: int) -> tuple[int, float, int]:
         scheduler = schedulers[rank]
-        cache, (continued, shared, _) = scheduler.cache, scheduler.conversations.find(turn.hashes)
+        cache, (_, shared) = scheduler.cache, scheduler.conversations.find(turn.hashes)
         wanted = cache.tokens_with(cache.kept, turn) + sum(held.cold for held in scheduler.held)
-        return -shared if continued else 0, max(wanted / scheduler.room.tokens, 0.5), len(cache.running)
+        return -shared, max(wanted / scheduler.room.tokens, 0.5), len(cache.running)
 
     return min(range(len(schedulers)), key=burden)
