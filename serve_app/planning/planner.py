@@ -1,6 +1,7 @@
 """Finds how many agents one replica serves without holding, and what more of them cost."""
 
 import statistics
+from functools import partial
 from typing import NamedTuple
 
 from deployments.contracts.capacity import Capacity
@@ -29,7 +30,7 @@ class Forecast(NamedTuple):
 
 class Planner:
     def __init__(self, traces: list[Trace], capacity: Capacity, timing: Timing, max_hold_s: float) -> None:
-        self._simulation = lambda: Simulation(traces, capacity, timing, max_hold_s)
+        self._simulation = partial(Simulation, traces, capacity, timing, max_hold_s)
         self._forecasts: dict[int, Forecast] = {}
         self._fitting = capacity.tokens / statistics.fmean(exchange.prompt for trace in traces for exchange in trace)
 

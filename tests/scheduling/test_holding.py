@@ -63,7 +63,7 @@ class FullGraph(LocalGraph):
         for count, name in enumerate(("Ada", "Bo"), start=1):
             self.residents.append(asyncio.create_task(self.chat(history(name, ""), max_tokens=9000)))
             await until(lambda count=count: self.engine.running() == count)
-        await self.chat(max_tokens=1)  # By now both have a token.
+        await until(lambda: all(turn.generated for turn in self.generator.gate.schedulers[0].cache.running))
 
     async def hold(self, asking, calls=1):
         before, task = self.demand().held, asyncio.ensure_future(asking)
