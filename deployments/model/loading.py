@@ -3,16 +3,16 @@
 import pkgutil
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
-from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import ModelSpec
 from deployments.families import FAMILIES
 from deployments.families.base import Family, PropertyOrder
 from deployments.families.calls import Calls
 from deployments.model.config import ModelConfig
-from deployments.model.files import read_object, small_files
+from deployments.model.files import small_files
+from deployments.model.templates import read_templates
 from deployments.model.tokenizer import Tokenizer, TokenizerConfig
+from deployments.model.tokenizer_files import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -69,46 +69,12 @@ def load_model(spec: ModelSpec) -> Model:
     folder = small_files(spec.tokenizer)
     tokenizer_config = TokenizerConfig(folder)
     family = FAMILIES[spec.family]
+    library = family.library
     return Model(
         spec=spec,
         family=family,
         config=ModelConfig(small_files(spec.source), spec.engine_args),
-        tokenizer=load_tokenizer(folder, tokenizer_config, family),
+        tokenizer=pkgutil.resolve_name(library.tokenizer)() if library else load_tokenizer(folder, tokenizer_config),
         named_tokens=tokenizer_config.named,
         templates={"default": spec.chat_template} if spec.chat_template else read_templates(folder),
     )
-
-
-def load_tokenizer(folder: Path, config: TokenizerConfig, family: Family) -> Tokenizer:
-    # Each library is imported only for a model that needs it.
-    if family.library:
-        tokenizer: Tokenizer = pkgutil.resolve_name(family.library.tokenizer)()
-        return tokenizer
-    if (folder / "tiktoken.model").is_file():
-        from deployments.model.tiktoken_tokenizer import TiktokenTokenizer
-
-        return TiktokenTokenizer(folder, config)
-    if (folder / "tokenizer.json").is_file() or (folder / "merges.txt").is_file():
-        from deployments.model.hf_tokenizer import HFTokenizer
-
-        return HFTokenizer(folder, config)
-    raise SettingsError(
-        f"{folder} has no tokenizer: it needs tokenizer.json, tiktoken.model, or vocab.json with merges.txt."
-    )
-
-
-def template_file(folder: Path) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return "chat_template.jinja"
-    names = ("tokenizer_config.json", "chat_template.json")
-    return next((name for name in names if read_object(folder / name).get("chat_template")), None)
-
-
-def read_templates(folder: Path) -> dict[str, str]:
-    """The model's chat templates by name. Most models have only `default`, and base models have none."""
-    if (name := template_file(folder)) is None:
-        return {}
-    if name.endswith(".jinja"):
-        return {"default": (folder / name).read_text(encoding="utf-8-sig")}
-    template = read_object(folder / name)["chat_template"]
-    return {"default": template} if isinstance(template, str) else {t["name"]: t["template"] for t in template}

@@ -9,7 +9,8 @@ from deployments.families import recognise
 from deployments.generate.engines import ENGINES
 from deployments.model.config import ModelConfig
 from deployments.model.files import locate, locate_adapter, small_files
-from deployments.model.loading import Model, load_model, read_templates
+from deployments.model.loading import Model, load_model
+from deployments.model.templates import read_templates
 from deployments.model.tokenizer import TokenizerConfig
 from deployments.preprocess.preprocessor import Preprocessor
 from serve_app.settings.application import ModelSettings, checked

@@ -7,7 +7,8 @@ from deployments.contracts.errors import InvalidRequest, SettingsError
 from deployments.contracts.request import Message, Tool, ToolCall
 from deployments.generate.stop_tokens import end_token_sources
 from deployments.model.files import small_files
-from deployments.model.loading import Model, template_file
+from deployments.model.loading import Model
+from deployments.model.templates import template_file
 from serve_app.cli.render import named_model
 from serve_app.cli.round_trip import round_trip
 

@@ -3,7 +3,7 @@
 import json
 
 from deployments.families import FAMILIES as KNOWN
-from deployments.model.loading import read_templates
+from deployments.model.templates import read_templates
 from deployments.model.tokenizer import TokenizerConfig
 from tests.support.models import KIMI, QWEN, load, reference, variant
 
