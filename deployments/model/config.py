@@ -1,4 +1,4 @@
-"""Reads a model's `config.json` and `generation_config.json`, with the operator's overrides applied."""
+"""Reads a model's `config.json` or `params.json`, and its `generation_config.json`, with the operator's overrides."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +13,7 @@ from deployments.model.files import read_object
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 # With these kinds of scaling, a config's length is already the scaled one.
 _SCALED_ALREADY = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+_PARAMS_DEFAULTS = {"max_position_embeddings": 128_000}  # As vLLM assumes for a `params.json` that names none.
 
 
 def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,8 +27,13 @@ def _merged(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, 
 
 class ModelConfig:
     def __init__(self, folder: Path, engine_args: Mapping[str, Any]) -> None:
-        self.root = _merged(read_object(folder / "config.json"), engine_args.get("hf_overrides", {}))
-        self.text: dict[str, Any] = {**self.root, **(self.root.get("text_config") or {})}
+        config, overrides = read_object(folder / "config.json"), engine_args.get("hf_overrides", {})
+        params = {key: value for key, value in read_object(folder / "params.json").items() if value is not None}
+        self.root = _merged(config, overrides)
+        base = _PARAMS_DEFAULTS | params if params and not config else {}
+        self.text: dict[str, Any] = {**base, **self.root, **(self.root.get("text_config") or {})}
+        # vLLM prefers Mistral's `params.json` to `config.json`, and would refuse a context beyond its length.
+        self._params_lengths = [] if overrides else [int(params[key]) for key in _LENGTH_KEYS if params.get(key)]
         self._overrides: dict[str, Any] = engine_args.get("override_generation_config", {})
         self._use_defaults = engine_args.get("generation_config") != "vllm"
         self.generation = read_object(folder / "generation_config.json") | self._overrides
@@ -47,6 +53,10 @@ class ModelConfig:
 
     def context_length(self) -> int | None:
         """The length that the model was built for, derived as vLLM derives it."""
+        length = self._configured_length()
+        return None if length is None else min([length, *self._params_lengths])
+
+    def _configured_length(self) -> int | None:
         lengths = [self.text[key] for key in _LENGTH_KEYS if self.text.get(key)]
         length = self.text.get("model_max_length") or min(lengths, default=None)
         if length is None:

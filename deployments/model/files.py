@@ -11,6 +11,7 @@ from deployments.contracts.model import Location
 
 _SMALL_FILES = [
     "config.json",
+    "params.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -18,6 +19,7 @@ _SMALL_FILES = [
     "vocab.json",
     "merges.txt",
     "tiktoken.model",
+    "tekken.json",
     "chat_template.jinja",
     "chat_template.json",
 ]

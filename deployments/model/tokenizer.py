@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from deployments.model.files import read_object
+from deployments.model.tekken import BOS, EOS, TEKKEN_FILE
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
@@ -17,6 +18,8 @@ class TokenizerConfig:
     def __init__(self, folder: Path) -> None:
         self.values = read_object(folder / "special_tokens_map.json") | read_object(folder / "tokenizer_config.json")
         self.named = {name: _spelling(self.values[name]) for name in _NAMED_TOKENS if self.values.get(name)}
+        if (folder / TEKKEN_FILE).is_file():
+            self.named = {"bos_token": BOS, "eos_token": EOS} | self.named
         self.added: dict[int, dict[str, Any]] = {
             int(token_id): token for token_id, token in (self.values.get("added_tokens_decoder") or {}).items()
         }

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from deployments.contracts.errors import SettingsError
+from deployments.model.tekken import TEKKEN_FILE
 from deployments.model.tokenizer import Tokenizer, TokenizerConfig
 
 
@@ -16,6 +17,11 @@ def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer:
         from deployments.model.hf_tokenizer import HFTokenizer
 
         return HFTokenizer(folder, config)
+    if (folder / TEKKEN_FILE).is_file():
+        from deployments.model.tekken_tokenizer import TekkenTokenizer
+
+        return TekkenTokenizer(folder)
     raise SettingsError(
-        f"{folder} has no tokenizer: it needs tokenizer.json, tiktoken.model, or vocab.json with merges.txt."
+        f"{folder} has no tokenizer: it needs tokenizer.json, tiktoken.model, tekken.json, "
+        "or vocab.json with merges.txt."
     )

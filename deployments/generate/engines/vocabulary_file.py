@@ -10,6 +10,17 @@ from deployments.generate.stop_tokens import end_token_ids
 from deployments.model.loading import Model
 
 
+def needs_vocabulary_file(model: Model) -> bool:
+    """Whether vLLM, which compiles grammars with a tokenizer of its own, gets this file instead of the model's.
+
+    For Kimi it would need the repository's code. It reads `tekken.json` only beside weights in Mistral's format, or
+    with the `tokenizer_mode` that Mistral's model cards recommend, in which it reads no `tokenizer.json`.
+    """
+    if model.spec.engine_args.get("tokenizer_mode") == "mistral":
+        return False
+    return not {"tokenizer.json", "vocab.json"} & set(model.tokenizer.files)
+
+
 def write_vocabulary(model: Model, folder: Path) -> None:
     """Every id keeps its bytes. There are no merges, so the file would encode text one byte at a time."""
     tokenizer = model.tokenizer

@@ -32,7 +32,7 @@ from deployments.generate.engines.vllm.jobs import params_of, step_of
 from deployments.generate.engines.vllm.logs import cause_of_failed_start, configure_logging
 from deployments.generate.engines.vllm.prompts import PackedInputProcessor, prompt_of
 from deployments.generate.engines.vllm.stats import OFFLOADING_CONNECTOR, SchedulerStatsLogger
-from deployments.generate.engines.vocabulary_file import write_vocabulary
+from deployments.generate.engines.vocabulary_file import needs_vocabulary_file, write_vocabulary
 from deployments.model.files import adapter_folder
 from deployments.model.loading import Model
 
@@ -72,8 +72,7 @@ class VllmEngine:
 
     def _start(self, model: Model, closing: ExitStack) -> AsyncLLM:
         tokenizer = model.spec.tokenizer
-        if not {"tokenizer.json", "vocab.json"} & set(model.tokenizer.files):
-            # vLLM compiles grammars with a tokenizer of its own. For Kimi it would need the repository's code.
+        if needs_vocabulary_file(model):
             tokenizer = Location(closing.enter_context(tempfile.TemporaryDirectory(prefix="baton-vocabulary-")))
             write_vocabulary(model, Path(tokenizer.path))
         arguments = engine_args(model.spec, tokenizer)
