@@ -12,6 +12,7 @@ from deployments.model.tekken import TEKKEN_FILE, TekkenHeader, read_tekken
 _SHIPPED = Path(__file__).with_name("chat_templates")
 _MODEL_TYPES = ("deepseek_v32", "deepseek_v4", "deepseek_v41")
 _TEKKEN_VERSIONS = (3, 7, 11, 13, 15)
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class _Shipped(NamedTuple):
@@ -51,6 +52,16 @@ def _shipped(folder: Path) -> _Shipped | None:
     return None
 
 
+def _nearest_efforts(own: list[str]) -> dict[str, str]:
+    """Map each effort to the lowest of the model's own that is not below it, or else to the model's highest."""
+    ranked = [effort for effort in _EFFORTS if effort in own]
+    nearest = {
+        effort: next((higher for higher in _EFFORTS[rank:] if higher in own), ranked[-1])
+        for rank, effort in enumerate(_EFFORTS if ranked else ())
+    }
+    return nearest | {effort: effort for effort in own}
+
+
 def _for_tekken(folder: Path) -> _Shipped:
     tekken = read_tekken(folder, TekkenHeader)
     if tekken.version not in _TEKKEN_VERSIONS:
@@ -73,7 +84,7 @@ def _for_tekken(folder: Path) -> _Shipped:
     text = first_pass.from_string((_SHIPPED / "mistral.jinja").read_text(encoding="utf-8")).render(
         version=tekken.version,
         can_think=tekken.version >= 13 and "[THINK]" in tekken.named_tokens,
-        efforts=tekken.reasoning_effort.values,
+        efforts=_nearest_efforts(tekken.reasoning_effort.values),
         default_effort=tekken.reasoning_effort.default or "",
     )
     return _Shipped(f"Tekken v{tekken.version}", text)

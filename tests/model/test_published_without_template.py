@@ -128,14 +128,15 @@ def test_an_untidy_history_keeps_all_its_text_and_can_be_continued(kind, tmp_pat
     assert prompt.endswith("Well,\n")
 
 
-@pytest.mark.parametrize(("kind", "effort"), [("deepseek_v41", "huge"), ("deepseek_v41", 101), (15, "medium")])
+@pytest.mark.parametrize(("kind", "effort"), [("deepseek_v41", "huge"), ("deepseek_v41", 101), (15, "huge")])
 def test_an_unknown_effort_is_refused(kind, effort, tmp_path):
     with pytest.raises(InvalidRequest, match=f"reasoning_effort must be none.*high.*not {json.dumps(effort)}"):
         render(published(tmp_path, kind), template_kwargs={"reasoning_effort": effort})
 
 
-def test_the_thinking_switch_sets_mistrals_effort(tmp_path):
-    assert '{"reasoning_effort": "high"}' in render(tekken_in(tmp_path, 15), template_kwargs={"thinking": True})
+@pytest.mark.parametrize("variables", [{"thinking": True}, {"reasoning_effort": "low"}, {"reasoning_effort": "max"}])
+def test_mistral_gets_an_effort_that_it_knows(variables, tmp_path):
+    assert '{"reasoning_effort": "high"}' in render(tekken_in(tmp_path, 15), template_kwargs=variables)
 
 
 @pytest.mark.parametrize("kind", KINDS)
