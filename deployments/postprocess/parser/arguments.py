@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from deployments.families.calls import BareArguments, TaggedArguments
+from deployments.families.value_types import AllowedTypes, allowed_types
 from deployments.postprocess.parser.json_scan import escaped
 from deployments.postprocess.parser.reader import Reader, Reading, Write
-from deployments.postprocess.parser.values import AllowedTypes, allowed_types
 
 
 class _Value:

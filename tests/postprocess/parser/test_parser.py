@@ -13,8 +13,8 @@ from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Tool
 from deployments.families import FAMILIES
 from deployments.families.spelling import spell_calls
+from deployments.families.value_types import allowed_types
 from deployments.postprocess.parser import Parser
-from deployments.postprocess.parser.values import allowed_types
 from serve_app.cli.parse import Case
 from tests.support.cases import OUTPUTS, check_parse
 from tests.support.server import ROOT
