@@ -15,9 +15,8 @@ def known_family(name: str) -> str:
     return name
 
 
-def recognise(template: str, model_type: str | None) -> Family:
-    """The family of a model, from its chat template or else from its `model_type`."""
+def candidates(template: str, model_type: str | None) -> list[Family]:
+    """The families that a model may belong to: by its chat template, the likeliest first, and by its `model_type`."""
     matches = [family for family in FAMILIES.values() if family.clues and all(c in template for c in family.clues)]
-    if matches:
-        return max(matches, key=lambda family: len(family.clues))
-    return next((family for family in FAMILIES.values() if model_type in family.model_types), FAMILIES["plain"])
+    matches.sort(key=lambda family: -len(family.clues))
+    return matches + [f for f in FAMILIES.values() if model_type in f.model_types and f not in matches]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from deployments.families.calls import Calls
+from deployments.families.calls import Calls, Pieces
 
 PropertyOrder = Literal["declared", "alphabetical", "required_first"]
 
@@ -22,9 +22,17 @@ class Reasoning:
 THINK = Reasoning("<think>", "</think>")
 
 
+@dataclass(frozen=True)
+class Answer:
+    """The text around a model's answer, such as `<response>` and `</response>`."""
+
+    opener: str = ""
+    closer: str = ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class PromptLibrary:
-    """A library that holds a family's vocabulary and renders its prompts, in place of the model's own files.
+    """A library that holds a vocabulary and renders prompts in it, in place of the model's own files.
 
     Its classes are named as `module:class`, so that only a stage that serves such a model imports them.
     """
@@ -34,6 +42,8 @@ class PromptLibrary:
     """A `Tokenizer` that takes no arguments."""
     renderer: str
     """A `Renderer` that takes the loaded model. An operator's `chat_template` setting replaces it."""
+    end_ids: frozenset[int]
+    """Its end tokens. A model whose configs name only others has the library's syntax in a vocabulary of its own."""
     reasoning_efforts: tuple[str, ...] = ()
     """The levels of reasoning that its prompts tell apart."""
 
@@ -43,6 +53,7 @@ _LIBRARIES = {
         name="Harmony",
         tokenizer="deployments.model.harmony_tokenizer:HarmonyTokenizer",
         renderer="deployments.preprocess.harmony:HarmonyRenderer",
+        end_ids=frozenset({199_999, 200_002, 200_012}),
         reasoning_efforts=("low", "medium", "high"),
     )
 }
@@ -67,9 +78,14 @@ class Family:
     inner_tokens: tuple[str, ...] = ()
     """Single tokens that form only a part of a marker. The parser receives them as text."""
 
-    layout: Literal["inline", "channels"] = "inline"
-    """Whether reasoning and calls stand between markers in one text, or each in a Harmony message of its own."""
+    layout: Literal["inline", "messages", "channels"] = "inline"
+    """Whether reasoning, the answer and calls stand in one text, in a message each, or on Harmony's channels."""
+    joint: Pieces = ()
+    """What stands between two messages of a reply. The first piece ends a message."""
     reasoning: Reasoning | None = None
+    answer: Answer = Answer()
+    tail: str = ""
+    """What a reply has just before its end token, whether it is an answer or calls."""
     calls: Calls
     call_variants: Mapping[str, Calls] = field(default_factory=dict)
     """The syntax that a model writes if its template contains the key. The parser for `calls` must read it too."""
@@ -81,7 +97,7 @@ class Family:
 
     @property
     def library(self) -> PromptLibrary | None:
-        """The library that comes with the family's `layout`. With None, the model's tokenizer and template are used."""
+        """The library that can write the family's `layout`. `Model.library` says whether it fits a model."""
         return _LIBRARIES.get(self.layout)
 
     @property
@@ -93,4 +109,9 @@ class Family:
     def markers(self) -> tuple[str, ...]:
         """Every control token, whether or not the vocabulary calls it special."""
         reasoning = (self.reasoning.opener, self.reasoning.closer) if self.reasoning else ()
-        return (*self.end_tokens, *self.turn_tokens, *self.call_tokens, *reasoning)
+        return (*self.end_tokens, *self.turn_tokens, *self.call_tokens, *reasoning, *self.closers)
+
+    @property
+    def closers(self) -> tuple[str, ...]:
+        """The markers that close an answer or a reply. They are dropped wherever they stand."""
+        return tuple(filter(None, (self.answer.closer, self.tail)))

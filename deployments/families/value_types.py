@@ -1,5 +1,6 @@
 """Infers the JSON type of an unquoted argument. The text cannot tell `1` from `"1"`, but the tool's schema can."""
 
+import ast
 import json
 import math
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ _ALL = frozenset({"null", "integer", "number", "boolean", "object", "array", "st
 _KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number", dict: "object", list: "array"}
 _PYTHON = {"None": "null", "True": "true", "False": "false"}  # Qwen's templates replay values this way.
 _LONGEST_SCALAR = 64
+_LONGEST_PYTHON = 2**20
 
 
 @dataclass
@@ -33,21 +35,31 @@ class AllowedTypes:
         if bare in self.strings and text not in self.strings:
             text = bare
         try:
-            value = read_json(_PYTHON.get(bare, bare))
+            value = _literal(bare)
             kind = _KINDS.get(type(value))
             if kind in self.types or (kind == "integer" and "number" in self.types):
                 return json.dumps(value, ensure_ascii=False, allow_nan=False)
             if kind == "number" and "integer" in self.types and value.is_integer():
                 return str(int(value))
-        except (ValueError, RecursionError):
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):  # The last is for deep nesting.
             pass
         return json.dumps(text, ensure_ascii=False)
 
 
-def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
-    """The schema and all that it refers to or combines."""
+def _literal(text: str) -> Any:
+    """Read JSON, or a list or dict as Python prints it, which is how some templates replay them."""
+    try:
+        return read_json(_PYTHON.get(text, text))
+    except ValueError:
+        if text[:1] not in ("[", "{") or len(text) > _LONGEST_PYTHON:
+            raise
+        return read_json(json.dumps(ast.literal_eval(text), allow_nan=False))
+
+
+def _alternatives(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]:
+    """The schemas and all that they refer to or combine."""
     found: dict[int, dict[str, Any]] = {}
-    waiting = [schema]
+    waiting = list(schemas)
     while waiting:
         if isinstance(schema := waiting.pop(), dict) and id(schema) not in found:
             found[id(schema)] = schema
@@ -67,15 +79,40 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def allowed_types(parameters: dict[str, Any], key: str) -> AllowedTypes:
-    allowed = AllowedTypes(set())
-    for holder in _alternatives(parameters, parameters):
-        properties = holder.get("properties")
-        own = properties.get(key) if isinstance(properties, dict) else None
-        for schema in _alternatives(own or holder.get("additionalProperties"), parameters):
+class ValueSchema:
+    """What a tool's parameters say about one value, at any depth."""
+
+    def __init__(self, root: dict[str, Any], schemas: list[Any] | None = None) -> None:
+        self.root = root
+        self.schemas = [root] if schemas is None else schemas
+        self.alternatives = _alternatives(self.schemas, root)
+
+    def member(self, key: str) -> "ValueSchema":
+        found = []
+        for holder in self.alternatives:
+            own = properties.get(key) if isinstance(properties := holder.get("properties"), dict) else None
+            found.append(own or holder.get("additionalProperties"))
+        return ValueSchema(self.root, found)
+
+    def item(self) -> "ValueSchema":
+        keys = ("items", "prefixItems")
+        return ValueSchema(self.root, [s for holder in self.alternatives for k in keys for s in _listed(holder.get(k))])
+
+    def allowed(self) -> AllowedTypes:
+        allowed = AllowedTypes(set())
+        for schema in self.alternatives:
             allowed.types.update(kind for kind in _listed(schema.get("type")) if isinstance(kind, str) and kind in _ALL)
-            for value in [*_listed(schema.get("enum")), *([schema["const"]] if "const" in schema else [])]:
-                allowed.types.add(_KINDS.get(type(value), "string"))
+            for value in listed_values(schema):
+                allowed.types.add(kind_of(value))
                 if isinstance(value, str):
                     allowed.strings.add(value)
-    return allowed if allowed.types else AllowedTypes()
+        return allowed if allowed.types else AllowedTypes()
+
+
+def listed_values(schema: dict[str, Any]) -> list[Any]:
+    return [*_listed(schema.get("enum")), *([schema["const"]] if "const" in schema else [])]
+
+
+def kind_of(value: Any) -> str:
+    """A value's type, as JSON Schema names it."""
+    return _KINDS.get(type(value), "string")

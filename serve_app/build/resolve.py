@@ -5,7 +5,7 @@ from pathlib import Path
 
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import EngineName, ModelSpec
-from deployments.families import recognise
+from deployments.families import candidates
 from deployments.generate.engines import ENGINES
 from deployments.model.config import ModelConfig
 from deployments.model.files import locate, locate_adapter, small_files
@@ -61,7 +61,8 @@ def resolve(settings: ModelSettings, engine: EngineName) -> Model:
             aliases=tuple(settings.aliases),
             source=source,
             tokenizer=tokenizer,
-            family=settings.family or recognise(templates, config.root.get("model_type")).name,
+            family=settings.family
+            or next((f.name for f in candidates(templates, config.root.get("model_type"))), "plain"),
             max_model_len=args.max_model_len or config.context_length() or _tokenizer_length(tokenizer_folder),
             engine=engine,
             engine_args=engine_args,

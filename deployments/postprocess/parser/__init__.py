@@ -14,6 +14,7 @@ from deployments.postprocess.parser.answer import AnswerReader
 from deployments.postprocess.parser.calls import CallReader
 from deployments.postprocess.parser.channels import read_channels
 from deployments.postprocess.parser.inline import read_reasoning
+from deployments.postprocess.parser.messages import read_messages
 from deployments.postprocess.parser.names import ToolNames
 from deployments.postprocess.parser.parts import PartWriter
 from deployments.postprocess.parser.reader import Reader, Reading
@@ -62,6 +63,10 @@ def _read(family: Family, prompt: Prompt, reader: Reader, parts: PartWriter, nam
     elif family.layout == "channels":
         calls = CallReader(family.calls, reader, parts, names)
         yield from read_channels(reader, parts, AnswerReader(family, prompt, reader, parts, None), calls, names)
+    elif family.layout == "messages":
+        offered = CallReader(family.calls, reader, parts, names) if names.tools else None
+        answer = AnswerReader(family, prompt, reader, parts, None)
+        yield from read_messages(family, prompt, reader, parts, answer, offered)
     else:
         inline = CallReader(family.calls, reader, parts, names) if names.tools else None
         answer = AnswerReader(family, prompt, reader, parts, inline)

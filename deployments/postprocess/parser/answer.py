@@ -29,6 +29,7 @@ class AnswerReader:
         self._calls = calls
         self._triggers = calls.triggers if calls else ()
         self._in_fence = False
+        self._has_failed_call = False
         self._in_quoted_reasoning = False
         self._fence_end = -1
         self._fences_close = True
@@ -37,19 +38,20 @@ class AnswerReader:
 
     def read(self, enders: tuple[str, ...] = ()) -> Reading[None]:
         """Read to the end of the input, or up to one of `enders`."""
+        yield from self.take_opener()
         if (yield from self._whole_reply(enders)):
             yield from self.plain_text(ignore, enders)
             return
         reader, constraints = self._reader, self._prompt.constraints
         # A call in a code fence is an example, unless the model had to call.
         fences = (FENCE,) if self._calls and not constraints.must_call else ()
-        markers = reader.markers_by_id(*self._triggers, *fences)
+        markers = reader.markers_by_id(*self._triggers, *fences, *enders)
         while (found := (yield from reader.until(markers, self._text))) is not None and found not in enders:
             if found in self._triggers and self._in_fence and reader.position > self._fence_end:
                 self._in_fence = yield from self._fence_closes()
                 continue
             if self._calls and found in self._triggers and not self._in_fence:
-                yield from self._calls.read(found)
+                self._has_failed_call = not (yield from self._calls.read(found))
                 self._line = ""
                 continue
             reader.skip()
@@ -57,6 +59,16 @@ class AnswerReader:
                 self._in_fence = self._fences_close and not self._in_fence and bool(_BEFORE_FENCE.fullmatch(self._line))
             if found == FENCE or found in self._triggers or self._is_quoted(found) or self.keeps(found):
                 self._text(found)
+
+    def take_opener(self) -> Reading[bool]:
+        """Consume what opens the family's answers, if it comes next."""
+        if not (opener := self._family.answer.opener):
+            return False
+        start = self._reader.position
+        yield from self._reader.space()
+        if not (is_opened := bool((yield from self._reader.take(opener)))):
+            self._reader.rewind(start)
+        return is_opened
 
     def _fence_closes(self) -> Reading[bool]:
         """Look ahead for a line that closes the open code fence.
@@ -93,7 +105,8 @@ class AnswerReader:
 
     def keeps(self, token: str) -> bool:
         """Whether a control token that has no meaning in its place is shown to the client anyway."""
-        return not self._prompt.output.skip_special_tokens or (not self._calls and token in self._family.call_tokens)
+        is_call_text = (not self._calls or self._has_failed_call) and token in self._family.call_tokens
+        return is_call_text or not self._prompt.output.skip_special_tokens
 
     def _is_quoted(self, token: str) -> bool:
         """Whether the answer talks about a marker: in code, or as a pair of reasoning markers after other text."""
@@ -119,7 +132,7 @@ class AnswerReader:
         Return True if the text after it must be discarded.
         """
         reader, constraints, calls = self._reader, self._prompt.constraints, self._calls
-        may_be_call = calls is not None and (constraints.must_call or not calls.triggers)
+        may_be_call = calls is not None and (constraints.must_call or self._family.calls.trigger is None)
         if not may_be_call and not wants_json(self._prompt):
             return False
         start = reader.position
@@ -130,7 +143,7 @@ class AnswerReader:
             yield from reader.space()
         is_fenced = (constraints.must_call or wants_json(self._prompt)) and (yield from open_fence(reader))
         opener = None if found else (yield from at_json(reader, "{", "[", '"'))
-        if calls and may_be_call and opener in ("{", "["):
+        if calls and may_be_call and not found:
             if (yield from calls.read_bare()):
                 return is_fenced
             if constraints.tool_choice == "named" and constraints.allowed_tools and opener == "{":

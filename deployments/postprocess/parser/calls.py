@@ -1,12 +1,23 @@
 """Parses tool calls in a family's syntax."""
 
-from deployments.families.calls import BareArguments, Calls, Envelope, Pieces, TaggedArguments
-from deployments.postprocess.parser.arguments import read_bare, read_tagged
+from deployments.families.calls import (
+    ID,
+    NAME,
+    BareArguments,
+    Calls,
+    Envelope,
+    Pieces,
+    PythonArguments,
+    TaggedArguments,
+)
+from deployments.families.value_types import ValueSchema
 from deployments.postprocess.parser.envelopes import EnvelopeReader
 from deployments.postprocess.parser.json_scan import FENCE, at_json, open_fence, scan_json, unquoted
+from deployments.postprocess.parser.literals import LiteralReader
 from deployments.postprocess.parser.names import ToolNames
 from deployments.postprocess.parser.parts import PartWriter
-from deployments.postprocess.parser.reader import Reader, Reading
+from deployments.postprocess.parser.reader import Reader, Reading, ignore
+from deployments.postprocess.parser.tags import TagReader
 
 
 class CallReader:
@@ -15,47 +26,71 @@ class CallReader:
         self._reader = reader
         self._parts = parts
         self._names = names
-        section = syntax.section or ((), ())
-        self._openers = syntax.spellings(*syntax.opening[:1])
-        self._section_openers = syntax.spellings(*section[0])
-        self._section_closers = syntax.spellings(*section[1])
-        self._closers = syntax.spellings(*syntax.closing, *section[1])
-        self.triggers = self._section_openers + self._openers
+        self._section = syntax.section or ((), ())
+        self._openers, self._closers = syntax.openers, syntax.closers
+        self._section_closers = syntax.spellings(*self._section[1])
+        self.reasoning_enders = syntax.spellings(syntax.trigger or "")
+        self.triggers = self.reasoning_enders + syntax.spellings(syntax.loose_trigger or "") + syntax.announcers
         """The markers that begin tool calls in the answer."""
-        self.reasoning_enders = self._section_openers or self._openers
+        # A word such as `json` may also be a part of a name.
+        self._name_ends = [p for p in syntax.spellings(*syntax.after_name) if p not in (NAME, ID) and not p.isalnum()]
+        self._name_ends += filter(None, [syntax.id_marker, _arguments_opener(syntax)])
 
-    def read(self, trigger: str) -> Reading[None]:
-        """Read the calls after a trigger that was just found. Anything that proves not to be a call is returned as
-        text.
+    def read(self, trigger: str) -> Reading[bool]:
+        """Read the calls after a trigger that was just found. What proves not to be a call is returned as text, and
+        the result is then False.
         """
         reader = self._reader
-        start = reader.position
-        if self._syntax.section is None:
-            if (yield from self._call()):
-                return
+        if trigger in self._syntax.announcers:
+            reader.skip()
+            start = reader.position
+            yield from reader.space()
+            failed_at = None if (yield from self._envelopes(bare=False, in_series=True)) else start
         else:
-            if trigger in self._section_openers:
-                reader.skip()
-            while True:
-                yield from reader.space()
-                if (yield from reader.take(*self._section_closers)):
-                    return
-                if not (yield from self._call()):
-                    break
-                start = reader.position
+            failed_at = yield from self._group(bare=False)
         # A header that the token limit cut off is dropped, because it is neither a call nor text for the user.
-        if not (reader.is_exhausted and reader.was_truncated):
-            unread = reader.since(start)
-            self._parts.unread_calls += bool(unread.strip())
-            self._parts.text(unread)
+        if failed_at is None or (reader.is_exhausted and reader.was_truncated):
+            return True
+        self._parts.text(unread := reader.since(failed_at))
+        self._parts.unread_calls += bool(unread.strip())
+        return not unread.strip()
 
     def read_bare(self) -> Reading[bool]:
-        """Read JSON envelopes that no marker announces. If there are none, consume nothing."""
+        """Read calls of offered tools that no marker announces. If there are none, consume nothing."""
         start = self._reader.position
-        found = yield from EnvelopeReader(self._reader, self._parts, self._names, (), bare=True).read()
-        if not found:
-            self._reader.rewind(start)
-        return found
+        if (yield from self._envelopes(bare=True, in_series=True)):
+            return True
+        self._reader.rewind(start)
+        is_own_form = self._syntax.trigger is None and not isinstance(self._syntax.arguments, Envelope)
+        return is_own_form and (yield from self.read_here(bare=True))
+
+    def read_here(self, bare: bool = False) -> Reading[bool]:
+        """Read the calls that begin at this place. If there are none, consume nothing."""
+        reader, first = self._reader, self._syntax.spellings(*(self._section[0] or self._openers)[:1])
+        start = reader.position
+        if first and (yield from reader.at(reader.markers(*first))) not in first:
+            return False
+        failed_at = yield from self._group(bare)
+        if failed_at is None or (self._syntax.trigger and reader.is_exhausted and reader.was_truncated):
+            return True
+        reader.rewind(failed_at)
+        return failed_at > start
+
+    def _group(self, bare: bool) -> Reading[int | None]:
+        """Read a section, or else one call. If something is no call, return the position at which it began."""
+        reader, (opening, closing) = self._reader, self._section
+        start = first = reader.position
+        if self._syntax.section is None:
+            return None if (yield from self._call(bare)) else start
+        yield from self._pieces(opening)
+        while True:
+            yield from reader.space()
+            if (yield from reader.at(reader.markers(*self._section_closers))) in self._section_closers:
+                yield from self._pieces(closing)
+                return first if bare and start == first else None
+            if not (yield from self._call(bare)):
+                return start
+            start = reader.position
 
     def read_arguments(self, name: str, enders: Pieces = ()) -> Reading[None]:
         """Read the JSON arguments of a call whose name is already known."""
@@ -63,26 +98,38 @@ class CallReader:
         yield from self._json(enders)
         self._parts.end_call()
 
-    def _call(self) -> Reading[bool]:
+    def _envelopes(self, bare: bool, in_series: bool) -> Reading[bool]:
+        form = self._syntax.arguments if isinstance(self._syntax.arguments, Envelope) else Envelope()
+        return EnvelopeReader(form, self._reader, self._parts, self._names, self._closers, bare).read(in_series)
+
+    def _call(self, bare: bool) -> Reading[bool]:
         reader, syntax = self._reader, self._syntax
-        is_opened = yield from reader.take(*self._openers)
+        is_opened = bool((yield from reader.take(*self._openers)))
+        may_follow, rest = is_opened or not self._openers, syntax.opening[bool(self._openers) :]
+        is_envelope = isinstance(syntax.arguments, Envelope)
+        if is_envelope and may_follow and not ((yield from self._pieces(rest)) or is_opened):
+            return False
         yield from reader.space()
         # Models of every family sometimes fall back on the commonest syntax, a JSON envelope.
         if (yield from at_json(reader, "{", "[")):
-            found = yield from EnvelopeReader(reader, self._parts, self._names, self._closers, bare=False).read()
+            found = yield from self._envelopes(bare, in_series=False)
         else:
-            found = bool(is_opened) and not isinstance(syntax.arguments, Envelope) and (yield from self._named())
+            found = may_follow and not is_envelope and (yield from self._named(rest, is_opened, bare))
         if found:
             yield from self._pieces(syntax.closing)
+            yield from self._separator()
         return found
 
-    def _named(self) -> Reading[bool]:
+    def _named(self, opening: Pieces, is_opened: bool, bare: bool) -> Reading[bool]:
         reader, syntax = self._reader, self._syntax
-        yield from self._pieces(syntax.opening[1:])
+        is_whole = yield from self._pieces(opening)
         header = yield from self._word()
         if reader.is_exhausted and (reader.was_truncated or header not in self._names.tools):
             return False
-        if (name := self._names.resolve(header)) is None:
+        if (name := self._names.resolve(header)) is None or (bare and name not in self._names.tools):
+            return False
+        # A model may slip after a marker and the name of an offered tool. Any other word needs the exact syntax.
+        if not (is_opened and name in self._names.tools) and not (is_whole and (yield from self._follows_a_name())):
             return False
         written_id = (
             (yield from self._word()) if syntax.id_marker and (yield from reader.take(syntax.id_marker)) else ""
@@ -90,17 +137,26 @@ class CallReader:
         self._parts.begin_call(self._names.new_call(name, written_id))
         yield from self._pieces(syntax.after_name)
         yield from reader.space()
-        form, write = syntax.arguments, self._parts.arguments
-        if (yield from self._is_json()):
-            yield from self._json(self._closers + self._openers)
-        elif isinstance(form, TaggedArguments):
-            yield from read_tagged(reader, form, self._closers, self._names.tools.get(name, {}), write)
-        elif isinstance(form, BareArguments) and (yield from at_json(reader, "{")):
-            yield from read_bare(reader, form, self._closers, write)
-        else:
-            yield from self._json(self._closers + self._openers)
+        yield from self._arguments(ValueSchema(self._names.tools.get(name, {})))
         self._parts.end_call()
         return True
+
+    def _follows_a_name(self) -> Reading[bool]:
+        following = [*self._name_ends, "{"]
+        if isinstance(self._syntax.arguments, TaggedArguments):
+            following += self._closers
+        yield from self._reader.space()
+        return (yield from self._reader.at(self._reader.markers(*following))) in following
+
+    def _arguments(self, schema: ValueSchema) -> Reading[None]:
+        reader, syntax, write = self._reader, self._syntax, self._parts.arguments
+        form = None if (yield from self._is_json()) else syntax.arguments
+        if isinstance(form, TaggedArguments):
+            yield from TagReader(reader, syntax, form, write).read(schema)
+        elif isinstance(form, BareArguments | PythonArguments) and (yield from at_json(reader, *"{(")):
+            yield from LiteralReader(reader, syntax, form, write).read(schema)
+        else:
+            yield from self._json(self._closers + self._openers)
 
     def _is_json(self) -> Reading[bool]:
         """Whether an object with a quoted key comes next, which models of any family write at times."""
@@ -113,13 +169,7 @@ class CallReader:
         return is_json
 
     def _word(self) -> Reading[str]:
-        syntax = self._syntax
-        following = [piece for piece in syntax.after_name if piece.strip()][:1]
-        ends = ["\n", "{", *syntax.spellings(*following), *self._closers, *self._openers]
-        if isinstance(syntax.arguments, TaggedArguments):
-            ends.append(syntax.arguments.before_key)
-        if syntax.id_marker:
-            ends.append(syntax.id_marker)
+        ends = ["\n", "{", *self._name_ends, *self._closers, *self._openers]
         word: list[str] = []
         yield from self._reader.space()
         yield from self._reader.until(self._reader.markers(*ends), word.append)
@@ -141,8 +191,27 @@ class CallReader:
         elif not (reader.is_exhausted and reader.was_truncated):
             self._parts.arguments("{}")
 
-    def _pieces(self, pieces: Pieces) -> Reading[None]:
-        for piece in pieces:
-            if piece.strip():
-                yield from self._reader.space()
-                yield from self._reader.take(*self._syntax.spellings(piece))
+    def _separator(self) -> Reading[None]:
+        if separator := (self._syntax.separator or "").strip():
+            start = self._reader.position
+            yield from self._reader.space()
+            if not (yield from self._reader.take(separator)):
+                self._reader.rewind(start)
+
+    def _pieces(self, pieces: Pieces) -> Reading[bool]:
+        """Consume those of the pieces that are there, and say whether all were."""
+        reader, is_whole = self._reader, True
+        for place, piece in enumerate(pieces):
+            if piece in (NAME, ID):
+                ends = self._syntax.spellings(*(later for later in pieces[place:] if later not in (NAME, ID)))
+                yield from reader.until(reader.markers("\n", "{", *ends, *self._closers), ignore)
+            elif piece.strip():
+                yield from reader.space()
+                is_whole &= bool((yield from reader.take(*self._syntax.spellings(piece))))
+        return is_whole
+
+
+def _arguments_opener(syntax: Calls) -> str | None:
+    if isinstance(form := syntax.arguments, TaggedArguments):
+        return form.before_key
+    return "(" if isinstance(form, PythonArguments) else None

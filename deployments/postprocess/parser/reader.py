@@ -6,7 +6,7 @@ longer change, so nothing built on them depends on how the input was split.
 
 import re
 from collections.abc import Callable, Collection, Generator
-from functools import cache
+from functools import lru_cache
 from typing import TypeVar
 
 from deployments.families.base import Family
@@ -35,14 +35,14 @@ class Markers:
         self.longest = max(map(len, spellings), default=0)
 
 
-_markers = cache(Markers)
+_markers = lru_cache(4096)(Markers)  # A closing tag may repeat a key, which the model chooses.
 
 
 class Reader:
     def __init__(self, family: Family, tokens: Collection[str] | None) -> None:
         """`tokens` are the spellings that arrive as control tokens. With None, the family's are found by spelling."""
         self._tokens = tokens or ()
-        self._spelled = family.markers if tokens is None else ()
+        self._spelled = family.markers if tokens is None else tuple(c for c in family.closers if c not in tokens)
         # When markers are found by spelling, an end token ends the input. One that also closes a call, as Harmony's
         # does, ends only its message.
         self._ends = set(family.end_tokens) - set(family.calls.closing) if tokens is None else set()

@@ -13,7 +13,7 @@ from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Tool
 from deployments.families import FAMILIES
 from deployments.families.spelling import spell_calls
-from deployments.families.value_types import allowed_types
+from deployments.families.value_types import ValueSchema
 from deployments.postprocess.parser import Parser
 from serve_app.cli.parse import Case
 from tests.support.cases import OUTPUTS, check_parse
@@ -165,7 +165,7 @@ def test_kimis_calls_continue_the_count():
 )
 def test_the_schema_types_a_value(schema, text, value):
     parameters = {"properties": {"key": schema}, "$defs": {"count": {"type": "integer"}}}
-    assert allowed_types(parameters, "key").json(text) == json.dumps(value)
+    assert ValueSchema(parameters).member("key").allowed().json(text) == json.dumps(value)
 
 
 def spelled(family, arguments):
