@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 EngineName = Literal["vllm", "transformers", "replay"]
+RecognisedBy = Literal["setting", "built_in", "response_template", "chat_template", "fallback"]
 
 DEFAULT_MAX_HOLD_S = 240
 """The strictest common clients give up on an unstreamed request after 300 s, which must also cover the reply."""
@@ -17,6 +18,19 @@ class Location(Struct, frozen=True):
     commit: str | None = None
 
 
+class Thinking(Struct, frozen=True, kw_only=True):
+    """The variables with which a chat template sets how much its model reasons."""
+
+    effort_variable: str | None = None
+    levels: dict[str, str] = field(default_factory=dict)
+    """The value of that variable for each `reasoning_effort`."""
+    distinct: tuple[str, ...] = ()
+    """The efforts that give different prompts."""
+    on: dict[str, Any] = field(default_factory=dict)
+    off: dict[str, Any] = field(default_factory=dict)
+    """What turns reasoning on and off, besides `enable_thinking` and `thinking`."""
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     """A model's settings with every default decided, so that stages started at different times agree."""
 
@@ -26,6 +40,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     source: Location
     tokenizer: Location
     family: str
+    description: dict[str, Any] | None = None
+    """The family's table, if it is not the built-in one of that name."""
+    recognised_by: RecognisedBy | None = None
+    format_problem: str | None = None
+    """Why the model's calls may be misread, or were not found in its files."""
+    thinking: Thinking | None = None
     max_model_len: int
     engine: EngineName
     engine_args: dict[str, Any] = field(default_factory=dict)

@@ -5,8 +5,9 @@ import pkgutil
 
 from deployments.families.base import Family
 
+FAMILIES: dict[str, Family] = {}  # One of the modules imports this.
 _modules = (importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__))
-FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _modules if "FAMILY" in vars(module)}
+FAMILIES.update({module.FAMILY.name: module.FAMILY for module in _modules if "FAMILY" in vars(module)})
 
 
 def known_family(name: str) -> str:

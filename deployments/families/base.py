@@ -28,6 +28,12 @@ class Answer:
 
     opener: str = ""
     closer: str = ""
+    opener_before_calls: str = ""
+    """What opens a text that calls will follow, if that is not `opener`."""
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opener, self.opener_before_calls)))
 
 
 @dataclass(frozen=True, kw_only=True)

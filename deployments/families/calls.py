@@ -99,6 +99,10 @@ def is_marker(piece: str) -> bool:
     return piece not in (NAME, ID) and bool(piece.strip(" \t\r\n[]{}(),"))
 
 
+def is_tag(piece: str) -> bool:
+    return is_marker(piece) and not piece[0].isalnum()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Calls:
     """How a family writes tool calls. One call is `opening`, the name, `after_name`, the arguments and `closing`."""
@@ -142,7 +146,7 @@ class Calls:
     def loose_trigger(self) -> str | None:
         """The marker that begins a call even where the model left its section's opener out."""
         first = self.opening[0] if self.section and self.opening else ""
-        return first if is_marker(first) and not first[0].isalnum() else None
+        return first if is_tag(first) else None
 
     def spellings(self, *pieces: str) -> Pieces:
         """The given pieces without those that are whitespace, and with their aliases."""

@@ -6,8 +6,9 @@ from functools import cached_property
 
 from deployments.contracts.model import ModelSpec
 from deployments.families import FAMILIES
-from deployments.families.base import Family, PropertyOrder
+from deployments.families.base import Family, PromptLibrary, PropertyOrder
 from deployments.families.calls import Calls
+from deployments.families.description import read_description
 from deployments.model.config import ModelConfig
 from deployments.model.files import small_files
 from deployments.model.templates import read_templates
@@ -22,10 +23,16 @@ class Model:
     spec: ModelSpec
     family: Family
     config: ModelConfig
+    library: PromptLibrary | None
+    """The library that holds the vocabulary, if the model's own files do not."""
     tokenizer: Tokenizer
     named_tokens: dict[str, str]
     """The spellings of the tokens that the tokenizer's config names, such as `eos_token`."""
     templates: dict[str, str]
+
+    @property
+    def is_rendered_by_library(self) -> bool:
+        return self.library is not None and not self.spec.chat_template
 
     @cached_property
     def template_text(self) -> str:
@@ -65,16 +72,25 @@ class Model:
         return int(self.config.text.get("vocab_size") or self.tokenizer.size)
 
 
-def load_model(spec: ModelSpec) -> Model:
+def load_model(spec: ModelSpec, like: Model | None = None) -> Model:
+    """`like` is the same model with another family. Its tokenizer is used again, if it can be."""
     folder = small_files(spec.tokenizer)
     tokenizer_config = TokenizerConfig(folder)
-    family = FAMILIES[spec.family]
-    library = family.library
+    family = read_description(spec.description) if spec.description else FAMILIES[spec.family]
+    config = ModelConfig(small_files(spec.source), spec.engine_args)
+    end_ids, library = {token_id for token_id, _ in config.eos_token_ids()}, family.library
+    if library and end_ids and not end_ids & library.end_ids:
+        library = None
+    if like and like.library == library:
+        tokenizer = like.tokenizer
+    else:
+        tokenizer = pkgutil.resolve_name(library.tokenizer)() if library else load_tokenizer(folder, tokenizer_config)
     return Model(
         spec=spec,
         family=family,
-        config=ModelConfig(small_files(spec.source), spec.engine_args),
-        tokenizer=pkgutil.resolve_name(library.tokenizer)() if library else load_tokenizer(folder, tokenizer_config),
+        config=config,
+        library=library,
+        tokenizer=tokenizer,
         named_tokens=tokenizer_config.named,
         templates={"default": spec.chat_template} if spec.chat_template else read_templates(folder),
     )

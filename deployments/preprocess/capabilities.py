@@ -3,14 +3,20 @@
 Probing, unlike a table of known templates, also gives the right answer for a template that an operator supplies.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal
 
+import jinja2
+
 from deployments.contracts.errors import InvalidRequest
+from deployments.model.loading import Model
 from deployments.preprocess.template import Template
 
 _PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key."}}}
 _TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}}]
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
+_Arguments = str | dict[str, str]
 _CALL_ID = "probeid01"  # Mistral's templates insist on nine characters.
 
 
@@ -26,12 +32,17 @@ class TemplateCapabilities:
     assistant_first: bool
     empty_assistant: bool
     tools: bool
+    tools_need_system: bool
+    """Whether tools are declared only if the conversation has a system message."""
     arguments: Literal["string", "mapping"] | None
     """The form in which the template needs the arguments of past calls, or None if it ignores past calls."""
     parallel_calls: bool
     user_after_result: bool
     thinking_parts: bool
     """Whether past reasoning must be a part of `content`."""
+    reasoning_field: str
+    """The field of a message from which it otherwise takes past reasoning."""
+    reasoning_text_and_calls: bool
 
 
 class _TemplateProbe:
@@ -40,7 +51,9 @@ class _TemplateProbe:
         self._tools = tools
 
     def render(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> str:
-        variables = {"messages": messages, "tools": tools or self._tools, "add_generation_prompt": True}
+        variables: dict[str, Any] = {"messages": messages, "add_generation_prompt": True}
+        if tools or self._tools:
+            variables["tools"] = tools or self._tools
         try:
             return self._template.render(variables)
         except InvalidRequest:
@@ -52,17 +65,16 @@ class _TemplateProbe:
         places = [text.find(message["content"]) for message in messages]
         return -1 not in places and places == sorted(places)
 
-    def render_call(self, arguments: str | dict[str, str], count: int = 1, then_user: bool = False) -> str:
+    def render_call(self, arguments: _Arguments, count: int = 1, then_user: bool = False, **fields: str) -> str:
         call = {"id": _CALL_ID, "type": "function", "function": {"name": "probe_tool", "arguments": arguments}}
-        text = self.render(
-            [
-                {"role": "user", "content": "probe"},
-                {"role": "assistant", "content": "", "tool_calls": [call] * count},
-                {"role": "tool", "content": "result", "tool_call_id": _CALL_ID, "name": "probe_tool"},
-                *([{"role": "user", "content": "probe"}] if then_user else []),
-            ]
-        )
-        return text if "probe_value" in text else ""
+        messages: list[dict[str, Any]] = [
+            {"role": "user", "content": "probe"},
+            {"role": "assistant", "content": "", "tool_calls": [call] * count, **fields},
+            {"role": "tool", "content": "result", "tool_call_id": _CALL_ID, "name": "probe_tool"},
+            *([{"role": "user", "content": "probe"}] if then_user else []),
+        ]
+        # Some templates write calls only in a conversation that has tools.
+        return next((text for tools in (None, _TOOLS) if "probe_value" in (text := self.render(messages, tools))), "")
 
     def needs_thinking_parts(self) -> bool:
         def shows(**fields: Any) -> bool:
@@ -71,6 +83,13 @@ class _TemplateProbe:
 
         parts = [{"type": "thinking", "thinking": "probe_thought"}]
         return not shows(content="probe", reasoning_content="probe_thought") and shows(content=parts)
+
+    def reasoning_field(self, arguments: _Arguments) -> str:
+        def shows(**fields: str) -> bool:
+            answer = [{"role": "user", "content": "probe"}, {"role": "assistant", "content": "probe", **fields}]
+            return "probe_thought" in self.render(answer) + self.render_call(arguments, 1, False, **fields)
+
+        return next((name for name in _REASONING_FIELDS if shows(**{name: "probe_thought"})), _REASONING_FIELDS[0])
 
     def system(self) -> Literal["none", "one", "leading", "anywhere"]:
         if not self.keeps_order("system", "user"):
@@ -88,7 +107,7 @@ class _TemplateProbe:
         # A string is preferred where it works, because the model then sees its own spacing again.
         as_string = self.render_call('{"probe_key": "probe_value"}')
         as_mapping = self.render_call({"probe_key": "probe_value"})
-        if as_string and as_mapping in ("", as_string):
+        if as_string and (as_mapping in ("", as_string) or "{'probe_key'" in as_mapping):  # That is Python's `str`.
             return "string"
         return "mapping" if as_mapping else None
 
@@ -97,20 +116,47 @@ def probe_capabilities(template: Template, needs_tools: bool) -> TemplateCapabil
     """Probe a template. Set `needs_tools` for one that is only ever used with tools, and may fail without them."""
     probe = _TemplateProbe(template, _TOOLS if needs_tools else None)
     arguments = probe.arguments()
-    sample: str | dict[str, str] = '["probe_value"]' if arguments == "string" else {"probe_key": "probe_value"}
+    sample: _Arguments = '["probe_value"]' if arguments == "string" else {"probe_key": "probe_value"}
     user = {"role": "user", "content": "probe"}
     with_reply = {
         text: bool(probe.render([user, {"role": "assistant", "content": text}, user])) for text in ("", "probe")
     }
+    reasoning_field = probe.reasoning_field(sample)
+    all_parts = probe.render_call(sample, 1, False, content="probe", **{reasoning_field: "probe"})
+    has_tools = "probe_tool" in probe.render([user], _TOOLS)
+    needs_system = not has_tools and "probe_tool" in probe.render([{"role": "system", "content": ""}, user], _TOOLS)
     return TemplateCapabilities(
         system=probe.system(),
         system_needs_last_user=probe.drops_system_before_a_reply(),
         repeated_roles=probe.keeps_order("user", "user"),
         assistant_first=probe.keeps_order("assistant", "user") or not probe.keeps_order("user"),
         empty_assistant=with_reply[""] or not with_reply["probe"],
-        tools="probe_tool" in probe.render([user], _TOOLS),
+        tools=has_tools or needs_system,
+        tools_need_system=needs_system,
         arguments=arguments,
         parallel_calls=probe.render_call(sample, 2).count("probe_value") > 1,
         user_after_result=bool(probe.render_call(sample, then_user=True)),
         thinking_parts=probe.needs_thinking_parts(),
+        reasoning_field=reasoning_field,
+        reasoning_text_and_calls=bool(all_parts) or arguments is None,
     )
+
+
+def load_template(model: Model, name: str) -> tuple[Template, TemplateCapabilities]:
+    variables = model.named_tokens | model.spec.chat_template_kwargs
+    return _load_template(model.templates[name], _Variables(repr(variables), variables), name == "tool_use")
+
+
+@dataclass(frozen=True)
+class _Variables:
+    key: str
+    values: dict[str, Any] = field(compare=False)
+
+
+@lru_cache(8)  # Recognition tries several families on one template.
+def _load_template(source: str, variables: _Variables, needs_tools: bool) -> tuple[Template, TemplateCapabilities]:
+    template, user = Template(source, variables.values), [{"role": "user", "content": "probe"}]
+    # Transformers passes None for no tools, and some templates expect the variable to be undefined then.
+    if not needs_tools and not _TemplateProbe(template, None).render(user):
+        template.no_tools = jinja2.Undefined()
+    return template, probe_capabilities(template, needs_tools)

@@ -1,7 +1,7 @@
 """Renders a conversation with the model's Jinja chat template, and tokenizes the result."""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from msgspec import Struct
@@ -10,7 +10,7 @@ from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.prompt import Start
 from deployments.contracts.request import Conversation, Tool
 from deployments.model.loading import Model
-from deployments.preprocess.capabilities import probe_capabilities
+from deployments.preprocess.capabilities import load_template
 from deployments.preprocess.conversations import Extended
 from deployments.preprocess.guard import Guard, unguarded
 from deployments.preprocess.history import next_call_index
@@ -18,11 +18,11 @@ from deployments.preprocess.loop_resume import Rendered
 from deployments.preprocess.messages import AdaptedHead, Entry, MessageAdapter
 from deployments.preprocess.prompt_encoder import Encoded, PromptEncoder
 from deployments.preprocess.template import Template
+from deployments.preprocess.thinking import template_variables
 from deployments.runtime.memory import Cache, digest_of, size_of
 
 _OPEN_TURN_END = "\udbfe"
 """Marks the end of a message that the model is to continue. Like `GUARD`, it cannot occur in a client's text."""
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _END_CHARACTERS = 200
 
 
@@ -57,20 +57,6 @@ def _template_tool(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _with_both_switches(variables: dict[str, Any]) -> dict[str, Any]:
-    """Copy the thinking switch to its other name. Templates read one of two names, and clients send either."""
-    given = [variables[name] for name in _THINKING_SWITCHES if isinstance(variables.get(name), bool)]
-    return dict.fromkeys(_THINKING_SWITCHES, given[0]) | variables if given else variables
-
-
-def template_variables(model: Model, conversation: Conversation) -> dict[str, Any]:
-    """Merge the operator's defaults, what `reasoning_effort` implies, and the request's variables. Later ones win."""
-    variables = dict(_with_both_switches(model.spec.chat_template_kwargs))
-    if (effort := conversation.reasoning_effort) is not None:
-        variables |= dict.fromkeys(_THINKING_SWITCHES, effort != "none") | {"reasoning_effort": effort}
-    return variables | _with_both_switches(conversation.template_kwargs)
-
-
 class ChatRenderer:
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -82,9 +68,13 @@ class ChatRenderer:
         self._guard = Guard(special)
         untrusted_guard = Guard(special + markers)
         self._templates: dict[str, _LoadedTemplate] = {}
+        is_fallback = model.spec.recognised_by == "fallback"
         for name in model.templates.keys() & {"default", "tool_use"}:
-            template = Template(model.templates[name], model.named_tokens | model.spec.chat_template_kwargs)
-            capabilities = probe_capabilities(template, needs_tools=name == "tool_use")
+            if name == "tool_use" and is_fallback and "default" in model.templates:
+                continue
+            template, capabilities = load_template(model, name)
+            if is_fallback:  # The template would ask for calls in a form that cannot be read.
+                capabilities = replace(capabilities, tools=False, arguments=None)
             adapter = MessageAdapter(capabilities, model.calls, self._guard, untrusted_guard)
             self._templates[name] = _LoadedTemplate(template, adapter, capabilities.tools)
 
@@ -115,9 +105,11 @@ class ChatRenderer:
 
         Only the end of the prompt is examined, because the history and users' text can hold the same markers.
         """
-        if (reasoning := self._model.family.reasoning) is None:
+        family, end = self._model.family, text[-_END_CHARACTERS:].rstrip()
+        if family.answer.opener and end.endswith(family.answer.opener):
             return "content"
-        end = text[-_END_CHARACTERS:].rstrip()
+        if (reasoning := family.reasoning) is None:
+            return "either" if family.layout != "inline" and conversation.ending != "open_turn" else "content"
         if end.endswith((reasoning.opener, reasoning.opener + reasoning.label)):
             return "reasoning"
         if conversation.ending == "open_turn":
@@ -125,7 +117,8 @@ class ChatRenderer:
             return (
                 "reasoning" if own.lstrip().startswith(reasoning.opener) and reasoning.closer not in own else "content"
             )
-        can_think = reasoning.closer in self._model.template_text
+        # A built-in family may have models that do not reason. Any other describes one model.
+        can_think = self._model.spec.description is not None or reasoning.closer in self._model.template_text
         return "either" if can_think and not end.endswith(reasoning.closer) else "content"
 
     def _template_and_tools(self, conversation: Conversation) -> tuple[_LoadedTemplate, _Tools]:

@@ -18,9 +18,9 @@ from deployments.contracts.request import Conversation, Message, ToolCall
 from deployments.families.harmony import CONSTRAIN, FUNCTIONS, PYTHON
 from deployments.model.harmony_tokenizer import HarmonyTokenizer
 from deployments.model.loading import Model
-from deployments.preprocess.chat import template_variables
 from deployments.preprocess.conversations import Extended
 from deployments.preprocess.history import answered_calls, next_call_index
+from deployments.preprocess.thinking import template_variables
 from deployments.preprocess.token_cache import CachedEncoder
 from deployments.preprocess.tool_text import arguments_of
 from deployments.runtime.deadline import check_deadline

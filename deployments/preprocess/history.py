@@ -49,7 +49,7 @@ def answered_calls(messages: list[Message]) -> dict[int, tuple[int, int]]:
 
 def normalize_history(messages: list[Message], syntax: Calls, index: int = 0) -> list[Message]:
     """Put results behind their calls, and give calls the family's own kind of id, counting from `index`."""
-    messages = _results_behind_calls(messages, in_call_order=syntax.ids == "none")
+    messages = _results_behind_calls(messages, in_call_order=syntax.ids != "in_name")
     if syntax.ids == "none":
         return messages
     answered = answered_calls(messages)

@@ -98,6 +98,8 @@ class MessageAdapter:
         messages = list(map(self._guarded, messages))
         if tools and not capabilities.tools and head is None:
             messages = _with_system_text(messages, tool_text.declarations(self._guard.value(tools), self._syntax))
+        elif tools and capabilities.tools_need_system and head is None and messages[0].role != "system":
+            messages = [Message("system", ""), *messages]
         adapted: list[Message] = []
         for message, is_result in self._with_known_roles(messages):
             check_deadline()
@@ -163,12 +165,14 @@ class MessageAdapter:
     def _entry(self, message: Message) -> Entry:
         """Convert a message to a template's mapping, without the empty fields that templates print or fail on."""
         reasoning = self._guard.value(message.reasoning)
+        if message.content and message.tool_calls and not self._capabilities.reasoning_text_and_calls:
+            reasoning = None
         content: Any = message.content
         if reasoning and self._capabilities.thinking_parts:
             content = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": content}]
         optional = {
             "name": message.name,
-            "reasoning_content": reasoning,
+            self._capabilities.reasoning_field: reasoning,
             "tool_call_id": self._guard.value(message.tool_call_id),
             "tool_calls": self._guard.value(list(map(self._call_entry, message.tool_calls))),
         }

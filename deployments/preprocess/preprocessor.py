@@ -19,9 +19,9 @@ from deployments.routing.block_hashes import hash_blocks, hash_text
 from deployments.runtime.deadline import check_deadline
 
 
-def _renderer(model: Model) -> Renderer:
-    if (library := model.family.library) and not model.spec.chat_template:
-        renderer: Renderer = pkgutil.resolve_name(library.renderer)(model)
+def make_renderer(model: Model) -> Renderer:
+    if model.library and model.is_rendered_by_library:
+        renderer: Renderer = pkgutil.resolve_name(model.library.renderer)(model)
         return renderer
     return ChatRenderer(model)
 
@@ -29,7 +29,7 @@ def _renderer(model: Model) -> Renderer:
 class Preprocessor:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._chat = _renderer(model)
+        self._chat = make_renderer(model)
         self._conversations = ConversationEncoder(self._chat)
         self._sampling = model.config.sampling()
 

@@ -169,7 +169,9 @@ class Template:
             self._resumable = _compiled(with_loop_hooks(_parsed(source)))
         except jinja2.TemplateSyntaxError as error:
             raise SettingsError(f"The chat template has an error in line {error.lineno}: {error.message}") from None
-        self._variables = {"bos_token": "", "eos_token": "", "tools": None, "documents": None, **variables}
+        self._variables = {"bos_token": "", "eos_token": "", "documents": None, **variables}
+        self.no_tools: jinja2.Undefined | None = None
+        """What `tools` is in a conversation that has none."""
 
     def render(self, variables: Mapping[str, Any]) -> str:
         with _refusals():
@@ -183,4 +185,5 @@ class Template:
 
     def _context(self, variables: Mapping[str, Any]) -> dict[str, Any]:
         # The clock is a new function each time, so that no loop which reads it is ever resumed.
-        return {"strftime_now": lambda form: datetime.now().strftime(form), **self._variables, **variables}
+        clock = {"strftime_now": lambda form: datetime.now().strftime(form)}
+        return {**clock, "tools": self.no_tools, **self._variables, **variables}

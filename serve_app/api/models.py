@@ -36,7 +36,8 @@ Edit files with the `apply_patch` tool. Its `input` is a patch like this one, wi
 
 def _catalogue_entry(name: str, spec: ModelSpec, priority: int) -> dict[str, Any]:
     """Returns a model's entry in Codex's catalogue. Without one, Codex offers no `apply_patch` and never compacts."""
-    efforts = FAMILIES[spec.family].reasoning_efforts
+    family = FAMILIES.get(spec.family)
+    efforts = spec.thinking.distinct if spec.thinking else family.reasoning_efforts if family else ()
     return {
         "slug": name,
         "display_name": name,
@@ -90,6 +91,7 @@ class ModelRoutes:
             "owned_by": "baton",
             "max_model_len": spec.max_model_len,
             "state": self._cluster.states()[spec.name],
+            "format": {"family": spec.family, "recognised_by": spec.recognised_by, "problem": spec.format_problem},
             "parent": base if (base := self._catalogue.bases[spec.name].name) != spec.name else None,
             "type": "model",
             "display_name": name,

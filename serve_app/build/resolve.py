@@ -13,6 +13,7 @@ from deployments.model.loading import Model, load_model
 from deployments.model.templates import read_templates
 from deployments.model.tokenizer import TokenizerConfig
 from deployments.preprocess.preprocessor import Preprocessor
+from serve_app.recognition import Recognised, recognise
 from serve_app.settings.application import ModelSettings, checked
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,14 @@ def default_engine(has_gpu: bool) -> EngineName:
 
 def resolve(settings: ModelSettings, engine: EngineName) -> Model:
     """Load the model as the stages will, so that a fault shows at once and not in a replica's log."""
+    recognised = examine(settings, engine)
+    if isinstance(settings.family, dict) and not recognised.is_proven:
+        raise SettingsError(f"The setting `family` is wrong. {recognised.model.spec.format_problem}")
+    return recognised.model
+
+
+def examine(settings: ModelSettings, engine: EngineName) -> Recognised:
+    """Load the model, and say how its family was found."""
     info = ENGINES[engine]
     args = checked(info.arguments, settings.engine_args, under=("engine_args",))
     engine_args = args.model_dump(exclude_unset=True, exclude_none=True)
@@ -54,6 +63,8 @@ def resolve(settings: ModelSettings, engine: EngineName) -> Model:
     tokenizer_folder = small_files(tokenizer)
     template = _read_template(settings.chat_template) if settings.chat_template else None
     templates = template or "\n".join(read_templates(tokenizer_folder).values())
+    likeliest = next((family.name for family in candidates(templates, config.root.get("model_type"))), "plain")
+    description = settings.family if isinstance(settings.family, dict) else None
 
     model = load_model(
         ModelSpec(
@@ -61,8 +72,8 @@ def resolve(settings: ModelSettings, engine: EngineName) -> Model:
             aliases=tuple(settings.aliases),
             source=source,
             tokenizer=tokenizer,
-            family=settings.family
-            or next((f.name for f in candidates(templates, config.root.get("model_type"))), "plain"),
+            family=description["name"] if description else settings.family or likeliest,
+            description=description,
             max_model_len=args.max_model_len or config.context_length() or _tokenizer_length(tokenizer_folder),
             engine=engine,
             engine_args=engine_args,
@@ -77,9 +88,10 @@ def resolve(settings: ModelSettings, engine: EngineName) -> Model:
             adapters={name: location for name, (location, _) in adapters.items()},
         )
     )
-    Preprocessor(model)
-    info.check_files(model)
-    return model
+    recognised = recognise(model, is_named=settings.family is not None)
+    Preprocessor(recognised.model)
+    info.check_files(recognised.model)
+    return recognised
 
 
 def _read_template(setting: str) -> str:

@@ -62,11 +62,15 @@ def _parser() -> argparse.ArgumentParser:
     render.add_argument("model", metavar="MODEL", help="a hub id or a folder")
     add_model_options(render)
 
-    check = commands.add_parser("check", help="say what is recognised in a model, and try a tool call on it")
+    check = commands.add_parser("check", help="print a model's family as YAML, and prove it on the template")
     check.add_argument("model", metavar="MODEL", help="a hub id or a folder")
     add_model_options(check)
 
     parse = commands.add_parser("parse", help="parse the model outputs on standard input, one JSON object a line")
+    parse.add_argument(
+        "--model", metavar="MODEL", help="use this model's family and vocabulary, not each line's family"
+    )
+    add_model_options(parse)
     parse.add_argument("--chunk", type=_positive, metavar="N", help="feed N characters at a time (default: all)")
 
     _add_plan(commands.add_parser("plan", help="say how many replicas a number of agents needs"))

@@ -1,68 +1,84 @@
-"""`baton check` prints what was recognised in a model, and tests that the parser reads the template's tool call."""
+"""`baton check` prints a model's family as YAML for the setting `family`. Comments say where each fact came from."""
 
 import argparse
-import json
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 
-from deployments.contracts.errors import InvalidRequest, SettingsError
-from deployments.contracts.request import Message, Tool, ToolCall
+import yaml
+
+from deployments.contracts.errors import SettingsError
+from deployments.families.description import describe
 from deployments.generate.stop_tokens import end_token_sources
 from deployments.model.files import small_files
 from deployments.model.loading import Model
 from deployments.model.templates import template_file
-from serve_app.cli.render import named_model
-from serve_app.cli.round_trip import round_trip
+from serve_app.cli.model_options import named_model
+from serve_app.recognition import Recognised
 
-_PROPERTIES = {"days": {"type": "integer"}, "port": {"type": "string"}}
-_TOOL = Tool("get_tide", "Tide times.", {"type": "object", "properties": _PROPERTIES, "required": ["days", "port"]})
-_ARGUMENTS = {"days": 2, "port": "Tromsø 007"}
+_SOURCES = {
+    "setting": "set by --family",
+    "built_in": "built in",
+    "response_template": "from the response_template in tokenizer_config.json",
+    "chat_template": "from the chat template",
+    "fallback": "since no other fits",
+}
 
 
-def _family_source(model: Model, options: argparse.Namespace) -> str:
-    if options.family:
-        return "set by --family"
-    if model.family.clues and all(clue in model.template_text for clue in model.family.clues):
-        return "from the chat template"
-    return "from model_type in config.json" if model.family.model_types else "since no other was recognised"
+class _Dumper(yaml.SafeDumper):
+    """Writes each text on one line, and each list too."""
+
+    def represent_str(self, text: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if text.isprintable() else '"')
+
+    def represent_list(self, items: object) -> yaml.SequenceNode:
+        return self.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=True)  # type: ignore[arg-type]
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_representer(tuple, _Dumper.represent_list)
 
 
 def _template_source(model: Model) -> str:
     if model.spec.chat_template:
         return "set by --chat-template"
-    if library := model.family.library:
-        return f"none is used: the {library.name} library renders"
+    if model.library:
+        return f"none is used: the {model.library.name} library renders"
     return template_file(small_files(model.spec.tokenizer)) or "none"
 
 
-def _call_problem(model: Model) -> str | None:
-    turn = Message(
-        "assistant", "", tool_calls=[ToolCall("abc123XYZ", _TOOL.name, json.dumps(_ARGUMENTS, ensure_ascii=False))]
-    )
-    try:
-        trip = round_trip(model, turn, [_TOOL])
-    except InvalidRequest as error:
-        return error.message
-    print(f"call       {model.tokenizer.decode(trip.token_ids)!r}")
-    calls = [(call.name, call.arguments) for call in trip.parsed.tool_calls]
-    try:
-        is_same = [(name, json.loads(arguments)) for name, arguments in calls] == [(_TOOL.name, _ARGUMENTS)]
-    except ValueError:
-        is_same = False
-    if not is_same:
-        return (
-            f"The parser of the family {model.family.name} does not read the template's call: it gives {trip.parsed}."
-        )
-    return None if trip.stops else "No stop token ends the template's turn, so the model would write on."
+def _facts(recognised: Recognised) -> Iterator[str]:
+    model, spec = recognised.model, recognised.model.spec
+    yield f"family     {model.family.name} ({_SOURCES[spec.recognised_by or 'built_in']})"
+    yield from (f"not used   {title}: {reason}" for title, reason in recognised.rejected.items())
+    yield f"template   {_template_source(model)}"
+    files = f"built into the {model.library.name} library" if model.library else " and ".join(model.tokenizer.files)
+    yield f"tokenizer  {files}"
+    yield f"context    {spec.max_model_len} tokens"
+    for token_id, sources in end_token_sources(model).items():
+        yield f"stop token {token_id} {model.tokenizer.decode([token_id])!r} from {', '.join(sources)}"
+    if spec.thinking and spec.thinking.levels:
+        levels = ", ".join(f"{effort} as {value}" for effort, value in spec.thinking.levels.items())
+        yield f"efforts    {spec.thinking.effort_variable} gets {levels}"
+    if spec.thinking and spec.thinking.off:
+        yield f"thinking   on with {spec.thinking.on or 'nothing'}, off with {spec.thinking.off}"
+
+
+def _comment(text: str) -> None:
+    print("#", " ".join(text.splitlines()))
 
 
 def check(options: argparse.Namespace) -> None:
-    model = named_model(options)
-    print(f"family     {model.family.name} ({_family_source(model, options)})")
-    print(f"template   {_template_source(model)}")
-    library = model.family.library
-    print("tokenizer ", f"built into the {library.name} library" if library else " and ".join(model.tokenizer.files))
-    print(f"context    {model.spec.max_model_len} tokens")
-    for token_id, sources in end_token_sources(model).items():
-        print(f"stop token {token_id} {model.tokenizer.decode([token_id])!r} from {', '.join(sources)}")
-    if problem := _call_problem(model):
+    recognised = named_model(options)
+    model, problem = recognised.model, recognised.model.spec.format_problem
+    for fact in _facts(recognised):
+        _comment(fact)
+    for key, value in describe(replace(model.family, calls=model.calls)).items():
+        if key in recognised.sources:
+            _comment(f"From {recognised.sources[key]}.")
+        print(yaml.dump({key: value}, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=math.inf), end="")
+    if not recognised.is_proven:
         raise SettingsError(problem)
-    print("The call survives the template and the parser.")
+    if not (model.templates or model.library):
+        raise SettingsError("The model has no chat template, so it takes only plain prompts.")
+    _comment(problem or "The template's turns parse back, the grammar accepts them, and a stop token ends them.")

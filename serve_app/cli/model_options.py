@@ -2,7 +2,10 @@
 
 import argparse
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from serve_app.recognition import Recognised
 
 
 def _key_value(text: str) -> tuple[str, Any]:
@@ -25,7 +28,11 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         metavar="K=V",
         help="an entry of `engine_args`; V is JSON or plain text (repeatable)",
     )
-    parser.add_argument("--family", help="default: recognised from the model's files")
+    parser.add_argument(
+        "--family",
+        metavar="NAME|FILE",
+        help="a built-in one, or YAML as `baton check` prints it (default: from the model's files)",
+    )
     parser.add_argument("--chat-template", metavar="FILE", help="a Jinja template to use instead of the model's")
 
 
@@ -35,3 +42,13 @@ def model_settings(options: argparse.Namespace) -> dict[str, Any]:
     given = {key: vars(options).get(key) for key in keys}
     given |= {"source": options.model, "engine_args": dict(options.engine_args or ()) or None}
     return {key: value for key, value in given.items() if value is not None}
+
+
+def named_model(options: argparse.Namespace) -> "Recognised":
+    # Every command imports this file, and most need no model.
+    from serve_app.build.resolve import examine
+    from serve_app.settings.application import read_settings
+
+    [settings] = read_settings({"models": [model_settings(options)]}).models
+    # No engine is started. Naming vLLM lets any `engine_args` pass, whereas the other engines refuse unknown ones.
+    return examine(settings, "vllm")

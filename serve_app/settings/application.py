@@ -21,8 +21,8 @@ from pydantic import (
 
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import DEFAULT_MAX_HOLD_S, EngineName
-from deployments.families import known_family
 from deployments.runtime.memory import DEFAULT_CACHE_MIB
+from serve_app.settings.family import family_setting
 from serve_app.settings.scaling import CacheSize, EngineAutoscaling, Stages, StageSettings
 from serve_app.settings.store import normal_url
 from serve_app.settings.tools import ServerSettings, checked_url, one_server_each
@@ -45,7 +45,7 @@ class ModelSettings(StageSettings):
     aliases: OneOrMore = Field(default_factory=list)
     engine: EngineName | None = None
     engine_args: dict[str, Any] = Field(default_factory=dict)
-    family: str | None = None
+    family: Annotated[str | dict[str, Any] | None, BeforeValidator(family_setting)] = None
     replicas: PositiveInt = 1
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -63,8 +63,6 @@ class ModelSettings(StageSettings):
     @property
     def served_name(self) -> str:
         return self.name or self.source
-
-    _known_family = field_validator("family")(known_family)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -39,9 +39,16 @@ FAMILIES = {
 
 def with_markers(folder, *families, templates=None, named=None):
     """SmolLM2's vocabulary with made-up tokens for the families' markers, since most real ones are not at hand."""
-    tables, known = [KNOWN[family] for family in families], load().tokenizer
+    tables = [KNOWN[family] for family in families]
     ends = [token for table in tables for token in table.end_tokens]
-    markers = dict.fromkeys(m for table in tables for m in table.markers + table.inner_tokens if m not in known.added)
+    markers = [marker for table in tables for marker in table.markers + table.inner_tokens]
+    return with_tokens(folder, markers, ends, templates, named)
+
+
+def with_tokens(folder, markers, ends, templates=None, named=None):
+    """`ends` are special, and the first is the EOS token. `named` goes into the tokenizer's config."""
+    known = load().tokenizer
+    markers = dict.fromkeys(marker for marker in (*markers, *ends) if marker not in known.added)
     added = {
         known.size + index: {"content": marker, "special": marker in ends, "normalized": False}
         for index, marker in enumerate(markers)

@@ -3,14 +3,17 @@
 import json
 import logging
 import time
+from typing import Any
 
 from deployments.contracts import request
 from deployments.contracts.errors import InvalidRequest, Unavailable
 from deployments.contracts.prompt import Prompt
-from deployments.families.calls import BareArguments, TaggedArguments
+from deployments.families.calls import Arguments, BareArguments, PythonArguments, TaggedArguments
+from deployments.generate.grammar.arguments import arguments_grammar
 from deployments.generate.grammar.channels import channels_grammar
-from deployments.generate.grammar.formats import Format, either, json_value, regex, text
+from deployments.generate.grammar.formats import Format, MarkerFormats, either, json_value, regex, text
 from deployments.generate.grammar.inline import InlineGrammar
+from deployments.generate.grammar.messages import messages_grammar
 from deployments.generate.grammar.probe import probe
 from deployments.generate.grammar.schemas import SchemaAdapter
 from deployments.model.loading import Model
@@ -51,23 +54,44 @@ def _answer(form: request.Format) -> Format:
             return dict(form.value)
 
 
+def _style(form: Arguments) -> str | None:
+    """xgrammar's name for a form of arguments, if it has one."""
+    match form:
+        case TaggedArguments():
+            return form.style
+        case BareArguments():
+            return "gemma" if form == BareArguments('<|"|>') else None
+        case PythonArguments():
+            return None
+    return "json"
+
+
 def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str, deadline: float) -> Format:
-    form = model.calls.arguments
-    style = form.style if isinstance(form, TaggedArguments) else "gemma" if isinstance(form, BareArguments) else "json"
+    style = _style(model.calls.arguments)
+    is_json = style == "json" or isinstance(model.calls.arguments, PythonArguments)
     adapter = SchemaAdapter(
-        "strict" if tool.strict else "forced" if is_forced else "loose", style == "json", model.property_order
+        "strict" if tool.strict else "forced" if is_forced else "loose", is_json, model.property_order
     )
-    value = json_value(adapter.arguments(tool.parameters), style)
-    # With a fixed order of properties, a model that skips an optional one can never go back and write it. With a free
-    # order, xgrammar no longer enforces the required ones. So the order is free only where nothing is guaranteed.
-    value["any_order"] = adapter.strictness == "loose" and adapter.saw_optional
-    is_object = tool.parameters.get("type", "object") == "object"
-    if (fault := _fault(model, value, param, deadline) if is_object else "its type is not object") is None:
-        return value
+    schema, is_loose = adapter.arguments(tool.parameters), adapter.strictness == "loose"
+
+    def formatted(schema: dict[str, Any], any_order: bool) -> Format:
+        if style is None:
+            return arguments_grammar(model.calls, MarkerFormats(model.control_tokens), schema, is_loose, any_order)
+        return json_value(schema, style) | {"any_order": any_order}
+
+    fault = None if tool.parameters.get("type", "object") == "object" else "its type is not object"
+    if style is None:  # Baton's own grammar is built only from a schema that xgrammar finds sound.
+        fault = fault or _fault(model, json_value(schema), param, deadline)
+    if not fault:
+        # With a fixed order of properties, a model that skips an optional one can never go back and write it. With a
+        # free order, the required ones are no longer enforced. So the order is free only where nothing is guaranteed.
+        value = formatted(schema, is_loose and adapter.saw_optional)
+        if (fault := _fault(model, value, param, deadline)) is None:
+            return value
     if tool.strict:
         raise InvalidRequest(f"`{param}` is strict, but its schema cannot be compiled: {fault}", param)
     logger.info("The arguments of the tool %r are held only to be an object: %r", tool.name, fault)
-    return json_value(_ANY_OBJECT, style)
+    return formatted(_ANY_OBJECT, False)
 
 
 def build_grammar(model: Model, prompt: Prompt) -> str:
@@ -95,6 +119,8 @@ def build_grammar(model: Model, prompt: Prompt) -> str:
     }
     if model.family.layout == "channels" and prompt.start != "raw":
         return _tag(channels_grammar(model, prompt, arguments, answer))
+    if model.family.layout == "messages" and prompt.start != "raw":
+        return _tag(messages_grammar(model, prompt, arguments, answer))
     return _tag(InlineGrammar(model, prompt).build(arguments if prompt.tools else None, answer))
 
 

@@ -18,7 +18,7 @@ def channels_grammar(model: Model, prompt: Prompt, arguments: dict[str, Format],
         opening = markers.pieces(CHANNEL, channel, MESSAGE)
         return sequence(opening, markers.free(_STRUCTURE, max_tokens), markers.pieces(END, START, "assistant"))
 
-    content_type = optional(either(markers.pieces(" ", CONSTRAIN, "json"), text(" json")))
+    content_type = optional(either(markers.pieces(" ", CONSTRAIN, " ", "json"), text(" json")))
     before_body = sequence(content_type, markers.pieces(MESSAGE))
     channel = sequence(markers.pieces(CHANNEL), either(text("commentary"), text("analysis")))
     endings = [] if constraints.must_call else [sequence(markers.pieces(CHANNEL, "final"), before_body, body)]
@@ -27,7 +27,11 @@ def channels_grammar(model: Model, prompt: Prompt, arguments: dict[str, Format],
         recipient = text(f" to={name}")
         return sequence(either(sequence(channel, recipient), sequence(recipient, channel)), *rest)
 
-    endings += [call(FUNCTIONS + name, before_body, value) for name, value in arguments.items()]
+    calls = [call(FUNCTIONS + name, before_body, value) for name, value in arguments.items()]
+    # gpt-oss makes one call at a time, but other models with its syntax make several.
+    if calls and not model.library and constraints.parallel_calls and constraints.tool_choice != "named":
+        calls = [sequence(either(*calls), repeated(sequence(markers.pieces(END, START, "assistant"), either(*calls))))]
+    endings += calls
     as_code = sequence(optional(either(text(" code"), markers.pieces(" ", CONSTRAIN, "code"))), markers.pieces(MESSAGE))
     for tool in prompt.tools:
         if tool.native == PYTHON and tool.name in arguments:

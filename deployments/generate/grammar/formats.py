@@ -1,5 +1,6 @@
 """The building blocks of a structural tag, as plain JSON."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -33,6 +34,10 @@ def regex(pattern: str) -> Format:
     return {"type": "regex", "pattern": pattern}
 
 
+def any_text(excludes: list[str], max_tokens: int | None = None) -> Format:
+    return {"type": "any_text", "excludes": excludes, "max_tokens": max_tokens}
+
+
 def json_value(schema: Any, style: str = "json") -> Format:
     return {"type": "json_schema", "json_schema": schema, "style": style, "max_whitespace_cnt": _MAX_WHITESPACE}
 
@@ -49,13 +54,22 @@ class MarkerFormats:
     def pieces(self, *pieces: str) -> Format:
         return sequence(*map(self._piece, pieces))
 
+    def perhaps(self, marker: str) -> Format | None:
+        """A marker that may be left out, and that may stand on a line of its own. None if the family has none."""
+        return optional(self.pieces("\n", marker, "\n")) if marker else None
+
+    def spelled(self, whole: str) -> Format:
+        """A text with markers in it."""
+        inside = sorted((token for token in self._tokens if token in whole), key=len, reverse=True)
+        return self.pieces(*filter(None, re.split(f"({'|'.join(map(re.escape, inside)) or '(?!)'})", whole)))
+
     def free(self, without: Iterable[str] = (), max_tokens: int | None = None) -> Format:
         """Any text that holds none of these markers."""
         markers = list(without)
         if all(marker in self._tokens for marker in markers):
             excluded = [self._tokens[marker] for marker in markers]
             return {"type": "any_tokens", "exclude_tokens": excluded, "max_tokens": max_tokens}
-        return {"type": "any_text", "excludes": markers, "max_tokens": max_tokens}
+        return any_text(markers, max_tokens)
 
     def triggered(self, trigger: str, rest: Format, again: bool, without: Iterable[str]) -> Format:
         """Any text, in which the trigger must be followed by `rest`."""

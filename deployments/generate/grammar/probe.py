@@ -15,6 +15,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from deployments.runtime.memory import Cache
 
@@ -73,26 +74,38 @@ class GrammarProbe:
         finally:
             self._process_lock.release()
 
+    def refusals(self, tag: str, tokens: dict[int, bytes], stop_id: int, replies: list[list[int]]) -> list[int | None]:
+        """For each reply, the place of the first token that the grammar refuses. The vocabulary has only `tokens`."""
+        with self._process_lock:
+            answer: list[int | None] | str = self._ask(("follow", tag, tokens, stop_id, replies))
+        if isinstance(answer, str):
+            raise ValueError(answer)
+        return answer
+
     def _try(self, tag: str, vocabulary: GetVocabulary | None) -> str | None:
+        self.start()
+        # Compiling doubles the wait for a new schema, so it is tried only where it can be slow.
+        compiles = vocabulary is not None and (len(tag) > _COSTLY_SIZE or bool(_COSTLY.search(tag)))
+        tokens = None
+        if vocabulary and compiles and vocabulary != self._vocabulary:
+            self._vocabulary, tokens = vocabulary, vocabulary()
+        fault: str | None = self._ask(("try", tag, compiles, tokens))
+        return fault
+
+    def _ask(self, question: tuple[Any, ...]) -> Any:
         process = self.start()
         assert process.stdin is not None
         if not self._is_ready and not _read_line(process, _START_TIMEOUT_S):
             self.stop()
             raise RuntimeError("The process that tries grammars did not start.")
         self._is_ready = True
-        # Compiling doubles the wait for a new schema, so it is tried only where it can be slow.
-        compiles = vocabulary is not None and (len(tag) > _COSTLY_SIZE or bool(_COSTLY.search(tag)))
-        tokens = None
-        if vocabulary and compiles and vocabulary != self._vocabulary:
-            self._vocabulary, tokens = vocabulary, vocabulary()
-        pickle.dump((tag, compiles, tokens), process.stdin)
+        pickle.dump(question, process.stdin)
         process.stdin.flush()
         if not (answer := _read_line(process, TIMEOUT_S)):
             self.stop()
             self.start()
             raise TimeoutError
-        fault: str | None = json.loads(answer)
-        return fault
+        return json.loads(answer)
 
 
 def _read_line(process: "subprocess.Popen[bytes]", timeout_s: float) -> bytes:

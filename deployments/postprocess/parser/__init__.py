@@ -10,6 +10,7 @@ from deployments.contracts.events import Ending, Event
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import FinishReason
 from deployments.families.base import Family
+from deployments.families.calls import is_tag
 from deployments.postprocess.parser.answer import AnswerReader
 from deployments.postprocess.parser.calls import CallReader
 from deployments.postprocess.parser.channels import read_channels
@@ -65,7 +66,8 @@ def _read(family: Family, prompt: Prompt, reader: Reader, parts: PartWriter, nam
         yield from read_channels(reader, parts, AnswerReader(family, prompt, reader, parts, None), calls, names)
     elif family.layout == "messages":
         offered = CallReader(family.calls, reader, parts, names) if names.tools else None
-        answer = AnswerReader(family, prompt, reader, parts, None)
+        # A trigger such as `to=` begins a call only at the start of a message, but a tag does so in an answer too.
+        answer = AnswerReader(family, prompt, reader, parts, offered if is_tag(family.calls.trigger or "") else None)
         yield from read_messages(family, prompt, reader, parts, answer, offered)
     else:
         inline = CallReader(family.calls, reader, parts, names) if names.tools else None

@@ -62,11 +62,11 @@ class AnswerReader:
 
     def take_opener(self) -> Reading[bool]:
         """Consume what opens the family's answers, if it comes next."""
-        if not (opener := self._family.answer.opener):
+        if not (openers := self._family.answer.openers):
             return False
         start = self._reader.position
         yield from self._reader.space()
-        if not (is_opened := bool((yield from self._reader.take(opener)))):
+        if not (is_opened := bool((yield from self._reader.take(*openers)))):
             self._reader.rewind(start)
         return is_opened
 

@@ -58,13 +58,13 @@ class EnvelopeReader:
         streamed = False
         while (key := (yield from self._key())) is not None:
             is_known, holds_arguments = self._is_known(key), key in self._argument_keys
-            if not (name or streamed) and (yield from at_json(reader, "{")):
-                if self._form.name_key is None and (key in self._names.tools or not is_known):
-                    name, is_known, holds_arguments = self._name(key), True, True
-                elif key == _WRAPPER_KEY and not is_wrapped:
-                    if not (streamed := (yield from self._one(is_wrapped=True))):
-                        return False
-                    continue
+            is_first_object = not (name or streamed) and (yield from at_json(reader, "{"))
+            if is_first_object and self._form.name_key is None and (key in self._names.tools or not is_known):
+                name, is_known, holds_arguments = self._name(key), True, True
+            elif is_first_object and key == _WRAPPER_KEY and not is_wrapped:
+                if not (streamed := (yield from self._one(is_wrapped=True))):
+                    return False
+                continue
             if self._bare and not streamed and not is_known:
                 return False
             value: list[str] = []
@@ -81,14 +81,20 @@ class EnvelopeReader:
             elif key in self._name_keys and not streamed and (name := self._name(unquoted("".join(value)))) is None:
                 return False
         is_closed = yield from reader.take("}")
-        if not streamed:
-            if name is None or not is_closed or (self._bare and arguments is None):
-                return False
-            # Without a key for the arguments, they may stand beside the name.
-            text = "{" + ", ".join(others) + "}" if arguments is None else "".join(arguments).strip()
-            self._parts.begin_call(self._names.new_call(name))
-            # Some models quote the arguments once more, as the API does.
-            self._parts.arguments(text if text.startswith("{") else unquoted(text) or "{}")
+        if streamed:
+            self._parts.end_call()
+            return True
+        return bool(is_closed) and self._whole_call(name, arguments, others)
+
+    def _whole_call(self, name: str | None, arguments: list[str] | None, others: list[str]) -> bool:
+        """Write a call whose arguments could not be streamed, if the object was one."""
+        if name is None or (self._bare and arguments is None):
+            return False
+        # Without a key for the arguments, they may stand beside the name.
+        text = "{" + ", ".join(others) + "}" if arguments is None else "".join(arguments).strip()
+        self._parts.begin_call(self._names.new_call(name))
+        # Some models quote the arguments once more, as the API does.
+        self._parts.arguments(text if text.startswith("{") else unquoted(text) or "{}")
         self._parts.end_call()
         return True
 

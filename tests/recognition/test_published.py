@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from deployments.contracts.request import Constraints, Message, Tool, ToolCall
 from deployments.preprocess.preprocessor import Preprocessor
-from serve_app.cli.round_trip import in_history, round_trip
 from tests.support.grammars import refusal
+from tests.support.round_trip import in_history, round_trip
 
 PROPERTIES = {
     "code": {"type": "string"},

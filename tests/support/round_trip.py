@@ -1,8 +1,8 @@
-"""Renders an assistant's turn and parses it back, to show that a chat template and its family's syntax agree."""
+"""Renders an assistant's turn, and parses it back from its real tokens."""
 
 from dataclasses import dataclass
 
-from deployments.contracts.prompt import Prompt, Start
+from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Conversation, Message, Request, Tool
 from deployments.contracts.steps import Step
 from deployments.generate.stop_tokens import end_token_ids
@@ -10,6 +10,7 @@ from deployments.model.loading import Model
 from deployments.postprocess.choice import Choice
 from deployments.postprocess.parsed import Parsed, gather
 from deployments.preprocess.preprocessor import Preprocessor
+from serve_app.recognition.turns import continuation
 
 _QUESTION = Message("user", "When is high water?")
 
@@ -34,9 +35,9 @@ def round_trip(model: Model, turn: Message, tools: list[Tool]) -> RoundTrip:
     preprocessor = Preprocessor(model)
     question = Conversation(messages=[_QUESTION], tools=tools, reasoning_effort="medium")
     prompt = preprocessor.prepare(Request(model=model.spec.name, inputs=[question]))
-    output, prompt.start = _continuation(
-        model, preprocessor.render(question), preprocessor.render(in_history(turn, tools)), prompt.start
-    )
+    asked = preprocessor.render(question).rpartition(_QUESTION.content)[2]
+    answered = preprocessor.render(in_history(turn, tools)).partition(_QUESTION.content)[2]
+    output, prompt.start = continuation(asked, answered, model.family.reasoning, prompt.start)
     token_ids = model.tokenizer.encode(output)
     end_ids = end_token_ids(model)
     end = next((place + 1 for place, token in enumerate(token_ids) if token in end_ids), None)
@@ -44,19 +45,3 @@ def round_trip(model: Model, turn: Message, tools: list[Tool]) -> RoundTrip:
     batch = choice.feed(Step(0, token_ids[:end], "stop" if end else "length"))
     assert choice.ending is not None
     return RoundTrip(prompt, token_ids[:end], end is not None, gather(batch.events, choice.ending.reason))
-
-
-def _continuation(model: Model, asked: str, answered: str, start: Start) -> tuple[str, Start]:
-    """The text that the model would generate after the question, and the parser's state at its start."""
-    # The texts may differ before the question, where some templates put the tools.
-    asked, answered = asked.rpartition(_QUESTION.content)[2], answered.partition(_QUESTION.content)[2]
-    if (reasoning := model.family.reasoning) and not answered.startswith(asked):
-        # The generation prompt ends with a reasoning marker that the history lacks or writes differently.
-        for marker in (reasoning.opener, reasoning.closer):
-            asked = asked.partition(marker)[0]
-        start = "either"
-    common = next((i for i, (a, b) in enumerate(zip(asked, answered, strict=False)) if a != b), len(asked))
-    output = answered[common:]
-    if reasoning and start == "either" and output.startswith(reasoning.closer):
-        return output.removeprefix(reasoning.closer), "content"  # This is how the prompt ends with thinking off.
-    return output, start
