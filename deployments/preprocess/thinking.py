@@ -10,21 +10,32 @@ SWITCHES = ("enable_thinking", "thinking")
 _UNKNOWN = Thinking()
 
 
-def _switched(thinking: Thinking, is_on: bool) -> dict[str, Any]:
-    return dict.fromkeys(SWITCHES, is_on) | (thinking.on if is_on else thinking.off)
+def _switch(thinking: Thinking, variables: dict[str, Any], is_on: bool) -> None:
+    """Set the thinking switch under all its names. Where a level is the switch, one that is already on is kept."""
+    variables |= dict.fromkeys(SWITCHES, is_on)
+    if not is_on:
+        variables |= thinking.off
+        return
+    for name, value in thinking.off.items():
+        if variables.get(name) == value:
+            del variables[name]
+    variables |= thinking.on | variables
 
 
-def _with_all_switches(thinking: Thinking, variables: dict[str, Any]) -> dict[str, Any]:
-    """Copy the thinking switch to its other names. Templates read one of several, and clients send either of two."""
-    given = [variables[name] for name in SWITCHES if isinstance(variables.get(name), bool)]
-    return _switched(thinking, given[0]) | variables if given else variables
+def _add(thinking: Thinking, variables: dict[str, Any], given: dict[str, Any]) -> None:
+    """Templates read one of several switches, and clients send either of two."""
+    for is_on in [given[name] for name in SWITCHES if isinstance(given.get(name), bool)][:1]:
+        _switch(thinking, variables, is_on)
+    variables |= given
 
 
 def template_variables(model: Model, conversation: Conversation) -> dict[str, Any]:
     """Merge the operator's defaults, what `reasoning_effort` implies, and the request's variables. Later ones win."""
     thinking = model.spec.thinking or _UNKNOWN
-    variables = dict(_with_all_switches(thinking, model.spec.chat_template_kwargs))
+    variables: dict[str, Any] = {}
+    _add(thinking, variables, model.spec.chat_template_kwargs)
     if (effort := conversation.reasoning_effort) is not None:
-        variables |= _switched(thinking, effort != "none")
+        _switch(thinking, variables, effort != "none")
         variables[thinking.effort_variable or "reasoning_effort"] = thinking.levels.get(effort, effort)
-    return variables | _with_all_switches(thinking, conversation.template_kwargs)
+    _add(thinking, variables, conversation.template_kwargs)
+    return variables

@@ -1,5 +1,6 @@
 """The Serve application: four deployments and the handles between them."""
 
+import logging
 from typing import Any
 
 import msgspec
@@ -88,6 +89,8 @@ def _spec(model: ModelSettings) -> ModelSpec:
     spec = resolve(model, model.engine or default_engine(has_gpu)).spec
     # A model that starts with zero replicas would otherwise report a misspelt key only at its first request.
     ENGINES[spec.engine].check_arguments(spec)
+    if spec.format_problem:
+        logging.getLogger("ray.serve").warning("%s: %s", spec.name, spec.format_problem)
     return spec
 
 

@@ -23,6 +23,7 @@ from ray.serve.schema import (
 
 from deployments.contracts.errors import SettingsError
 from deployments.generate.engines import ENGINES
+from deployments.generate.grammar.probe import probe
 from deployments.model.files import weights
 from deployments.runtime import ray_private
 from serve_app.access.keys import Keys
@@ -122,6 +123,9 @@ class Launch:
                         model.autoscaling.min_replicas if model.autoscaling else model.replicas
                     )
                 self._say(f"{spec.name}: family {spec.family}, engine {engine}, {spec.max_model_len} tokens of context")
+                if spec.format_problem:
+                    self._say(f"{spec.name}: {spec.format_problem}")
+        probe.stop()
 
     def deploy(self) -> None:
         if self._gpus > (gpus := int(ray.cluster_resources().get("GPU", 0))):

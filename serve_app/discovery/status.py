@@ -54,6 +54,9 @@ class ClusterStatus:
         self._fetched_at = -FRESH_S
         self._is_ready = False
 
+    def models(self) -> list[ModelSpec]:
+        return list(self._catalogue.models.values())
+
     async def refresh(self, timeout_s: float = 1) -> None:
         if (self._fetching is None or self._fetching.done()) and time.monotonic() - self._fetched_at >= FRESH_S:
             self._fetching = asyncio.create_task(self._update(), context=contextvars.Context())

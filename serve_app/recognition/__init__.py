@@ -26,6 +26,8 @@ from serve_app.recognition.proof import find_problem
 from serve_app.recognition.response_template import read_response_template
 from serve_app.recognition.turns import Turns, Unreadable
 
+_MISFITS = (Unreadable, InvalidRequest, ValueError, IndexError)
+"""A template may write anything, and what it writes must not keep its model from starting."""
 _ASKED_FOR = "Tools are declared in the system text instead, in the Hermes form."
 
 
@@ -62,7 +64,7 @@ class _Recognition:
     def _problem(self, model: Model) -> str | None:
         reasoning: Reasoning | None = None
         if not (model.library or self._model.library):
-            with suppress(InvalidRequest):
+            with suppress(*_MISFITS):
                 reasoning = self._derivation.reasoning
         return find_problem(model, reasoning)
 
@@ -110,7 +112,7 @@ class _Recognition:
         for title, source, make in self._candidates():
             try:
                 problem = self._problem(model := self._with(make(), source))
-            except (Unreadable, InvalidRequest, ValueError) as error:
+            except _MISFITS as error:
                 problem = str(error)
             if problem is None:
                 sources = {} if source == "built_in" else self._derivation.sources
@@ -123,7 +125,8 @@ class _Recognition:
             return self.named()
         try:
             family, sources = self._derivation.fallback(), self._derivation.sources
-        except InvalidRequest:
+            self._with(family, "fallback")
+        except _MISFITS:
             family, sources = PLAIN, {}
         knows_tools = self._capabilities.tools or self._capabilities.arguments is not None
         if rejected:

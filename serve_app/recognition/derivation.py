@@ -13,7 +13,7 @@ from deployments.families.plain import FAMILY as PLAIN
 from deployments.model.loading import Model
 from serve_app.recognition.calls import SAMPLE, read_calls
 from serve_app.recognition.pieces import GAP, Splitter, common_end, marker_tokens, trimmed
-from serve_app.recognition.reasoning import mentioned_reasoning, written_reasoning
+from serve_app.recognition.reasoning import mentioned_reasoning, stripped_reasoning, written_reasoning
 from serve_app.recognition.tags import KEYS, VALUES
 from serve_app.recognition.turns import CALL_IDS, TEXT, THOUGHT, TOOL_NAMES, Call, Turns, continuation, turn
 
@@ -79,7 +79,7 @@ class Derivation:
                 ends_message = self._joint and self._joint[0] in found.closer
                 return replace(found, closer=self._joint[0]) if ends_message else found
         self.sources["reasoning"] = "markers that the template names"
-        return mentioned_reasoning(self._model, self._turns.prompt)
+        return mentioned_reasoning(self._model, self._turns.prompt) or stripped_reasoning(self._model, self._turns)
 
     @cached_property
     def _thinking_turns(self) -> list[str]:
@@ -146,6 +146,8 @@ class Derivation:
     def _answer_and_tail(self) -> tuple[Answer, str]:
         opener, _, after = self._generated(self._turns.closed(turn([], TEXT))).partition(TEXT)
         closing = trimmed(self._splitter.split(after))
+        if not all(piece.strip()[:1] in "<[" or marker_tokens(self._added, piece) for piece in closing):
+            closing = ()  # A closer is dropped wherever it stands, so no ordinary word may be one.
         after_calls = self._generated(self._turns.answered(turn(_ONE_CALL))).rpartition(VALUES[0])[2]
         tail = "".join(common_end(closing, trimmed(self._splitter.split(after_calls))))
         beside_calls, found, _ = self._generated(self._turns.answered(turn(_ONE_CALL, TEXT))).partition(TEXT)

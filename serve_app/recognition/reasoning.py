@@ -4,10 +4,11 @@ import re
 
 from deployments.families.base import Reasoning
 from deployments.model.loading import Model
-from serve_app.recognition.pieces import Splitter, marker_tokens, trimmed
-from serve_app.recognition.turns import THOUGHT
+from serve_app.recognition.pieces import Splitter, common_start, marker_tokens, trimmed
+from serve_app.recognition.turns import TEXT, THOUGHT, Turns, turn
 
 _TAG = re.compile(r"<[^<>\s'\"]{1,40}>|\[/?[A-Z_]{1,40}\]|◁/?\w{1,40}▷")
+_SPLIT_AT = re.compile(r"""split\((['"])([^'"\\]{3,60})\1""")
 _ABOUT_REASONING = re.compile("think|thought|reasoning|inner", re.IGNORECASE)
 _OPENING_WORDS = (("END", "START"), ("END", "BEGIN"), ("end", "start"), ("end", "begin"), ("suffix", "prefix"))
 
@@ -36,4 +37,14 @@ def mentioned_reasoning(model: Model, prompt: str) -> Reasoning | None:
         for closing, opening in _OPENING_WORDS:
             if closing in tag and (opener := tag.replace(closing, opening)) in known:
                 return Reasoning(opener, tag)
+    return None
+
+
+def stripped_reasoning(model: Model, turns: Turns) -> Reasoning | None:
+    """A closer of any spelling, up to which the template cuts a past answer off, if the prompt has the opener."""
+    opener = turns.asked.removeprefix(common_start(turns.asked, turns.answered(turn([], TEXT)))).strip()
+    for _, closer in _SPLIT_AT.findall(model.template_text) if opener else ():
+        kept = turns.answered(turn([], THOUGHT + closer + TEXT))
+        if TEXT in kept and THOUGHT not in kept:
+            return Reasoning(opener, closer)
     return None

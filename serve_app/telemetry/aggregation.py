@@ -124,4 +124,11 @@ class MetricsAggregator:
         for model, current in self._cluster.states().items():
             for state in ("ready", "starting", "asleep", "failed"):
                 states.add_metric([model, state], state == current)
-        yield from (replicas, states)
+        formats = GaugeMetricFamily(
+            "baton_format_problem",
+            "1 if no family was proven on the model's own tool calls.",
+            labels=["model", "family", "recognised_by"],
+        )
+        for spec in self._cluster.models():
+            formats.add_metric([spec.name, spec.family, spec.recognised_by or ""], spec.format_problem is not None)
+        yield from (replicas, states, formats)

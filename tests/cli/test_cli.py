@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.cases import OUTPUTS, check_parse
+from tests.support.formats import FORMATS, UNREADABLE, format_folder
 from tests.support.models import KIMI, reference, smol_folder, variant
 from tests.support.server import BATON, ROOT
 
@@ -92,3 +93,20 @@ def test_a_port_in_use():
         result = baton("serve", smol_folder(), "--port", taken.getsockname()[1])
     assert result.returncode == 1
     assert "Cannot listen on 127.0.0.1" in result.stderr
+
+
+def test_what_check_prints_is_a_family_that_parse_can_use(tmp_path):
+    folder = format_folder(FORMATS["python"], tmp_path)
+    printed = baton("check", folder)
+    assert (printed.returncode, "# From the template's turn with reasoning." in printed.stdout) == (0, True)
+    (file := tmp_path / "family.yaml").write_text(printed.stdout)
+    output = "<muse>Hm.</muse><|acts|>[f(a='\\u00e9\\'', b=(1, None,))]<|/acts|><|over|>More."
+    line = json.dumps({"output": output, "request": {"tools": [{"function": {"name": "f"}}]}})
+    parsed = json.loads(baton("parse", "--model", folder, "--family", file, stdin=line).stdout)
+    assert (parsed["reasoning"], parsed["content"]) == ("Hm.", None)
+    assert [json.loads(call["arguments"]) for call in parsed["tool_calls"]] == [{"a": "é'", "b": [1, None]}]
+
+
+def test_check_fails_a_model_whose_calls_cannot_be_read(tmp_path):
+    result = baton("check", format_folder(UNREADABLE, tmp_path))
+    assert (result.returncode, "No format fits its tool calls" in result.stderr) == (1, True)

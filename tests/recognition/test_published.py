@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from deployments.contracts.request import Constraints, Message, Tool, ToolCall
 from deployments.preprocess.preprocessor import Preprocessor
+from serve_app.recognition import recognise
 from tests.support.grammars import refusal
 from tests.support.round_trip import in_history, round_trip
 
@@ -65,3 +66,11 @@ def test_a_forced_call_may_be_written_as_the_template_writes_it(published, const
     trip = round_trip(model, replace(TURN, content="", tool_calls=CALLS[:1]), TOOLS)
     assert refusal(model, replace(trip.prompt, constraints=constraints), trip.token_ids) is None
     assert refusal(model, replace(trip.prompt, constraints=Constraints(tool_choice="none")), trip.token_ids) is not None
+
+
+def test_the_template_alone_gives_a_family_that_passes(published):
+    name, model = published
+    assert (model.spec.recognised_by, model.spec.format_problem) == ("built_in", None)
+    if not model.library:
+        expected = "fallback" if "R1-Distill" in name else "chat_template"  # That template writes no calls.
+        assert recognise(model, is_named=False, use_built_in=False).model.spec.recognised_by == expected

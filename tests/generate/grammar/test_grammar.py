@@ -1,23 +1,17 @@
 import json
-import random
 
 import jsonschema
 import pytest
-import torch
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.steps import Step
 from deployments.families import FAMILIES
 from deployments.families.spelling import spell_calls
 from deployments.generate.grammar import cache
 from deployments.generate.grammar.builder import build_grammar
-from deployments.generate.stop_tokens import end_token_ids
-from deployments.postprocess.choice import Choice
-from deployments.postprocess.parsed import gather
 from deployments.preprocess.preprocessor import Preprocessor
 from deployments.runtime.memory import DEFAULT_CACHE_MIB, limit_caches
 from serve_app.api.chat.reader import read_chat
-from tests.support.grammars import accepts, matcher
+from tests.support.grammars import accepts, random_reply
 from tests.support.models import load
 from tests.support.published import with_markers
 
@@ -182,19 +176,6 @@ def test_a_format_that_does_not_compile_is_refused(request_):
     with pytest.raises(InvalidRequest, match="cannot be compiled") as raised:
         build_grammar(load(), prepare(load(), request_))
     assert raised.value.param in request_
-
-
-def random_reply(model, prompt, seed):
-    """What a model with no opinion would write under the grammar."""
-    chance, follower, end_ids = random.Random(seed), matcher(model, prompt), end_token_ids(model)
-    token_ids = []
-    while not token_ids or token_ids[-1] not in end_ids:
-        allowed = (follower.restricted(torch.zeros(model.vocabulary_size)) == 0).nonzero().flatten()
-        token_ids.append(int(allowed[chance.randrange(len(allowed))]))
-        follower.accept(token_ids[-1])
-        assert len(token_ids) < 3000
-    events = Choice(model, prompt, prompt.sequences[0]).feed(Step(0, token_ids, "stop")).events
-    return gather(events, events[-1].reason)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
