@@ -72,7 +72,7 @@ def examine(settings: ModelSettings, engine: EngineName) -> Recognised:
             aliases=tuple(settings.aliases),
             source=source,
             tokenizer=tokenizer,
-            family=description["name"] if description else settings.family or likeliest,
+            family=description["name"] if description else str(settings.family or likeliest),
             description=description,
             max_model_len=args.max_model_len or config.context_length() or _tokenizer_length(tokenizer_folder),
             engine=engine,

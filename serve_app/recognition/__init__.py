@@ -108,7 +108,7 @@ class _Recognition:
     def found(self) -> Recognised:
         if not self._has_template:  # A base model takes only plain prompts, which are not parsed.
             return Recognised(self._with([*self._built_in, PLAIN][0], "built_in"))
-        rejected = {}
+        rejected: dict[str, str] = {}
         for title, source, make in self._candidates():
             try:
                 problem = self._problem(model := self._with(make(), source))

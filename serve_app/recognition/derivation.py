@@ -155,7 +155,6 @@ class Derivation:
         return Answer(opener.strip(), "".join(closing).removesuffix(tail).strip(), other), tail.strip()
 
     def _write(self, calls: list[Call]) -> str:
-        ids = CALL_IDS
         with suppress(InvalidRequest):  # Some templates print only the id, which must then hold the name.
             if calls[0][0] not in (text := self._generated(self._turns.answered(turn(calls)))):
                 ids = tuple(id_in_name(name, index) for index, (name, _) in enumerate(calls))

@@ -27,7 +27,7 @@ class _Prompts:
         self._template = load_template(model, "default")[0]
         self.source = model.templates["default"]
 
-    def with_(self, is_on: bool = True, **variables: Any) -> str | None:
+    def with_(self, is_on: bool = True, /, **variables: Any) -> str | None:
         """None if the template refuses the variables."""
         variables |= {"messages": [{"role": "user", "content": "Hi"}], "add_generation_prompt": True}
         try:
@@ -43,7 +43,7 @@ def _levels(prompts: _Prompts, variable: str) -> dict[str, tuple[str, str]]:
     """The template's own levels by effort, each with its value and its prompt."""
     unknown = prompts.with_(**{variable: _NONSENSE})
     prints_any = unknown is not None and _NONSENSE in unknown.lower()
-    levels = {}
+    levels: dict[str, tuple[str, str]] = {}
     for effort in _EFFORTS:
         for word in _WORDS_FOR_NONE if effort == "none" else (effort,):
             prompt = prompts.with_(**{variable: word})

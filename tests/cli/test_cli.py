@@ -73,7 +73,10 @@ def test_check_says_where_each_fact_comes_from():
     result = baton("check", smol_folder())
     assert result.returncode == 0
     assert "template   tokenizer_config.json" in result.stdout
-    assert "2 '<|im_end|>' from the tokenizer's eos_token, config.json, generation_config.json" in result.stdout
+    assert (
+        "2 '<|im_end|>' from the family plain, the tokenizer's eos_token, config.json, generation_config.json"
+        in result.stdout
+    )
 
 
 def test_check_notices_a_wrong_family():

@@ -78,6 +78,13 @@ def render(folder, messages=HISTORY, **fields):
     return ChatRenderer(load(folder)).render(Conversation(messages=messages, **fields))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_family_is_proven_on_batons_template(kind, tmp_path):
+    spec = load(published(tmp_path, kind)).spec
+    family = "mistral" if isinstance(kind, int) else kind if kind == "deepseek_v32" else "derived"
+    assert (spec.family, spec.format_problem) == (family, None)
+
+
 @pytest.mark.parametrize("model_type", DEEPSEEK)
 def test_deepseek_gets_batons_template(model_type, tmp_path):
     assert render(deepseek_in(tmp_path, model_type), reasoning_effort="low") == DEEPSEEK[model_type]

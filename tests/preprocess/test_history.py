@@ -18,7 +18,7 @@ def test_without_ids_results_take_the_order_of_their_calls():
 
 
 def test_mistral_gets_ids_of_nine_characters():
-    _, turn, second, first, _ = normalize_history(MESSAGES, FAMILIES["mistral"].calls)
+    _, turn, first, second, _ = normalize_history(MESSAGES, FAMILIES["mistral"].calls)
     assert [call.id for call in turn.tool_calls] == [first.tool_call_id, "abc123XYZ"]
     assert (len(first.tool_call_id), first.tool_call_id.isalnum(), second.tool_call_id) == (9, True, "abc123XYZ")
 

@@ -12,6 +12,8 @@ from deployments.preprocess.preprocessor import Preprocessor
 from serve_app.build.resolve import examine
 from serve_app.settings.application import ModelSettings, read_settings
 from tests.support.formats import FORMATS, UNREADABLE, Format, format_folder, load_format
+from tests.support.local import LocalGraph
+from tests.support.metrics import total
 from tests.support.models import load, variant
 
 HERMES = Format(
@@ -157,3 +159,12 @@ def test_a_description_may_be_a_file_with_a_bom_crlf_and_nulls(tmp_path):
         "\ufeffreasoning: null\r\ntail:\r\ncalls: {opening: [<é>]}\r\n".encode()
     )
     assert ModelSettings(source="m", family=str(file)).family == {"name": "custom", "calls": {"opening": ("<é>",)}}
+
+
+@pytest.mark.parametrize(("form", "source"), [(FORMATS["python"], "chat_template"), (UNREADABLE, "fallback")])
+async def test_the_server_says_how_a_model_was_recognised(tmp_path, form, source):
+    graph = LocalGraph(load_format(form, tmp_path))
+    card = (await graph.http.get("/v1/models/m")).json()["format"]
+    assert (card["recognised_by"], card["problem"] is not None) == (source, form is UNREADABLE)
+    page = (await graph.http.get("/metrics")).text
+    assert total(page, "baton_format_problem", model="m", recognised_by=source) == (form is UNREADABLE)

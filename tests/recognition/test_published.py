@@ -9,6 +9,8 @@ from deployments.contracts.request import Constraints, Message, Tool, ToolCall
 from deployments.preprocess.preprocessor import Preprocessor
 from serve_app.recognition import recognise
 from tests.support.grammars import refusal
+from tests.support.models import load
+from tests.support.published import with_markers
 from tests.support.round_trip import in_history, round_trip
 
 PROPERTIES = {
@@ -68,9 +70,11 @@ def test_a_forced_call_may_be_written_as_the_template_writes_it(published, const
     assert refusal(model, replace(trip.prompt, constraints=Constraints(tool_choice="none")), trip.token_ids) is not None
 
 
-def test_the_template_alone_gives_a_family_that_passes(published):
+def test_the_template_alone_gives_a_family_that_passes(published, tmp_path):
     name, model = published
     assert (model.spec.recognised_by, model.spec.format_problem) == ("built_in", None)
-    if not model.library:
-        expected = "fallback" if "R1-Distill" in name else "chat_template"  # That template writes no calls.
-        assert recognise(model, is_named=False, use_built_in=False).model.spec.recognised_by == expected
+    if model.library:
+        folder = with_markers(tmp_path, "harmony", templates=model.templates)
+        model = load(folder, family="plain")
+    expected = "fallback" if "R1-Distill" in name else "chat_template"  # That template writes no calls.
+    assert recognise(model, is_named=False, use_built_in=False).model.spec.recognised_by == expected

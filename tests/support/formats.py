@@ -51,6 +51,10 @@ class Format(NamedTuple):
     """Added tokens, besides those of the form `<|…|>`."""
 
     @property
+    def added(self):
+        return [*re.findall(r"<\|[^|]+\|>", self.template), *self.tokens.split()]
+
+    @property
     def template(self):
         return re.sub(
             "THINKING|ANSWER|BEFORE|(?<![A-Z])CALL|BETWEEN|AFTER",
@@ -121,8 +125,7 @@ UNREADABLE = Format("<act>{{ name }}\n" + _each("{{ k }}: {{ raw(v) }}\n") + "</
 
 
 def format_folder(form, folder, **config):
-    tokens = [*re.findall(r"<\|[^|]+\|>", form.template), *form.tokens.split()]
-    return with_tokens(folder, tokens, ["<|over|>"], {"default": form.template}, config)
+    return with_tokens(folder, form.added, ["<|over|>"], {"default": form.template}, config)
 
 
 def load_format(form, folder, **settings):

@@ -37,12 +37,12 @@ FAMILIES = {
 }
 
 
-def with_markers(folder, *families, templates=None, named=None):
+def with_markers(folder, *families, templates=None, named=None, more=()):
     """SmolLM2's vocabulary with made-up tokens for the families' markers, since most real ones are not at hand."""
     tables = [KNOWN[family] for family in families]
     ends = [token for table in tables for token in table.end_tokens]
     markers = [marker for table in tables for marker in table.markers + table.inner_tokens]
-    return with_tokens(folder, markers, ends, templates, named)
+    return with_tokens(folder, [*markers, *more], ends, templates, named)
 
 
 def with_tokens(folder, markers, ends, templates=None, named=None):

@@ -5,8 +5,9 @@ import json
 import random
 
 from deployments.contracts.request import Conversation, Message, Tool, ToolCall
+from deployments.families import FAMILIES
 from deployments.model.tekken import TEKKEN_FILE
-from tests.support.models import variant
+from tests.support.published import with_tokens
 
 FIRST_TOKENS = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"]
 FIRST_TOKENS += ["[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]", "<pad>", "[PREFIX]", "[MIDDLE]", "[SUFFIX]"]
@@ -16,8 +17,13 @@ EFFORTS = {"type": "enum", "accepts_none": True, "default": "none", "values": ["
 
 
 def deepseek_in(folder, model_type):
-    """With SmolLM2's vocabulary."""
-    return variant(folder, config={"model_type": model_type}, tokenizer_config={}, special_tokens_map=None)
+    """With SmolLM2's vocabulary, and DeepSeek's markers added."""
+    family = FAMILIES["deepseek_v32"]
+    with_tokens(folder, family.markers + family.inner_tokens, family.end_tokens)
+    config = json.loads((file := folder / "tokenizer_config.json").read_text())
+    file.write_text(json.dumps(config | {"chat_template": None}))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    return folder
 
 
 def small_tekken():

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from deployments.families import FAMILIES
 from deployments.generate.engines.vocabulary_file import write_vocabulary
+from tests.support.formats import FORMATS
 from tests.support.local import LocalGraph
 from tests.support.models import GPT_OSS, KIMI, QWEN, load, reference, variant
 from tests.support.published import with_markers
@@ -25,6 +26,7 @@ SCHEMA = {
     "additionalProperties": False,
 }
 INLINE = [name for name, family in FAMILIES.items() if family.layout == "inline"]
+DERIVED = ["other_keys", "python", "bare", "nested_tags", "typed_tags_of_several_tokens", "messages"]
 BUDGET = 5
 
 
@@ -60,7 +62,8 @@ class TestOnOneVocabularyWithAllMarkers:
     @pytest_asyncio.fixture(scope="class", loop_scope="class")
     @classmethod
     async def shared(cls, tmp_path_factory):
-        marked = with_markers(tmp_path_factory.mktemp("marked"), *INLINE)
+        more = [token for name in DERIVED for token in FORMATS[name].added]
+        marked = with_markers(tmp_path_factory.mktemp("marked"), *INLINE, more=more)
         folder = variant(tmp_path_factory.mktemp("model"), marked, config=two_layers(load(marked).tokenizer.size))
         # As a team that comes from `vllm serve` may have left them.
         left_over = {"reasoning_parser": "deepseek_r1", "structured_outputs_config": {"backend": "guidance"}}
@@ -71,6 +74,13 @@ class TestOnOneVocabularyWithAllMarkers:
     async def test_a_familys_grammars_hold(self, shared, family):
         folder, engine = shared
         await check_calls_and_json(LocalGraph(load(folder, "vllm", family=family), engine=engine))
+
+    @pytest.mark.parametrize("name", DERIVED)
+    async def test_a_derived_familys_grammars_hold(self, shared, name):
+        folder, engine = shared
+        model = load(folder, "vllm", chat_template=FORMATS[name].template)
+        assert model.spec.recognised_by == "chat_template"
+        await check_calls_and_json(LocalGraph(model, engine=engine))
 
 
 @pytest.mark.vllm

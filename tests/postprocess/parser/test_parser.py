@@ -12,10 +12,12 @@ from deployments.contracts.events import PartDelta
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.request import Tool
 from deployments.families import FAMILIES
+from deployments.families.description import describe
 from deployments.families.spelling import spell_calls
 from deployments.families.value_types import ValueSchema
 from deployments.postprocess.parser import Parser
 from serve_app.cli.parse import Case
+from serve_app.settings.family import family_setting
 from tests.support.cases import OUTPUTS, check_parse
 from tests.support.server import ROOT
 
@@ -228,6 +230,12 @@ def test_no_input_raises_and_no_cut_changes_the_result(family):
         whole = case.parse([case.output])
         assert case.parse(case.output) == whole, case
         assert case.parse(cuts(case.output, chance)) == whole, case
+
+
+def test_the_manuals_example_description_is_its_example_family():
+    page, module = (ROOT / "docs" / "families.md").read_text(), {}
+    exec(page.split("```python")[1].split("```")[0], module)
+    assert family_setting(page.split("```yaml")[1].split("```")[0]) == describe(module["FAMILY"])
 
 
 def test_the_manuals_example_family_parses_its_own_sample(monkeypatch):
