@@ -119,5 +119,5 @@ class Family:
 
     @property
     def closers(self) -> tuple[str, ...]:
-        """The markers that close an answer or a reply. They are dropped wherever they stand."""
+        """The markers that close an answer or a reply."""
         return tuple(filter(None, (self.answer.closer, self.tail)))

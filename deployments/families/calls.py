@@ -17,6 +17,8 @@ Typing = Literal["schema", "string", "json", "number", "boolean", "object", "arr
 
 NAME, ID, KEY, ARGUMENTS = "{name}", "{id}", "{key}", "{arguments}"
 
+_DISTINCT = re.compile(r"[<\[◁].{2}")
+
 NINE_CHARACTERS = re.compile("[a-zA-Z0-9]{9}")
 """A call id of the kind "nine_characters"."""
 
@@ -131,6 +133,11 @@ class Calls:
         """The marker that begins calls in running text. Without one, calls can only begin the reply."""
         pieces = self.section[0] if self.section else self.opening
         return pieces[0] if pieces and is_marker(pieces[0]) else None
+
+    @property
+    def has_weak_trigger(self) -> bool:
+        """Whether the trigger could also be ordinary text, as a word, a code fence or a lone `<` could."""
+        return self.trigger is not None and not _DISTINCT.search(self.trigger)
 
     @property
     def openers(self) -> Pieces:

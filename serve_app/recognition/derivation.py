@@ -119,17 +119,21 @@ class Derivation:
         turns, found = self._turns, []
         closed, followed = (text(turn([], TEXT)).partition(TEXT)[2] for text in (turns.closed, turns.answered))
         found += [end for text in (closed, followed) if (end := turns.before_end(text)[1])]
-        found = found or marker_tokens(self._added, closed)[-1:] or marker_tokens(self._added, followed)[:1]
+        found = found or self._possible_ends(closed)[-1:] or self._possible_ends(followed)[:1]
         turns.end_tokens += found
         calls, _, after = turns.answered(turn(_TWO_CALLS)).rpartition(VALUES[1])
         if end := turns.before_end(after)[1] if calls else None:
             found.append(end)
         elif calls:
-            new = [token for token in marker_tokens(self._added, after) if token not in calls.removeprefix(turns.asked)]
+            new = [token for token in self._possible_ends(after) if token not in calls.removeprefix(turns.asked)]
             found += [token for token in new if self._added[token] in self._model.tokenizer.special_ids][:1]
         turns.end_tokens += found
         self.sources["end_tokens"] = "what follows an answer, and what follows calls, in the template"
         return tuple(dict.fromkeys(found))
+
+    def _possible_ends(self, text: str) -> list[str]:
+        """A token that stands between two messages of a reply cannot end it."""
+        return [token for token in marker_tokens(self._added, text) if token not in self._joint]
 
     def _generated(self, answered: str) -> str:
         """The part of a turn after its reasoning, which is empty or absent, and before its end token."""
@@ -147,7 +151,7 @@ class Derivation:
         opener, _, after = self._generated(self._turns.closed(turn([], TEXT))).partition(TEXT)
         closing = trimmed(self._splitter.split(after))
         if not all(piece.strip()[:1] in "<[" or marker_tokens(self._added, piece) for piece in closing):
-            closing = ()  # A closer is dropped wherever it stands, so no ordinary word may be one.
+            closing = ()  # An answer's own last word must never be dropped as a closer.
         after_calls = self._generated(self._turns.answered(turn(_ONE_CALL))).rpartition(VALUES[0])[2]
         tail = "".join(common_end(closing, trimmed(self._splitter.split(after_calls))))
         beside_calls, found, _ = self._generated(self._turns.answered(turn(_ONE_CALL, TEXT))).partition(TEXT)

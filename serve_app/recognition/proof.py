@@ -24,7 +24,7 @@ _ARGUMENTS = {
     "boat": {"crew": ["Ada", "Bo"], "draught": 1.5, "flag": "NO"},
     "code": "007",
     "days": 2,
-    "note": 'Say "ahoy" {\n  in Tromsø, <north>',
+    "note": 'Say "ahoy" {\n  in Tromsø, <north> & south',
 }
 _CUTS = (10_000, 1, 3)
 

@@ -59,7 +59,7 @@ class InlineGrammar:
         body = either(*(part for part in (calls, answer) if part is not None))
         if (form := self._reasoning) is None:
             return body
-        markers, trigger = self._markers, self._syntax.trigger
+        markers, trigger = self._markers, None if self._syntax.has_weak_trigger else self._syntax.trigger
         enders = [form.closer, *([trigger] if calls and trigger else [])]
         thought = markers.free(enders, self._constraints.reasoning_budget)
         closed = sequence(markers.pieces(form.closer), regex(r"\n{0,2}"), body)
@@ -76,7 +76,7 @@ class InlineGrammar:
 
     def _free(self, arguments: dict[str, Format] | None, without: list[str]) -> Format:
         markers, trigger = self._markers, self._syntax.trigger
-        if arguments is None:
+        if arguments is None or self._syntax.has_weak_trigger:
             return markers.free(without)
         if trigger is None:
             starts = self._calls.beginnings(list(arguments) or [tool.name for tool in self._prompt.tools])

@@ -22,7 +22,8 @@ def messages_grammar(model: Model, prompt: Prompt, arguments: dict[str, Format],
         text = markers.pieces("\n") if constraints.must_call or answer else markers.free([end])
         before = message(text, family.answer.openers)
         calls = CallGrammar(model.calls, markers, constraints).forced(arguments)
-        endings.append(sequence(optional(sequence(before, joint)), space, calls))
+        closed = sequence(before, joint)
+        endings.append(sequence(closed if prompt.start == "content" else optional(closed), space, calls))
     thought = None
     if (form := family.reasoning) and prompt.start != "content":
         closer = markers.pieces(form.closer) if form.closer != end else None

@@ -31,7 +31,7 @@ class Parser:
         """
         self._reader = Reader(family, tokens)
         names = ToolNames(family.calls, prompt, salt)
-        self.parts = PartWriter(prompt, expects_calls=bool(names.tools))
+        self.parts = PartWriter(prompt, holds_space=bool(names.tools or family.closers))
         self._machine = _read(family, prompt, self._reader, self.parts, names)
 
     def feed(self, text: str) -> None:

@@ -38,7 +38,8 @@ class AnswerReader:
 
     def read(self, enders: tuple[str, ...] = ()) -> Reading[None]:
         """Read to the end of the input, or up to one of `enders`."""
-        yield from self.take_opener()
+        if (yield from self.take_opener()):
+            self._parts.begin_text()
         if (yield from self._whole_reply(enders)):
             yield from self.plain_text(ignore, enders)
             return
@@ -55,10 +56,24 @@ class AnswerReader:
                 self._line = ""
                 continue
             reader.skip()
+            if found in self._family.closers and not self.keeps(found):
+                yield from self._closer(found, enders)
+                continue
             if found == FENCE:
                 self._in_fence = self._fences_close and not self._in_fence and bool(_BEFORE_FENCE.fullmatch(self._line))
             if found == FENCE or found in self._triggers or self._is_quoted(found) or self.keeps(found):
                 self._text(found)
+
+    def _closer(self, closer: str, enders: tuple[str, ...]) -> Reading[None]:
+        """Drop the answer's closer with the whitespace around it, unless more text shows that it was only quoted."""
+        reader, start = self._reader, self._reader.position
+        yield from reader.space()
+        following = yield from reader.at(reader.markers(*self._triggers, *enders))
+        if following or reader.is_exhausted:
+            self._parts.end_text()
+        else:
+            reader.rewind(start)
+            self._text(closer)
 
     def take_opener(self) -> Reading[bool]:
         """Consume what opens the family's answers, if it comes next."""

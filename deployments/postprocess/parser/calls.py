@@ -29,8 +29,9 @@ class CallReader:
         self._section = syntax.section or ((), ())
         self._openers, self._closers = syntax.openers, syntax.closers
         self._section_closers = syntax.spellings(*self._section[1])
-        self.reasoning_enders = syntax.spellings(syntax.trigger or "")
-        self.triggers = self.reasoning_enders + syntax.spellings(syntax.loose_trigger or "") + syntax.announcers
+        own = syntax.spellings(syntax.trigger or "")
+        self.reasoning_enders = () if syntax.has_weak_trigger else own
+        self.triggers = own + syntax.spellings(syntax.loose_trigger or "") + syntax.announcers
         """The markers that begin tool calls in the answer."""
         # A word such as `json` may also be a part of a name.
         self._name_ends = [p for p in syntax.spellings(*syntax.after_name) if p not in (NAME, ID) and not p.isalnum()]
@@ -40,20 +41,23 @@ class CallReader:
         """Read the calls after a trigger that was just found. What proves not to be a call is returned as text, and
         the result is then False.
         """
-        reader = self._reader
-        if trigger in self._syntax.announcers:
+        reader, syntax = self._reader, self._syntax
+        is_loose = trigger == syntax.loose_trigger and isinstance(syntax.arguments, TaggedArguments)
+        is_weak = is_loose or syntax.has_weak_trigger  # The text may only happen to hold such a trigger.
+        if trigger in syntax.announcers:
             reader.skip()
             start = reader.position
             yield from reader.space()
             failed_at = None if (yield from self._envelopes(bare=False, in_series=True)) else start
         else:
-            failed_at = yield from self._group(bare=False)
+            failed_at = yield from self._group(bare=is_weak)
         # A header that the token limit cut off is dropped, because it is neither a call nor text for the user.
         if failed_at is None or (reader.is_exhausted and reader.was_truncated):
             return True
         self._parts.text(unread := reader.since(failed_at))
-        self._parts.unread_calls += bool(unread.strip())
-        return not unread.strip()
+        has_failed = bool(unread.strip()) and not is_weak
+        self._parts.unread_calls += has_failed
+        return not has_failed
 
     def read_bare(self) -> Reading[bool]:
         """Read calls of offered tools that no marker announces. If there are none, consume nothing."""
@@ -131,6 +135,8 @@ class CallReader:
         # A model may slip after a marker and the name of an offered tool. Any other word needs the exact syntax.
         if not (is_opened and name in self._names.tools) and not (is_whole and (yield from self._follows_a_name())):
             return False
+        if bare and not (yield from self._has_arguments()):
+            return False
         written_id = (
             (yield from self._word()) if syntax.id_marker and (yield from reader.take(syntax.id_marker)) else ""
         )
@@ -147,6 +153,15 @@ class CallReader:
             following += self._closers
         yield from self._reader.space()
         return (yield from self._reader.at(self._reader.markers(*following))) in following
+
+    def _has_arguments(self) -> Reading[bool]:
+        """Whether arguments, or the end of the call, follow the header. Nothing is consumed."""
+        reader, start = self._reader, self._reader.position
+        yield from self._pieces(self._syntax.after_name)
+        yield from reader.space()
+        found = yield from reader.take(_arguments_opener(self._syntax) or "{", "{", *self._closers)
+        reader.rewind(start)
+        return found is not None
 
     def _arguments(self, schema: ValueSchema) -> Reading[None]:
         reader, syntax, write = self._reader, self._syntax, self._parts.arguments

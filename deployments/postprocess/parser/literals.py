@@ -4,6 +4,7 @@ That is `{a:<|"|>x<|"|>,n:[1]}` or Python's `(a='x', n=[1])`. If the input ends 
 """
 
 import json
+import re
 import string
 import sys
 
@@ -11,10 +12,11 @@ from deployments.families.calls import BareArguments, Calls, PythonArguments
 from deployments.families.value_types import AllowedTypes, ValueSchema
 from deployments.postprocess.parser.json_scan import escaped, unquoted
 from deployments.postprocess.parser.raw_text import raw_until, stands_at_call_end
-from deployments.postprocess.parser.reader import Reader, Reading, Write
+from deployments.postprocess.parser.reader import Reader, Reading, Write, ignore
 
 _PYTHON_QUOTES = ('"', "'", '"""', "'''")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "b": "\b", "f": "\f", "\n": ""} | {same: same for same in "\\'\"/"}
+_NAME = re.compile(r"[\w.$@-]+")
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
@@ -24,7 +26,9 @@ class LiteralReader:
         self._syntax = syntax
         self._is_python = isinstance(form, PythonArguments)
         self._quotes = (form.quote,) if isinstance(form, BareArguments) else _PYTHON_QUOTES
+        self._quotes_all = form.quotes_all
         self._write = write
+        self._string_end = -1
         self._closing: list[str] = []
         """The JSON that closes each open object and array."""
         self._comma = ""
@@ -76,7 +80,8 @@ class LiteralReader:
         """Some templates quote values of every type, so an argument that cannot be a string is read once more."""
         read = self._python_string if self._is_python else self._raw_string
         allowed = schema.member(self._key).allowed() if len(self._closing) == 1 else AllowedTypes()
-        if "string" in allowed.types:
+        is_nullable = self._quotes_all and allowed.types == {"string", "null"}
+        if "string" in allowed.types and not is_nullable:
             self._emit('"')
             is_closed = yield from read(quote, self._write)
             self._write('"' * is_closed)
@@ -90,7 +95,7 @@ class LiteralReader:
     def _raw_string(self, quote: str, write: Write) -> Reading[bool]:
         reader, ends = self._reader, (quote, *self._syntax.closers[:1])
         while (found := (yield from raw_until(reader, ends, lambda text: write(escaped(text))))) is not None:
-            if found != quote and (yield from stands_at_call_end(reader, self._syntax)):
+            if found != quote and (yield from self._ends_the_call(found, quote)):
                 return True
             yield from reader.take(found)
             if found == quote:
@@ -98,25 +103,58 @@ class LiteralReader:
             write(escaped(found))
         return False
 
-    def _python_string(self, quote: str, write: Write) -> Reading[bool]:
+    def _ends_the_call(self, closer: str, quote: str) -> Reading[bool]:
+        """Whether the call's closer that was just found is real. It is only quoted if the string closes after all."""
         reader = self._reader
-        while (found := (yield from raw_until(reader, (quote, "\\"), lambda text: write(escaped(text))))) is not None:
+        if (start := reader.position) < self._string_end or not (yield from stands_at_call_end(reader, self._syntax)):
+            return False
+        yield from reader.take(closer)
+        if (yield from raw_until(reader, (quote,), ignore)) is None:
+            is_real = not reader.was_truncated
+        else:
             reader.skip()
+            is_real = not (yield from reader.take(*",}])"))
+        self._string_end = start if is_real else reader.position
+        reader.rewind(start)
+        return is_real
+
+    def _python_string(self, quote: str, write: Write) -> Reading[bool]:
+        reader, ends = self._reader, (quote, "\\", *self._syntax.closers[:1])
+        while (found := (yield from raw_until(reader, ends, lambda text: write(escaped(text))))) is not None:
+            # Where the string should have closed is not known then, since brackets may have followed it.
+            if found in ends[2:] and (yield from self._ends_the_call(found, quote)):
+                return False
+            yield from reader.take(found)
             if found == "\\":
                 write((yield from self._escape()))
-            elif len(self._closing) > 1 or (yield from self._ends_an_argument()):
+            elif found == quote and (len(self._closing) > 1 or (yield from self._ends_an_argument())):
                 return True
             else:  # Some templates escape nothing, and their models learn that.
-                write(escaped(quote))
+                write(escaped(found))
         return False
 
     def _ends_an_argument(self) -> Reading[bool]:
-        reader = self._reader
+        """Whether the quote that was just read is followed by another argument, or by the end of the call."""
+        reader, syntax = self._reader, self._syntax
         start = reader.position
         yield from reader.space()
-        is_end = reader.is_exhausted or bool((yield from reader.take(",", ")", *self._syntax.closers)))
+        found = yield from reader.take(",", ")", *syntax.closers)
+        is_end = found is not None or reader.is_exhausted
+        if self._quotes_all and found == ",":
+            is_end = yield from self._at_name("=")
+        elif self._quotes_all and found == ")":
+            yield from reader.space()
+            if not (reader.is_exhausted or (yield from reader.take("]", *syntax.closers))):
+                yield from reader.take(",")
+                is_end = yield from self._at_name("(")
         reader.rewind(start)
         return is_end
+
+    def _at_name(self, sign: str) -> Reading[bool]:
+        word: list[str] = []
+        yield from self._reader.space()
+        found = yield from self._reader.until(self._reader.markers(sign, *" \n\"'"), word.append)
+        return found == sign and bool(_NAME.fullmatch("".join(word)))
 
     def _escape(self) -> Reading[str]:
         """The JSON for what follows a backslash. As in Python, a backslash that escapes nothing is kept."""

@@ -12,7 +12,7 @@ def read_messages(
     family: Family, prompt: Prompt, reader: Reader, parts: PartWriter, answer: AnswerReader, calls: CallReader | None
 ) -> Reading[None]:
     reasoning, (end, *header) = family.reasoning, family.joint
-    is_reasoning = prompt.start == "reasoning"
+    is_reasoning, is_answer = prompt.start == "reasoning", prompt.start == "content"
     while True:
         start = reader.position
         yield from reader.space()
@@ -29,9 +29,10 @@ def read_messages(
         elif (yield from answer.take_opener()):
             parts.begin_text()
             yield from answer.read((end,))
-        elif not (calls and (yield from calls.read_here())):
+        elif is_answer or not (calls and (yield from calls.read_here())):
             reader.rewind(start)
             yield from answer.read((end,))
+        is_answer = False
         if (yield from reader.take(end)):
             for piece in filter(str.strip, header):
                 yield from reader.space()

@@ -51,7 +51,8 @@ class _TrimmedText:
 class PartWriter:
     """Turns what the readers find into events. It also applies the stop strings and the limit of one call."""
 
-    def __init__(self, prompt: Prompt, expects_calls: bool) -> None:
+    def __init__(self, prompt: Prompt, holds_space: bool) -> None:
+        """`holds_space` is for an answer that a call or a closer may follow, before which whitespace is dropped."""
         self.events: list[Event] = []
         self.calls: list[ParsedCall] = []
         self.unread_calls = 0
@@ -64,7 +65,7 @@ class PartWriter:
         self._max_calls = None if prompt.constraints.parallel_calls else 1
         self._open: PartKind | None = None
         self._reasoning = _TrimmedText("\n")
-        self._text = _TrimmedText(" \t\r\n" if expects_calls else "")
+        self._text = _TrimmedText(" \t\r\n" if holds_space else "")
 
     def begin_reasoning(self) -> None:
         self.in_reasoning = True
@@ -77,6 +78,9 @@ class PartWriter:
         """Start answer text that follows reasoning, or that stands in a message of its own."""
         self.in_reasoning = False
         self._text.new_paragraph()
+
+    def end_text(self) -> None:
+        self._text.held = []
 
     def text(self, text: str) -> None:
         if self._open == "text" and self._stops is None and self._text.is_plain(text):

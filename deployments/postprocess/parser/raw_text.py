@@ -18,7 +18,7 @@ def stands_at_call_end(reader: Reader, syntax: Calls) -> Reading[bool]:
     start = reader.position
     reader.skip()
     yield from reader.space()
-    following = (*syntax.closers[1:], *syntax.openers)
+    following = (*syntax.closers[1:], *syntax.openers, *syntax.spellings(syntax.trigger or ""))
     is_end = not reader.was_truncated if reader.is_exhausted else bool((yield from reader.take(*following)))
     reader.rewind(start)
     return is_end
