@@ -51,7 +51,7 @@ def describe(table: Any) -> dict[str, Any]:
 
 def read_description(description: Mapping[str, Any]) -> Family:
     """Raises `ValueError` with the path of the field that is wrong."""
-    family: Family = _read(Family, {"name": "custom", **description}, "")
+    family: Family = _read(Family, {**description, "name": description.get("name") or "custom"}, "")
     if (family.layout == "messages") != bool(family.joint and family.joint[0].strip()):
         raise ValueError("`joint` must begin with a marker if `layout` is messages, and is not used otherwise")
     form = family.calls.arguments

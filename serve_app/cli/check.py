@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -64,8 +65,12 @@ def _facts(recognised: Recognised) -> Iterator[str]:
         yield f"thinking   on with {spec.thinking.on or 'nothing'}, off with {spec.thinking.off}"
 
 
+def _write(text: str) -> None:
+    sys.stdout.buffer.write(text.encode())
+
+
 def _comment(text: str) -> None:
-    print("#", " ".join(text.splitlines()))
+    _write(f"# {' '.join(text.splitlines())}\n")
 
 
 def check(options: argparse.Namespace) -> None:
@@ -76,7 +81,7 @@ def check(options: argparse.Namespace) -> None:
     for key, value in describe(replace(model.family, calls=model.calls)).items():
         if key in recognised.sources:
             _comment(f"From {recognised.sources[key]}.")
-        print(yaml.dump({key: value}, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=math.inf), end="")
+        _write(yaml.dump({key: value}, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=math.inf))
     if not recognised.is_proven:
         raise SettingsError(problem)
     if not (model.templates or model.library):
