@@ -120,12 +120,13 @@ async def test_load_takes_a_model_from_zero_to_two_and_back(cluster):
 async def test_models_keys_and_limits_change_without_a_restart(cluster):
     cluster.deploy(model("a", engine_args={"step_ms": 20}))
     await cluster.until(lambda: cluster.states().get("a") == "ready" and cluster.replicas("Generate-a"))
-    before = cluster.replicas()
+    # A replica that is taking a new `user_config` does not count as running for a moment.
+    await cluster.until(lambda: len(cluster.replicas("Ingress")) == 2)
+    before, (one, other) = cluster.replicas(), cluster.ingresses()
 
     cluster.deploy(model("a", engine_args={"step_ms": 20}), model("b"), key_limits={"ops": 1})
     (cluster.folder / "keys").write_text("ops=first\nnew=second\n")
     await cluster.until(lambda: cluster.states().get("b") == "ready")
-    one, other = cluster.ingresses()
     assert (await cluster.chat(one, {"x-api-key": "second"}, model="a", max_tokens=1)).status_code == 200
     running = asyncio.create_task(cluster.chat(one, model="a", max_tokens=150))
     await asyncio.sleep(1)
@@ -135,6 +136,7 @@ async def test_models_keys_and_limits_change_without_a_restart(cluster):
 
     cluster.deploy(model("a", engine_args={"step_ms": 20}))
     await cluster.until(lambda: "b" not in cluster.states() and not cluster.replicas("Generate-b"))
+    await cluster.until(lambda: len(cluster.replicas("Ingress")) == 2)
     assert sorted(map(str, cluster.replicas())) == sorted(map(str, before))
 
 
