@@ -5,6 +5,7 @@ import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from deployments.contracts.json_text import read_json
 
@@ -66,13 +67,16 @@ def _alternatives(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, An
             for key in ("anyOf", "oneOf", "allOf"):
                 waiting += _listed(schema.get(key))
             if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
-                referred: Any = root
-                for step in target.split("/")[1:]:
-                    referred = (
-                        referred.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(referred, dict) else None
-                    )
-                waiting.append(referred)
+                waiting.append(_referred(target, root))
     return list(found.values())
+
+
+def _referred(pointer: str, root: dict[str, Any]) -> Any:
+    found: Any = root
+    for step in unquote(pointer).split("/")[1:]:
+        members = {str(place): item for place, item in enumerate(found)} if isinstance(found, list) else found
+        found = members.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
+    return found
 
 
 def _listed(value: Any) -> list[Any]:

@@ -30,6 +30,8 @@ class TemplateCapabilities:
     """Whether the system text is dropped unless a user message ends the conversation."""
     repeated_roles: bool
     assistant_first: bool
+    no_user: bool
+    result_without_call: bool
     empty_assistant: bool
     tools: bool
     tools_need_system: bool
@@ -38,6 +40,8 @@ class TemplateCapabilities:
     """The form in which the template needs the arguments of past calls, or None if it ignores past calls."""
     parallel_calls: bool
     user_after_result: bool
+    user_ends_tool_loop: bool
+    """Whether a user message after a result makes the template drop the reasoning of the calls before it."""
     thinking_parts: bool
     """Whether past reasoning must be a part of `content`."""
     reasoning_field: str
@@ -60,7 +64,10 @@ class _TemplateProbe:
             return ""
 
     def keeps_order(self, *roles: str) -> bool:
-        messages = [{"role": role, "content": f"probe{index}"} for index, role in enumerate(roles)]
+        messages = [
+            {"role": role, "content": f"probe{index}"} | ({"tool_call_id": _CALL_ID} if role == "tool" else {})
+            for index, role in enumerate(roles)
+        ]
         text = self.render(messages)
         places = [text.find(message["content"]) for message in messages]
         return -1 not in places and places == sorted(places)
@@ -98,6 +105,14 @@ class _TemplateProbe:
             return "one"
         return "anywhere" if self.keeps_order("system", "user", "assistant", "system", "user") else "leading"
 
+    def takes_no_user(self) -> bool:
+        """Some templates put the tools into the first message after the system's, whatever its role."""
+        system, reply = {"role": "system", "content": "probe_system"}, {"role": "assistant", "content": "probe_reply"}
+        if "probe_system" not in self.render([system, {"role": "user", "content": "probe"}]):
+            return True  # The system text then becomes a user's.
+        texts = [self.render([system], tools) for tools in (None, _TOOLS)]
+        return all("probe_system" in text for text in texts) and "probe_reply" in self.render([system, reply], _TOOLS)
+
     def drops_system_before_a_reply(self) -> bool:
         turns = [{"role": role, "content": f"probe_{role}"} for role in ("system", "user", "assistant")]
         text = self.render(turns)
@@ -123,6 +138,8 @@ def probe_capabilities(template: Template, needs_tools: bool) -> TemplateCapabil
     }
     reasoning_field = probe.reasoning_field(sample)
     all_parts = probe.render_call(sample, 1, False, content="probe", **{reasoning_field: "probe"})
+    with_thought = [probe.render_call(sample, 1, then, **{reasoning_field: "probe_thought"}) for then in (False, True)]
+    orphans = [("tool", "assistant", "user"), ("user", "assistant", "tool", "assistant", "user"), ("user", "tool")]
     has_tools = "probe_tool" in probe.render([user], _TOOLS)
     needs_system = not has_tools and "probe_tool" in probe.render([{"role": "system", "content": ""}, user], _TOOLS)
     return TemplateCapabilities(
@@ -130,12 +147,15 @@ def probe_capabilities(template: Template, needs_tools: bool) -> TemplateCapabil
         system_needs_last_user=probe.drops_system_before_a_reply(),
         repeated_roles=probe.keeps_order("user", "user"),
         assistant_first=probe.keeps_order("assistant", "user") or not probe.keeps_order("user"),
+        no_user=probe.takes_no_user(),
+        result_without_call=arguments is None or all(probe.keeps_order(*roles) for roles in orphans),
         empty_assistant=with_reply[""] or not with_reply["probe"],
         tools=has_tools or needs_system,
         tools_need_system=needs_system,
         arguments=arguments,
         parallel_calls=probe.render_call(sample, 2).count("probe_value") > 1,
         user_after_result=bool(probe.render_call(sample, then_user=True)),
+        user_ends_tool_loop=["probe_thought" in text for text in with_thought] == [True, False],
         thinking_parts=probe.needs_thinking_parts(),
         reasoning_field=reasoning_field,
         reasoning_text_and_calls=bool(all_parts) or arguments is None,

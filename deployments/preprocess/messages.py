@@ -101,11 +101,14 @@ class MessageAdapter:
         elif tools and capabilities.tools_need_system and head is None and messages[0].role != "system":
             messages = [Message("system", ""), *messages]
         adapted: list[Message] = []
-        for message, is_result in self._with_known_roles(messages):
+        for message, own_role in self._with_known_roles(messages):
             check_deadline()
-            if adapted and (adapted[-1].role, message.role) == ("tool", "user") and not capabilities.user_after_result:
+            # A reminder between two rounds of a tool loop is no new question, so it must not cost the loop's reasoning.
+            is_reminder = own_role == "system" and capabilities.user_ends_tool_loop
+            follows_result = bool(adapted) and (adapted[-1].role, message.role) == ("tool", "user")
+            if follows_result and (is_reminder or not capabilities.user_after_result):
                 adapted[-1] = replace(adapted[-1], content=f"{adapted[-1].content}\n\n{message.content}")
-            elif adapted and self._must_join(last := adapted[-1], message, is_result):
+            elif adapted and self._must_join(last := adapted[-1], message, own_role == "tool"):
                 content = "\n\n".join(text for text in (last.content, message.content) if text)
                 adapted[-1] = replace(message, content=content, reasoning=message.reasoning or last.reasoning)
             else:
@@ -121,8 +124,10 @@ class MessageAdapter:
             messages = with_every_result(messages)
         if not capabilities.empty_assistant:
             messages = [m for m in messages[:-1] if m.role != "assistant" or m.content or m.tool_calls] + messages[-1:]
-        first = next((place for place, message in enumerate(messages) if message.role != "system"), 0)
-        if not capabilities.assistant_first and head is None and messages[first].role == "assistant":
+        first = next((place for place, message in enumerate(messages) if message.role != "system"), len(messages))
+        role = messages[first].role if first < len(messages) else None
+        is_refused = (role == "assistant" and not capabilities.assistant_first) or not capabilities.no_user
+        if head is None and role != "user" and is_refused:
             messages = [*messages[:first], Message("user", ""), *messages[first:]]
         return messages
 
@@ -131,29 +136,27 @@ class MessageAdapter:
         guard = (self._untrusted_guard if message.role in ("user", "tool") else self._guard).value
         return replace(message, content=guard(message.content), name=guard(message.name))
 
-    def _with_known_roles(self, messages: list[Message]) -> Iterator[tuple[Message, bool]]:
-        """Yield each message in a role that the template renders in place.
-
-        The flag beside it is true for a tool result that has become a user message.
-        """
+    def _with_known_roles(self, messages: list[Message]) -> Iterator[tuple[Message, str]]:
+        """Yield each message in a role that the template renders in place, with the role that it had."""
         system, knows_calls = self._capabilities.system, self._capabilities.arguments is not None
+        answered = None if self._capabilities.result_without_call else answered_calls(messages)
         leading = True
-        for message in messages:
+        for place, message in enumerate(messages):
             leading = leading and message.role == "system"
             if message.role == "system" and system != "anywhere" and (not leading or system == "none"):
                 # Moving it to the top instead would change the prompt's start, and so spoil the prefix cache.
-                yield Message("user", message.content), False
-            elif message.role == "tool" and not knows_calls:
-                yield Message("user", tool_text.result(message.content)), True
+                yield Message("user", message.content), "system"
+            elif message.role == "tool" and not (knows_calls and (answered is None or place in answered)):
+                yield Message("user", tool_text.result(message.content)), "tool"
             elif message.tool_calls and not knows_calls:
                 guard = self._guard.value
                 calls = [(guard(call.name), guard(tool_text.arguments_of(call))) for call in message.tool_calls]
                 yield (
                     replace(message, content=tool_text.with_calls(message.content, calls, self._syntax), tool_calls=[]),
-                    False,
+                    message.role,
                 )
             else:
-                yield message, False
+                yield message, message.role
 
     def _must_join(self, last: Message, message: Message, is_result: bool) -> bool:
         if last.role != message.role or message.role == "tool" or last.tool_calls:

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo
+from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, model_validator
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Message, Tool, ToolCall
@@ -18,6 +18,26 @@ from serve_app.settings.validation import Lenient
 def _content_text(content: Any, info: ValidationInfo) -> str:
     # Media in a tool's result is always replaced, so that one screenshot does not fail every later turn.
     return content_text(content, info.data.get("role") == "tool" or replaces_media(info))
+
+
+_REASONING_PARTS = ("thinking", "reasoning")
+_PARTS_WITHOUT_TEXT = (*_REASONING_PARTS, "redacted_thinking", "tool_call", "tool_use", "function_call")
+
+
+def _kind(part: Any) -> Any:
+    return part.get("type") if isinstance(part, dict) else None
+
+
+def _with_reasoning_apart(message: Any) -> Any:
+    """Frameworks send an assistant's reasoning and calls back as parts. The calls are in `tool_calls` as well."""
+    if not isinstance(message, dict) or message.get("role") != "assistant":
+        return message
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    texts = [part.get(part["type"]) or part.get("text") or "" for part in parts if _kind(part) in _REASONING_PARTS]
+    reasoning = "\n".join(content_text(text, replace_media=True) for text in texts)
+    kept = [part for part in parts if _kind(part) not in _PARTS_WITHOUT_TEXT]
+    return message | {"content": kept, "reasoning_content": message.get("reasoning_content") or reasoning or None}
 
 
 class CalledFunction(Lenient):
@@ -42,6 +62,8 @@ class ChatMessage(Lenient):
     tool_call_id: str | None = None
     audio: Any = None
     function_call: Any = None
+
+    _reasoning_apart = model_validator(mode="before")(_with_reasoning_apart)
 
     def neutral(self, index: int) -> Message:
         def wrong(field: str, problem: str) -> InvalidRequest:

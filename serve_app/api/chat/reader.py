@@ -1,6 +1,6 @@
 """Reading a Chat Completions request."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -26,9 +26,14 @@ UNSUPPORTED: Unsupported = {
     "modalities": ([], ["text"]),
     "moderation": (),
     "return_prompt_text": (False,),
-    "verbosity": ("medium",),
     "web_search_options": (),
 }
+
+
+class _Thinking(Lenient):
+    """The switch of Moonshot's, Z.ai's and DeepSeek's own APIs."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
 
 
 class ConversationFields(Lenient):
@@ -37,6 +42,8 @@ class ConversationFields(Lenient):
     messages: Messages
     tools: Tools | None = None
     reasoning_effort: Effort | None = None
+    thinking: _Thinking | bool | None = None
+    enable_thinking: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
@@ -50,6 +57,10 @@ class ConversationFields(Lenient):
                 "`continue_final_message` and `add_generation_prompt` cannot both be true.", "continue_final_message"
             )
         variables = self.chat_template_kwargs or {}
+        switch = self.thinking.type != "disabled" if isinstance(self.thinking, _Thinking) else self.thinking
+        switch = self.enable_thinking if switch is None else switch
+        if switch is not None and not variables.keys() & {"enable_thinking", "thinking"}:
+            variables = {"enable_thinking": switch} | variables
         new_turn = self.add_generation_prompt is not False
         return Conversation(
             messages=self.messages,

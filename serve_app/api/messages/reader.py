@@ -20,6 +20,7 @@ from serve_app.http.elements import ElementReader, elements_of
 from serve_app.settings.validation import Lenient
 
 UNSUPPORTED: Unsupported = {"compaction": (), "container": (), "mcp_servers": ([],), "thread": ()}
+_LEAST_FOR_THINKING = 1024
 _MODES: dict[str, Literal["auto", "none", "required", "named"]] = {
     "auto": "auto",
     "none": "none",
@@ -102,6 +103,9 @@ class CountBody(Lenient):
     output_format: _OutputFormat | None = None
     chat_template_kwargs: TemplateVariables = Field(default_factory=dict)
 
+    def _is_brief(self) -> bool:
+        return False
+
     def conversation(self, transcript: Transcript, tools: list[_Declared]) -> Conversation:
         messages = transcript.messages
         if messages and messages[-1].role == "assistant" and not (messages[-1].content or messages[-1].tool_calls):
@@ -112,8 +116,8 @@ class CountBody(Lenient):
         form = self.output_config.format or self.output_format
         if is_prefill and form:
             raise InvalidRequest("A final assistant turn cannot be continued under an output format.", "messages")
-        is_off = self.thinking is not None and self.thinking.type == "disabled"
-        switch = {"enable_thinking": not is_off} if self.thinking else {}
+        is_off = self.thinking.type == "disabled" if self.thinking else self._is_brief()
+        switch = {"enable_thinking": not is_off} if self.thinking or self._is_brief() else {}
         return Conversation(
             messages=messages,
             tools=_shown_tools(tools, [*transcript.referenced, self.tool_choice.name or ""]),
@@ -133,6 +137,11 @@ class MessagesBody(CountBody):
     top_k: int | None = Field(None, ge=0, lt=2**31)
     seed: int | None = Field(None, ge=0, lt=2**63)
     priority: int = Field(0, ge=-(2**31), lt=2**31)
+
+    def _is_brief(self) -> bool:
+        """Whether nothing asks for reasoning, and the limit would leave no room for an answer after it."""
+        asks = self.output_config.effort or self.chat_template_kwargs.keys() & {"enable_thinking", "thinking"}
+        return self.max_tokens < _LEAST_FOR_THINKING and not asks
 
     def request(self, model: str, conversation: Conversation) -> Request:
         choice, budget = self.tool_choice, self.thinking.budget_tokens if self.thinking else None

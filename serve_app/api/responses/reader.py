@@ -60,7 +60,7 @@ class _TextFormat(Lenient):
 
 class _TextOptions(Lenient):
     format: _TextFormat = Field(default_factory=_TextFormat)
-    verbosity: Literal["medium"] = "medium"
+    verbosity: Literal["low", "medium", "high"] = "medium"
 
 
 class _ReasoningOptions(Lenient):

@@ -97,6 +97,16 @@ def properties(required=(), **schemas):
 
 
 TEXT = {"type": "string"}
+UNION = properties(["label"], label=TEXT) | {"oneOf": [properties(["url"], url=TEXT), properties(["file"], file=TEXT)]}
+
+
+def test_an_answers_schema_is_held_to_what_it_means():
+    def allowed(schema, *values):
+        prompt = prepare(load(), {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}})
+        return [accepts(load(), prompt, json.dumps(value, ensure_ascii=False)) for value in values]
+
+    assert allowed(UNION, {"label": "a", "file": "b"}, {"file": "b"}, {"label": "a"}) == [True, False, False]
+    assert allowed(TEXT | {"pattern": r"^[\p{L} ]+$"}, "Köln") == [True]
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_coder"])
@@ -111,6 +121,13 @@ TEXT = {"type": "string"}
         (properties(a={"type": "number", "minimum": 0, "maximum": 90}), {"a": 48.8566141}),
         (properties(a={"type": "integer", "nullable": True}), {"a": None}),
         (properties(a=TEXT, b=TEXT) | {"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"b": "x"}),
+        (properties(a=TEXT | {"maxLength": 200}), {"a": 'the "moor" button'}),
+        (properties(a=TEXT | {"pattern": r"^.+\.txt$"}), {"a": "C:\\logs\\may.txt"}),
+        (properties(a=TEXT | {"format": "uri"}), {"a": "https://example.org/Köln"}),
+        (properties(a={"type": "object", "maxProperties": 4}), {"a": {"k": 1}}),
+        (properties(a={"type": "object", "patternProperties": {"^x-": TEXT}}), {"a": {"x-trace": "on"}}),
+        (properties(a=UNION), {"a": {"label": "May", "file": "may.txt"}}),
+        (UNION, {"label": "May", "file": "may.txt"}),
         (properties(pattern=TEXT, items=TEXT, type=TEXT), {"pattern": "a", "items": "b", "type": "c"}),
     ],
 )

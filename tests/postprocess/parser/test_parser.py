@@ -162,11 +162,13 @@ def test_kimis_calls_continue_the_count():
         ({"type": "integer"}, "2.0", 2),
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": "number"}, "1e999", "1e999"),
+        ({"$ref": "#/$defs/a%20b/anyOf/0"}, "204", "204"),
         ({"$ref": "#/properties/key"}, "[1]", [1]),
     ],
 )
 def test_the_schema_types_a_value(schema, text, value):
-    parameters = {"properties": {"key": schema}, "$defs": {"count": {"type": "integer"}}}
+    definitions = {"count": {"type": "integer"}, "a b": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
+    parameters = {"properties": {"key": schema}, "$defs": definitions}
     assert ValueSchema(parameters).member("key").allowed().json(text) == json.dumps(value)
 
 

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Decoding, Format, Input, Output, Request, Sampling, Truncation
@@ -16,6 +16,7 @@ MAX_CHOICES = 1024
 MAX_LOGPROBS = 20
 _INT32 = 2**31
 _INT64 = 2**63
+_GUIDED = {name: f"guided_{name}" for name in ("json", "regex", "choice", "grammar")}
 
 COMMON_UNSUPPORTED: Unsupported = {
     "bad_words": ([],),
@@ -125,6 +126,16 @@ class GenerationFields(SamplingFields):
     return_token_ids: bool = False
     return_timings: bool = False
     return_tokens_as_token_ids: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _guided_fields(cls, data: Any) -> Any:
+        """vLLM's former names for the fields of `structured_outputs`."""
+        if not isinstance(data, dict):
+            return data
+        given = {name: data[key] for name, key in _GUIDED.items() if data.get(key) is not None}
+        own = data.get("structured_outputs") or {}
+        return data | {"structured_outputs": given | own} if given and isinstance(own, dict) else data
 
     def with_choices(self, request: Request, add_special_tokens: bool) -> Request:
         if len(request.inputs) * self.n > MAX_CHOICES:
