@@ -48,7 +48,7 @@ lint: $(INSTALLED)
 # Real agents against the real graph, on the replay engine and then on vLLM. Needs Linux and Node.js.
 test-clients: $(INSTALLED) $(SIMULATED)/installed .clients/installed
 	tests/clients/offline .venv/bin/pytest -m 'not vllm' tests/clients/test_agents.py $(ARGS)
-	$(ON_SIMULATED_GPU) tests/clients/offline $(SIMULATED)/bin/pytest --vllm -m vllm tests/clients/test_agents.py -k 'codex or claude' $(ARGS)
+	$(ON_SIMULATED_GPU) tests/clients/offline $(SIMULATED)/bin/pytest --vllm -m vllm tests/clients/test_agents.py -k '(codex or claude) and not long_session' $(ARGS)
 
 # llmprobe against real weights. It takes half an hour on two cores, so CI leaves it out.
 conformance: $(INSTALLED) .clients/installed

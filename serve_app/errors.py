@@ -29,3 +29,7 @@ class TooSlow(InvalidRequest):
 
 class Starting(Unavailable):
     """No replica of the model came up in time."""
+
+
+class SocketEnding(InvalidRequest):
+    """The WebSocket takes no more turns, and the client must open another."""

@@ -8,6 +8,12 @@ from deployments.contracts.base import Strict
 
 Role = Literal["system", "user", "assistant", "tool"]
 
+RAW_GRAMMAR = "x-grammar"
+"""A keyword in the parameters of a tool that takes raw text as `input`: the `syntax` and `definition` of that text.
+
+It is no field of `Tool`, because an older replica would refuse that, and not merely leave the grammar unenforced.
+"""
+
 
 class ToolCall(Strict):
     id: str

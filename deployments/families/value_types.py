@@ -67,15 +67,18 @@ def _alternatives(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, An
             for key in ("anyOf", "oneOf", "allOf"):
                 waiting += _listed(schema.get(key))
             if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
-                waiting.append(_referred(target, root))
+                waiting.append(referred(target, root))
     return list(found.values())
 
 
-def _referred(pointer: str, root: dict[str, Any]) -> Any:
+def referred(pointer: str, root: dict[str, Any]) -> Any:
+    """What a local `$ref` names, or None."""
     found: Any = root
     for step in unquote(pointer).split("/")[1:]:
-        members = {str(place): item for place, item in enumerate(found)} if isinstance(found, list) else found
-        found = members.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
+        if isinstance(found, list):
+            found = found[int(step)] if step.isdecimal() and int(step[:9]) < len(found) and len(step) < 9 else None
+        else:
+            found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
     return found
 
 

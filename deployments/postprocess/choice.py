@@ -12,6 +12,13 @@ from deployments.postprocess.parser import Parser
 from deployments.postprocess.parser.parts import ParsedCall
 
 
+def _spelled_in_stops(model: Model, stops: list[str], is_raw: bool) -> set[int]:
+    """The control tokens that a stop string spells. They count as text, unless the parser needs them."""
+    family, text = model.family, "\0".join(stops)
+    needed = () if is_raw else set(family.markers) - (set(family.turn_tokens) if family.layout == "inline" else set())
+    return {token for spelling, token in model.control_tokens.items() if spelling in text and spelling not in needed}
+
+
 class Choice:
     """The state of one choice. Its output depends only on the prompt and the tokens, so a reply can be resumed."""
 
@@ -22,7 +29,11 @@ class Choice:
         self._min_tokens = prompt.decoding.min_tokens
         is_raw = prompt.start == "raw"
         self._controls = {} if is_raw else model.control_spellings
-        self._detokenizer = Detokenizer(model.tokenizer, is_raw and prompt.output.skip_special_tokens)
+        skipped = model.tokenizer.special_ids if is_raw and prompt.output.skip_special_tokens else frozenset()
+        if prompt.output.stop and (spelled := _spelled_in_stops(model, prompt.output.stop, is_raw)):
+            self._controls = {token: text for token, text in self._controls.items() if token not in spelled}
+            skipped -= spelled
+        self._detokenizer = Detokenizer(model.tokenizer, skipped)
         salt = CallSalt(sequence)
         self._add_to_salt = salt.add
         self._parser = Parser(model.family, prompt, model.control_tokens, salt.digest)
@@ -106,7 +117,7 @@ class Choice:
         token_ids = self._sequence.prompt_ids
         if scores is None:
             return Echo(self._tokenizer.decode(token_ids), None)
-        detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
+        detokenizer = Detokenizer(self._tokenizer)
         logprobs = []
         for token_id, score in zip(token_ids, [None, *scores], strict=True):
             logprobs.append(detokenizer.describe(token_id, score))

@@ -10,9 +10,9 @@ from deployments.model.tokenizer import Tokenizer
 class Detokenizer:
     """Decodes one token at a time. It buffers an incomplete UTF-8 character, and turns invalid bytes into U+FFFD."""
 
-    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skipped: frozenset[int] = frozenset()) -> None:
         self._token_bytes = tokenizer.token_bytes
-        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._skipped = skipped
         self._utf8 = IncrementalDecoder(errors="replace")
         self._length = 0
 

@@ -3,6 +3,7 @@
 Probing, unlike a table of known templates, also gives the right answer for a template that an operator supplies.
 """
 
+import json
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
@@ -12,6 +13,7 @@ import jinja2
 from deployments.contracts.errors import InvalidRequest
 from deployments.model.loading import Model
 from deployments.preprocess.template import Template
+from deployments.preprocess.template_repairs import repaired
 
 _PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key."}}}
 _TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description": "A tool.", "parameters": _PARAMETERS}}]
@@ -34,10 +36,13 @@ class TemplateCapabilities:
     result_without_call: bool
     empty_assistant: bool
     tools: bool
+    whole_schemas: bool
+    """Whether tools' parameters are printed as JSON, and so with all their keywords."""
     tools_need_system: bool
     """Whether tools are declared only if the conversation has a system message."""
     arguments: Literal["string", "mapping"] | None
     """The form in which the template needs the arguments of past calls, or None if it ignores past calls."""
+    text_with_calls: bool
     parallel_calls: bool
     user_after_result: bool
     user_ends_tool_loop: bool
@@ -113,6 +118,14 @@ class _TemplateProbe:
         texts = [self.render([system], tools) for tools in (None, _TOOLS)]
         return all("probe_system" in text for text in texts) and "probe_reply" in self.render([system, reply], _TOOLS)
 
+    def prints_whole_schemas(self) -> bool:
+        parameters = _PARAMETERS | {"$defs": {"Probe": {"anyOf": [{"type": ["integer", "null"], "minimum": 1}]}}}
+        tool = {"name": "probe_tool", "description": "A tool.", "parameters": parameters}
+        messages = [{"role": "system", "content": "probe"}, {"role": "user", "content": "probe"}]
+        text = "".join(self.render(messages, [{"type": "function", "function": tool}]).split())
+        # One that also writes a signature may fail on a schema that it would print.
+        return "".join(json.dumps(parameters).split()) in text and text.count("probe_key") == 1
+
     def drops_system_before_a_reply(self) -> bool:
         turns = [{"role": role, "content": f"probe_{role}"} for role in ("system", "user", "assistant")]
         text = self.render(turns)
@@ -151,8 +164,10 @@ def probe_capabilities(template: Template, needs_tools: bool) -> TemplateCapabil
         result_without_call=arguments is None or all(probe.keeps_order(*roles) for roles in orphans),
         empty_assistant=with_reply[""] or not with_reply["probe"],
         tools=has_tools or needs_system,
+        whole_schemas=probe.prints_whole_schemas(),
         tools_need_system=needs_system,
         arguments=arguments,
+        text_with_calls=arguments is None or "probe_text" in probe.render_call(sample, content="probe_text"),
         parallel_calls=probe.render_call(sample, 2).count("probe_value") > 1,
         user_after_result=bool(probe.render_call(sample, then_user=True)),
         user_ends_tool_loop=["probe_thought" in text for text in with_thought] == [True, False],
@@ -175,7 +190,7 @@ class _Variables:
 
 @lru_cache(8)  # Recognition tries several families on one template.
 def _load_template(source: str, variables: _Variables, needs_tools: bool) -> tuple[Template, TemplateCapabilities]:
-    template, user = Template(source, variables.values), [{"role": "user", "content": "probe"}]
+    template, user = Template(repaired(source), variables.values), [{"role": "user", "content": "probe"}]
     # Transformers passes None for no tools, and some templates expect the variable to be undefined then.
     if not needs_tools and not _TemplateProbe(template, None).render(user):
         template.no_tools = jinja2.Undefined()

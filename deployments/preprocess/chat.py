@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -17,6 +18,7 @@ from deployments.preprocess.history import next_call_index
 from deployments.preprocess.loop_resume import Rendered
 from deployments.preprocess.messages import AdaptedHead, Entry, MessageAdapter
 from deployments.preprocess.prompt_encoder import Encoded, PromptEncoder
+from deployments.preprocess.shown_tools import shown
 from deployments.preprocess.template import Template
 from deployments.preprocess.thinking import template_variables
 from deployments.runtime.memory import Cache, digest_of, size_of
@@ -31,6 +33,7 @@ class _LoadedTemplate:
     template: Template
     adapter: MessageAdapter
     knows_tools: bool
+    shows_whole_schemas: bool
 
 
 class _Tools(Struct):
@@ -75,8 +78,9 @@ class ChatRenderer:
             template, capabilities = load_template(model, name)
             if is_fallback:  # The template would ask for calls in a form that cannot be read.
                 capabilities = replace(capabilities, tools=False, arguments=None)
-            adapter = MessageAdapter(capabilities, model.calls, self._guard, untrusted_guard)
-            self._templates[name] = _LoadedTemplate(template, adapter, capabilities.tools)
+            adapter = MessageAdapter(capabilities, model.calls, self._guard, untrusted_guard, family.reasoning)
+            is_whole = capabilities.whole_schemas or not capabilities.tools
+            self._templates[name] = _LoadedTemplate(template, adapter, capabilities.tools, is_whole)
 
     def render(self, conversation: Conversation) -> str:
         return unguarded(self._guarded_text(conversation))
@@ -132,13 +136,20 @@ class ChatRenderer:
         if not conversation.tools:
             return loaded, _NO_TOOLS
         if (tools := self._tools.get(key := digest_of(conversation.tools))) is None:
-            entries, declare = list(map(_template_tool, conversation.tools)), self._model.family.tool_variables
-            tools = _Tools(key, entries, {})
-            if loaded.knows_tools:
-                variables = declare(entries, self._model.template_text) if declare else {"tools": entries}
-                tools.variables = self._guard.value(variables)
+            declare = None if loaded.shows_whole_schemas else partial(self._declaration, loaded.template)
+            entries = [_template_tool(shown(tool, declare)) for tool in conversation.tools]
+            tools = _Tools(key, entries, self._guard.value(self._tool_variables(entries)) if loaded.knows_tools else {})
             self._tools.put(key, tools, size_of(tools, is_sent=True))
         return loaded, tools
+
+    def _tool_variables(self, entries: list[dict[str, Any]]) -> dict[str, Any]:
+        declare = self._model.family.tool_variables
+        return declare(entries, self._model.template_text) if declare else {"tools": entries}
+
+    def _declaration(self, template: Template, tool: Tool) -> str:
+        messages = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "Hi"}]
+        variables = {"messages": messages, "add_generation_prompt": True}
+        return template.render(variables | self._tool_variables([_template_tool(tool)]))
 
     def _variables(self, conversation: Conversation, entries: list[Entry], tools: _Tools) -> dict[str, Any]:
         variables = template_variables(self._model, conversation)

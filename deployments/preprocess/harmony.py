@@ -14,12 +14,13 @@ from msgspec import Struct
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.prompt import Start
-from deployments.contracts.request import Conversation, Message, ToolCall
+from deployments.contracts.request import Conversation, Message, Tool, ToolCall
 from deployments.families.harmony import CONSTRAIN, FUNCTIONS, PYTHON
 from deployments.model.harmony_tokenizer import HarmonyTokenizer
 from deployments.model.loading import Model
 from deployments.preprocess.conversations import Extended
 from deployments.preprocess.history import answered_calls, next_call_index
+from deployments.preprocess.shown_tools import shown
 from deployments.preprocess.thinking import template_variables
 from deployments.preprocess.token_cache import CachedEncoder
 from deployments.preprocess.tool_text import arguments_of
@@ -63,14 +64,13 @@ def _system(variables: dict[str, Any], native: dict[str, str]) -> harmony.Messag
     return harmony.Message.from_role_and_content(harmony.Role.SYSTEM, content)
 
 
-def _developer(instructions: list[str], conversation: Conversation) -> list[harmony.Message]:
+def _developer(instructions: list[str], conversation: Conversation, functions: list[Tool]) -> list[harmony.Message]:
     if (form := conversation.format) is not None and form.kind == "json_schema":
         schema = json.dumps(form.value, ensure_ascii=False, separators=(",", ":"))
         instructions = [*instructions, f"# Response Formats\n\n## {form.name or 'answer'}\n\n{schema}"]
     content = harmony.DeveloperContent.new()
     if text := "\n\n".join(filter(None, instructions)):
         content = content.with_instructions(text)
-    functions = [tool for tool in conversation.tools if not tool.native]
     if tools := [harmony.ToolDescription.new(t.name, t.description, t.parameters) for t in functions]:
         content = content.with_function_tools(tools)
     return [harmony.Message.from_role_and_content(harmony.Role.DEVELOPER, content)] if text or tools else []
@@ -151,6 +151,7 @@ class HarmonyRenderer:
         self._bodies = CachedEncoder(tokenizer)
         # The library takes as long over one header as over a page of text, and an agent's history has hundreds.
         self._headers: Cache[bytes, array[int]] = Cache("harmony_headers")
+        self._tools: Cache[bytes, Tool] = Cache("rendered_tools")
 
     def render(self, conversation: Conversation) -> str:
         return self._tokenizer.decode(self.encode(conversation)[0].tolist())
@@ -191,11 +192,21 @@ class HarmonyRenderer:
         instructions = [message.content for message in messages[:first]]
 
         def render_head() -> list[int]:
-            head = [_system(variables, native), *_developer(instructions, conversation)]
+            functions = [self._shown(tool) for tool in conversation.tools if not tool.native]
+            head = [_system(variables, native), *_developer(instructions, conversation, functions)]
             return self._tokenizer.encoding.render_conversation(harmony.Conversation.from_messages(head))
 
         head = self._cached((variables, instructions, conversation.tools, conversation.format), render_head)
         return head, list(_turns(messages[first:], conversation.ending == "open_turn", native))
+
+    def _shown(self, tool: Tool) -> Tool:
+        def declare(probe: Tool) -> str:
+            [message] = _developer([], Conversation(messages=[]), [probe])
+            return self._tokenizer.decode(self._tokenizer.encoding.render(message))
+
+        if (known := self._tools.get(key := digest_of(tool))) is None:
+            self._tools.put(key, known := shown(tool, declare))
+        return known
 
     def _header(self, header: _Header) -> "array[int]":
         return self._cached(header, lambda: self._tokenizer.encoding.render(header.message()))

@@ -85,6 +85,10 @@ def _results_behind_calls(messages: list[Message], in_call_order: bool) -> list[
     return [messages[place] for place in sorted(range(len(messages)), key=key)]
 
 
+def not_run(call: ToolCall) -> Message:
+    return Message("tool", "This call was not run.", call.name, tool_call_id=call.id)
+
+
 def with_every_result(messages: list[Message]) -> list[Message]:
     """Add a placeholder result after each unanswered call, such as one that the token limit cut off."""
     answered = set(answered_calls(messages).values())
@@ -93,7 +97,7 @@ def with_every_result(messages: list[Message]) -> list[Message]:
         whole.append(message)
         for position, call in enumerate(message.tool_calls if place < len(messages) - 1 else ()):
             if (place, position) not in answered:
-                whole.append(Message("tool", "This call was not run.", call.name, tool_call_id=call.id))
+                whole.append(not_run(call))
     return whole
 
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deployments.contracts.request import Message, ToolCall
+from deployments.families.base import Reasoning
 from deployments.families.calls import Calls
 from deployments.preprocess import tool_text
 from deployments.preprocess.capabilities import TemplateCapabilities
@@ -15,6 +16,7 @@ from deployments.preprocess.history import (
     answered_calls,
     next_call_index,
     normalize_history,
+    not_run,
     one_call_a_turn,
     with_every_result,
 )
@@ -34,6 +36,11 @@ class AdaptedHead(Struct):
     size: int
 
 
+def _is_reminder(text: str) -> bool:
+    """Claude Code sends notes of its own as the user's text, in these tags."""
+    return text.lstrip().startswith("<system-reminder>") and text.rstrip().endswith("</system-reminder>")
+
+
 def _is_reply(message: Message) -> bool:
     return message.role == "assistant" and bool(message.content or message.tool_calls)
 
@@ -51,7 +58,16 @@ class MessageAdapter:
     parties' text arrives, get the stricter `untrusted_guard`.
     """
 
-    def __init__(self, capabilities: TemplateCapabilities, syntax: Calls, guard: Guard, untrusted_guard: Guard) -> None:
+    def __init__(
+        self,
+        capabilities: TemplateCapabilities,
+        syntax: Calls,
+        guard: Guard,
+        untrusted_guard: Guard,
+        reasoning: Reasoning | None,
+    ) -> None:
+        self._reasoning = reasoning
+        self._closer_guard = Guard([reasoning.closer] if reasoning else [])
         self._capabilities = capabilities
         self._syntax = syntax
         self._guard = guard
@@ -104,7 +120,7 @@ class MessageAdapter:
         for message, own_role in self._with_known_roles(messages):
             check_deadline()
             # A reminder between two rounds of a tool loop is no new question, so it must not cost the loop's reasoning.
-            is_reminder = own_role == "system" and capabilities.user_ends_tool_loop
+            is_reminder = capabilities.user_ends_tool_loop and (own_role == "system" or _is_reminder(message.content))
             follows_result = bool(adapted) and (adapted[-1].role, message.role) == ("tool", "user")
             if follows_result and (is_reminder or not capabilities.user_after_result):
                 adapted[-1] = replace(adapted[-1], content=f"{adapted[-1].content}\n\n{message.content}")
@@ -113,6 +129,8 @@ class MessageAdapter:
                 adapted[-1] = replace(message, content=content, reasoning=message.reasoning or last.reasoning)
             else:
                 adapted.append(message)
+        if not capabilities.text_with_calls:
+            adapted = _with_text_behind_calls(adapted)
         if capabilities.system_needs_last_user and adapted[0].role == "system" and adapted[-1].role != "user":
             adapted = _with_system_in_last_user(adapted)
         return list(map(self._entry, adapted))
@@ -134,7 +152,13 @@ class MessageAdapter:
     def _guarded(self, message: Message) -> Message:
         check_deadline()
         guard = (self._untrusted_guard if message.role in ("user", "tool") else self._guard).value
-        return replace(message, content=guard(message.content), name=guard(message.name))
+        content = guard(message.content)
+        if message.role == "assistant" and (form := self._reasoning) and form.closer in content:
+            # Templates take all text before this marker for reasoning, and drop it. Mostly the answer only quotes it.
+            has_block = content.lstrip().startswith(form.opener)
+            start = content.index(form.closer) + len(form.closer) if has_block else 0
+            content = content[:start] + self._closer_guard.text(content[start:])
+        return replace(message, content=content, name=guard(message.name))
 
     def _with_known_roles(self, messages: list[Message]) -> Iterator[tuple[Message, str]]:
         """Yield each message in a role that the template renders in place, with the role that it had."""
@@ -185,6 +209,19 @@ class MessageAdapter:
         check_deadline()
         arguments = call.arguments if self._capabilities.arguments == "string" else tool_text.arguments_of(call)
         return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _with_text_behind_calls(messages: list[Message]) -> list[Message]:
+    """Move the text of a turn with calls into the next message. As a turn of its own, it would teach stopping."""
+    moved = list(messages)
+    if (last := messages[-1]).content:
+        moved += map(not_run, last.tool_calls)
+    for place, message in enumerate(messages):
+        if message.tool_calls and (text := moved[place].content):
+            following = moved[place + 1]
+            moved[place] = replace(message, content="")
+            moved[place + 1] = replace(following, content=f"(Said with the call: {text})\n{following.content}")
+    return moved
 
 
 def _with_system_in_last_user(messages: list[Message]) -> list[Message]:

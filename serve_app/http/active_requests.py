@@ -10,17 +10,31 @@ from serve_app.http.sending import WriteTracker
 
 BLOCKED_S = 60.0
 """A client is dropped if one write to it takes between this and twice as long."""
+_CLOSING = "baton.closing"
+
+
+def closing_event(scope: Scope) -> asyncio.Event:
+    """For a WebSocket: it is set when the connection must end after its running turns."""
+    event: asyncio.Event = scope[_CLOSING]
+    return event
 
 
 class ActiveRequests:
     def __init__(self) -> None:
         self._is_closed = False
         self._running: set[WriteTracker] = set()
+        self.max_sockets = 1
+        self._sockets = 0
+        self._sockets_closing = asyncio.Event()
+
+    def close_sockets(self) -> None:
+        self._sockets_closing.set()
 
     async def drain(self) -> None:
         """Refuse new requests from now on, and return once the others have ended."""
         self._is_closed = True
-        while self._running:  # noqa: ASYNC110 (an event would cost every request something)
+        self.close_sockets()
+        while self._running or self._sockets:  # noqa: ASYNC110 (an event would cost every request something)
             await asyncio.sleep(0.1)
 
     async def drop_blocked(self) -> None:
@@ -33,9 +47,22 @@ class ActiveRequests:
                     running.checks_in_write = 1
 
     def middleware(self, app: ASGIApp) -> ASGIApp:
+        async def socket(scope: Scope, receive: Receive, send: Send) -> None:
+            if self._sockets_closing.is_set() or self._sockets >= self.max_sockets:
+                full = f"The server is overloaded: it has {self.max_sockets} WebSockets."
+                refusal = Unavailable("The server is shutting down." if self._sockets_closing.is_set() else full)
+                await error_response(scope, refusal)(scope, receive, send)
+                return
+            scope[_CLOSING] = self._sockets_closing
+            self._sockets += 1
+            try:
+                await app(scope, receive, send)
+            finally:
+                self._sockets -= 1
+
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http":
-                await app(scope, receive, send)
+                await (app(scope, receive, send) if scope["type"] == "lifespan" else socket(scope, receive, send))
             elif self._is_closed:
                 await error_response(scope, Unavailable("The server is shutting down."))(scope, receive, send)
             else:

@@ -31,7 +31,7 @@ def _secrets(scope: Scope) -> list[str]:
 
 def require_key(app: ASGIApp, keys: Keys) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and route_path(scope) not in ("/health", "/", ""):
+        if scope["type"] != "lifespan" and route_path(scope) not in ("/health", "/", ""):
             secrets = _secrets(scope)
             if not (names := list(filter(None, map(keys.name, secrets)))):
                 missing = "An API key is required. Send it as `Authorization: Bearer KEY` or as `x-api-key`."

@@ -10,12 +10,13 @@ from deployments.contracts.errors import (
     RequestTooLarge,
     Unavailable,
 )
-from serve_app.errors import Forbidden, PreviousResponseNotFound, RateLimited, Unauthorized
+from serve_app.errors import Forbidden, PreviousResponseNotFound, RateLimited, SocketEnding, Unauthorized
 
 _KINDS: dict[type, tuple[str, str | None]] = {
     InvalidRequest: ("invalid_request_error", None),
     ContextOverflow: ("invalid_request_error", "context_length_exceeded"),
     PreviousResponseNotFound: ("invalid_request_error", "previous_response_not_found"),
+    SocketEnding: ("invalid_request_error", "websocket_connection_limit_reached"),
     Unauthorized: ("invalid_request_error", "invalid_api_key"),
     Forbidden: ("invalid_request_error", "origin_not_allowed"),
     ModelNotFound: ("invalid_request_error", "model_not_found"),

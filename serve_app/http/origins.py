@@ -53,7 +53,7 @@ def check_origin(app: ASGIApp, allowed: list[str], is_private: bool) -> ASGIApp:
         app = CORSMiddleware(app, allowed, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        origin = header(scope, b"origin") if scope["type"] == "http" else None
+        origin = header(scope, b"origin") if scope["type"] != "lifespan" else None
         if origin is None or origin in allowed or "*" in allowed or _is_own(origin, scope, is_private):
             await app(scope, receive, send)
         else:

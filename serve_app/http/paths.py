@@ -6,6 +6,7 @@ GENERATING_APIS = {
     "/v1/chat/completions": "chat",
     "/v1/completions": "completions",
     "/v1/responses": "responses",
+    "/v1/responses/compact": "responses",
     "/v1/messages": "messages",
 }
 """The paths that run a model, each with its `api` label in the metrics."""

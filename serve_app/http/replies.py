@@ -8,10 +8,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from deployments.contracts.errors import BatonError
-from deployments.contracts.events import Batch, PartDelta
+from deployments.contracts.events import Batch, Finish, PartDelta
 from deployments.contracts.prompt import Prompt
 from serve_app.events import KEEP_ALIVE_S, ApiEvent, Fields, encode_json
-from serve_app.http.sse import EventStream
+from serve_app.http.sse import EventStream, whole_stream
 from serve_app.pipeline.client import Pipeline
 from serve_app.pipeline.stream import ReplyStream
 from serve_app.telemetry import request_log
@@ -47,6 +47,12 @@ class Writer(Protocol):
 
 async def respond(pipeline: Pipeline, prompt: Prompt, writer: Writer, stream: bool) -> Response:
     return StreamedReply(pipeline, prompt, writer) if stream else await _collected_reply(pipeline, prompt, writer)
+
+
+def finished_reply(writer: Writer, finish: Finish, stream: bool) -> Response:
+    """A reply for which the model has nothing more to write."""
+    events = writer.open() + writer.write([Batch(0, [], [finish])])
+    return whole_stream(events + writer.close(None)) if stream else Json(writer.collect(events))
 
 
 def _coalesced(batches: list[Batch]) -> list[Batch]:

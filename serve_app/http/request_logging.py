@@ -6,7 +6,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.http.headers import header
 from serve_app.http.paths import GENERATING_APIS, route_path
-from serve_app.telemetry.request_log import Line, logging_as
+from serve_app.telemetry.request_log import UPGRADED, Line, logging_as
 
 
 def log_requests(app: ASGIApp, with_ids: bool) -> ASGIApp:
@@ -30,6 +30,8 @@ def log_requests(app: ASGIApp, with_ids: bool) -> ASGIApp:
                 line.status = message["status"]
                 # Anthropic's SDKs read the id from this header.
                 message["headers"] = [*message["headers"], (b"request-id", line.id.encode("latin-1"))]
+            elif message["type"] == "websocket.accept":
+                line.status = UPGRADED
             await send(message)
 
         with logging_as(line, GENERATING_APIS.get(path, "other"), parent, with_ids):

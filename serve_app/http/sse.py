@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from starlette.responses import Response
 from starlette.types import Scope, Send
 
 from serve_app.events import ApiEvent, encode_json
@@ -23,6 +24,10 @@ def frame(events: Sequence[ApiEvent]) -> bytes:
         data = payload if type(payload) is bytes else encode_json(payload)
         frames.append(_NAMED % (name, data) if name else _UNNAMED % data)
     return b"".join(frames)
+
+
+def whole_stream(events: Sequence[ApiEvent]) -> Response:
+    return Response(frame(events), media_type="text/event-stream")
 
 
 class EventStream:

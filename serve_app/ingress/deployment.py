@@ -22,6 +22,7 @@ from serve_app.http.origins import refuse_exposure
 from serve_app.ingress.app import make_app
 from serve_app.ingress.placement import refuse_several_nodes
 from serve_app.ingress.services import Services
+from serve_app.ingress.socket_protocol import use_own_protocol
 from serve_app.settings.application import Settings
 from serve_app.settings.store import default_url, sqlite_file
 from serve_app.store.database import Database
@@ -76,6 +77,7 @@ class Ingress:
         tracing.provider()
         tune_process()
         self._app = make_app(self._services)
+        use_own_protocol(self._services.active_requests.close_sockets)
         self._services.start()
         self._is_up = True
 

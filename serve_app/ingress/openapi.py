@@ -27,6 +27,7 @@ OPERATIONS: dict[str, tuple[str, *tuple[type[BaseModel], ...]]] = {
     "POST /v1/completions": ("OpenAI Completions", CompletionsBody),
     "POST /v1/responses": ("Create a response", ResponsesBody),
     "POST /v1/responses/input_tokens": ("Count a response's prompt", ResponsesBody),
+    "POST /v1/responses/compact": ("Replace a history with a sealed summary", ResponsesBody),
     "GET /v1/responses/{id}": ("Retrieve a response, or stream a background one",),
     "DELETE /v1/responses/{id}": ("Delete a response",),
     "POST /v1/responses/{id}/cancel": ("Cancel a background response",),

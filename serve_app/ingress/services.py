@@ -9,6 +9,7 @@ from deployments.contracts.model import ModelSpec
 from deployments.runtime.kv_store import KeyValueStore
 from deployments.telemetry.reports import Reporter
 from deployments.transport.pool import Deployment
+from deployments.transport.slots import MAX_ONGOING_REQUESTS
 from serve_app.access.keys import Keys
 from serve_app.access.quotas import Quotas
 from serve_app.api.responses.backend import ResponsesBackend
@@ -54,6 +55,8 @@ class Services:
         limits = checked(AdmissionLimits, own | dict(changes), under=("user_config",))
         self.quotas.limits = limits.key_limits
         self.quotas.max_requests = limits.max_requests
+        # Serve counts an idle WebSocket as a request, so they must leave its places for `max_requests` free.
+        self.active_requests.max_sockets = min(limits.max_requests, MAX_ONGOING_REQUESTS - limits.max_requests)
         self.pipeline.max_queued = max(limits.max_requests // 2, 1)
         self.pipeline.start_timeout_s = limits.start_timeout_s
 

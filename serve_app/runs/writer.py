@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from deployments.contracts.errors import BatonError
-from deployments.contracts.events import Batch, Ending
+from deployments.contracts.events import Batch, Ending, Usage
 from serve_app.events import EncodedEvent, Fields
 from serve_app.runs.plan import Plan
 from serve_app.store.records import Item
@@ -44,6 +44,9 @@ class RunWriter(Protocol):
     def add_result(self, result: ToolResult) -> None: ...
 
     def end(self, ending: Ending) -> None: ...
+
+    def end_without_reply(self, usage: Usage) -> None:
+        """Ends a response whose request wanted no reply. Such a run is never in the background."""
 
     def final(self, error: BatonError | None = None) -> Fields:
         """Returns the response object as it would be if it ended now."""

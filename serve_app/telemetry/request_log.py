@@ -20,6 +20,7 @@ from deployments.telemetry import metrics, tracing
 logger = logging.getLogger("ray.serve")
 
 CLIENT_LEFT = 499
+UPGRADED = 101
 BACKGROUND = "RUN"
 """The `method` in the log line of a background run, which has no HTTP request."""
 
@@ -204,7 +205,7 @@ def logging_as(line: Line, api: str, parent: tracing.Carrier, with_ids: bool = F
         try:
             yield
         except asyncio.CancelledError:
-            line.status = CLIENT_LEFT
+            line.status = UPGRADED if line.status == UPGRADED else CLIENT_LEFT
             raise
         finally:
             current.reset(token)
@@ -215,5 +216,5 @@ def logging_as(line: Line, api: str, parent: tracing.Carrier, with_ids: bool = F
                 "gen_ai.request.model": line.model,
                 "gen_ai.usage.input_tokens": line.prompt_tokens,
                 "gen_ai.usage.output_tokens": line.output_tokens,
-                **({"error.type": line.error} if line.error else {}),
+                **({"error.type": line.error} if line.error and not 400 <= line.status < 500 else {}),
             }

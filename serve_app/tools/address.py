@@ -19,6 +19,10 @@ class ToolFailed(Exception):
         self.failure = failure or Failure("protocol", _CONNECTION_CLOSED)
 
 
+class SessionExpired(ToolFailed):
+    """The server has forgotten the session, and so has not looked at the request."""
+
+
 @dataclass(frozen=True, repr=False)
 class Address:
     url: str = ""

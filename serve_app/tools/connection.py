@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import logging
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import cache
 from typing import Any, TypeVar, cast
@@ -17,8 +17,8 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
 
-from deployments.contracts.json_text import check_depth
-from serve_app.tools.address import Address, ToolFailed
+from deployments.contracts.json_text import check_depth, read_json
+from serve_app.tools.address import Address, SessionExpired, ToolFailed
 from serve_app.tools.media import media_notice
 from serve_app.tools.records import Failure, ListedTool
 
@@ -59,6 +59,30 @@ def _text(block: types.ContentBlock) -> str:
     if isinstance(inner, types.TextContent | types.TextResourceContents):
         return inner.text
     return media_notice(block.type if inner is block else "file")
+
+
+def _repeats(structured: Any, blocks: Sequence[types.ContentBlock]) -> bool:
+    """Whether a result's text already says what its structured content does, as most servers make it."""
+    texts = [block.text for block in blocks if isinstance(block, types.TextContent)]
+    values = []
+    for text in texts:
+        try:
+            values.append(read_json(text))
+        except ValueError:
+            values.append(text)
+    forms = [*texts, *values, texts, values]
+    # The Python SDK wraps a value that is not an object.
+    return bool(texts) and any(structured in (form, {"result": form}) for form in forms)
+
+
+async def _with_object_schemas(context: Any, call_next: Callable[[Any], Awaitable[Any]]) -> Any:
+    """The SDK refuses a whole listing for one `inputSchema` without a `type`, such as the valid `{}`."""
+    result = await call_next(context)
+    tools = result.get("tools") if context.method == "tools/list" and isinstance(result, dict) else None
+    for tool in tools if isinstance(tools, list) else ():
+        if isinstance(tool, dict) and isinstance(schema := tool.get("inputSchema") or {}, dict):
+            tool["inputSchema"] = {"type": "object"} | schema
+    return result
 
 
 def _failed(error_statuses: list[int], message: str) -> ToolFailed:
@@ -117,8 +141,8 @@ class Connection:
         """Calls a tool. Returns the result's text, whether it is an error, and its `_meta`."""
         result = await self._request(lambda client: client.call_tool(name, arguments, meta=cast(Any, meta)))
         text = "\n".join(map(_text, result.content))
-        if not text and result.structured_content is not None:
-            text = msgspec.json.encode(result.structured_content).decode()
+        if (structured := result.structured_content) is not None and not _repeats(structured, result.content):
+            text = "\n".join(filter(None, [text, msgspec.json.encode(structured).decode()]))
         return text, result.is_error, result.meta or {}
 
     async def _request(self, request: Callable[[mcp.Client], Awaitable[Reply]]) -> Reply:
@@ -131,6 +155,9 @@ class Connection:
         try:
             return await request(self._client.result())
         except Exception as error:
+            if isinstance(error, mcp.SessionNotFoundError):
+                self._is_broken = True
+                raise SessionExpired("The tool's server has ended the session.", Failure("http", 404)) from None
             if isinstance(error, mcp.MCPError) and not isinstance(error, ConnectionClosedError) and not error_statuses:
                 raise ToolFailed(error.message, Failure("protocol", error.code)) from None
             self._is_broken = True
@@ -148,7 +175,12 @@ class Connection:
         _ERROR_STATUSES.set(self._error_statuses)
         try:
             async with AsyncExitStack() as stack:
-                client = mcp.Client(await self._transport(stack), validate_tool_results=False, cache=None)
+                client = mcp.Client(
+                    await self._transport(stack),
+                    validate_tool_results=False,
+                    cache=None,
+                    middleware=[_with_object_schemas],
+                )
                 self._client.set_result(await stack.enter_async_context(client))
                 await self._closing.wait()
         except Exception:  # A request that waits for this connection reports the failure.

@@ -15,7 +15,7 @@ from serve_app.settings.tools import BuiltIn
 class ClientTool(Struct):
     """A tool that the client runs, under the name that the client gave it."""
 
-    kind: Literal["function", "custom"]
+    kind: Literal["function", "custom", "apply_patch", "shell", "local_shell", "tool_search"]
     name: str
     namespace: str | None = None
 

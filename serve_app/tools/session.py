@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from deployments.contracts.json_text import check_depth, read_json
 from deployments.telemetry import metrics
 from serve_app.tools import meta
-from serve_app.tools.address import Address, ToolFailed
+from serve_app.tools.address import Address, SessionExpired, ToolFailed
 from serve_app.tools.loop import LoopCall
 from serve_app.tools.records import Failure, Listing, ToolResult, ToolSource
 from serve_app.tools.registry import ServerRegistry, list_tools
@@ -87,8 +87,11 @@ class ToolSession:
         try:
             arguments, extra = _arguments(target, call.arguments), source.meta | {meta.NEXT_CURSOR: next_cursor}
             async with self._slots, asyncio.timeout(timeout_s):
-                connection = self._connection(source)
-                text, is_error, told = await connection.call(target.listed.name, arguments, self._meta | extra)
+                call_with = target.listed.name, arguments, self._meta | extra
+                try:
+                    text, is_error, told = await self._connection(source).call(*call_with)
+                except SessionExpired:  # The call had no effect, so it is safe to send it again in a new session.
+                    text, is_error, told = await self._connection(source).call(*call_with)
         except TimeoutError:
             return ToolResult(
                 index, f"The tool gave no result within {timeout_s:g} s.", Failure("protocol", _TIMED_OUT)

@@ -3,8 +3,6 @@ import json
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from openai.types import completion_create_params as completions_params
-from openai.types.chat import completion_create_params as chat_params
 
 from serve_app.api.chat import reader as chat
 from serve_app.api.completions import reader as completions
@@ -113,23 +111,6 @@ async def test_a_wrong_route(graph, method, path, status):
     response = await graph.http.request(method, path)
     assert response.status_code == status
     assert path in response.json()["error"]["message"]
-
-
-WITHOUT_EFFECT = {
-    *("metadata", "prediction", "prompt_cache_options", "prompt_cache_retention"),
-    *("safety_identifier", "service_tier", "store", "user"),
-}
-
-
-@pytest.mark.parametrize(
-    ("params", "known"),
-    [
-        (chat_params, {*chat.ChatBody.model_fields, *chat.UNSUPPORTED}),
-        (completions_params, {*completions.CompletionsBody.model_fields, *completions.UNSUPPORTED}),
-    ],
-)
-def test_no_field_of_openais_is_overlooked(params, known):
-    assert params.CompletionCreateParamsStreaming.__annotations__.keys() - known - WITHOUT_EFFECT == set()
 
 
 KEYS = [

@@ -118,7 +118,7 @@ async def test_every_template_takes_a_tool_loop_from_every_api(published):
     for end in ([], after):
         await graph.chat(None, messages=before + chat_turns + end, tools=[{"function": tool}], max_tokens=1)
         await graph.respond(before + items + end, tools=[tool], max_output_tokens=1)
-        await graph.message(before + turns + end, tools=[tool | {"input_schema": PORT}], max_tokens=1)
+        await graph.message(before + turns + end, tools=[tool | {"input_schema": PORT}], max_tokens=0)
         first, *others = [prompt.sequences[0].prompt_ids for prompt in graph.prompts[-3:]]
         assert others == [first, first]
         for text in ["Cork", "12:10", *(turn["content"] for turn in before + end)]:

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from deployments.generate.stop_tokens import end_token_ids
-from tests.clients import speech
+from tests.clients import long_session, speech
 from tests.support.models import (
     KIMI,
     REFERENCE_MODELS,
@@ -24,6 +24,7 @@ from tests.support.models import (
     variant,
     write_script,
 )
+from tests.support.published import load_published
 from tests.support.scripted import TEMPLATE
 from tests.support.server import ROOT, Server
 from tests.support.vllm import RANDOM_WEIGHTS, simulated, two_layers
@@ -31,6 +32,7 @@ from tests.support.vllm import RANDOM_WEIGHTS, simulated, two_layers
 INSTALLED = ROOT / ".clients"
 KEY = "tide-table"
 CONTEXT = 131072
+QWEN35 = "Qwen--Qwen3.5-35B-A3B"
 HAS_KIMI = has_reference(REFERENCE_MODELS / KIMI)
 
 
@@ -39,6 +41,12 @@ def notes(tmp_path_factory):
     path = tmp_path_factory.mktemp("notes") / "notes.txt"
     path.write_text("The lock opens at dawn.\n")
     return path
+
+
+@pytest.fixture(scope="session")
+def pages(tmp_path_factory):
+    long_session.write_pages(folder := tmp_path_factory.mktemp("pages"))
+    return folder
 
 
 @pytest.fixture(scope="session", params=["replay", pytest.param("vllm", marks=pytest.mark.vllm)])
@@ -64,12 +72,13 @@ def on_vllm(folder, source, lines, settings):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory, notes, engine):
+def server(tmp_path_factory, notes, pages, engine):
     def scripted(name, source, speak, **settings):
         folder, lines = tmp_path_factory.mktemp(name), speech.script(speak, notes)
         if engine == "vllm":
             return {"name": name, "engine": engine, **settings, **on_vllm(folder, source, lines, settings)}
-        engine_args = {"script": write_script(folder / "script.jsonl", lines), "max_model_len": CONTEXT}
+        script = write_script(folder / "script.jsonl", lines + long_session.script(speak, pages))
+        engine_args = {"script": script, "max_model_len": CONTEXT, "max_cached_tokens": 2 * CONTEXT}
         return {"name": name, "source": str(source), "engine": engine, "engine_args": engine_args, **settings}
 
     folder = tmp_path_factory.mktemp("graph")
@@ -81,6 +90,9 @@ def server(tmp_path_factory, notes, engine):
     ]
     if engine == "replay":
         models.append({"name": "smol", "source": str(smol_weights()), "engine": "transformers"})
+        if has_reference(REFERENCE_MODELS / QWEN35):
+            load_published(QWEN35, source := tmp_path_factory.mktemp("qwen35"))
+            models.append(scripted("qwen3.5", source, long_session.qwen35))
     app = {"name": "baton", "import_path": "serve_app:build_app", "args": {"models": models, "log_token_ids": True}}
     (folder / "config.yaml").write_text(yaml.safe_dump({"applications": [app]}))
     with Server.baton("--config", folder / "config.yaml", "--api-key", KEY) as server:
@@ -128,14 +140,14 @@ def turns(server):
     """Clients recover quietly from many faults, so only the server's log shows that there was none."""
 
     @contextmanager
-    def expect(count, replays_output=True):
+    def expect(count, replays_output=True, warms_up=False):
         start = len(server.requests())
         yield
-        server.wait_for(lambda: sum("prompt_ids" in line for line in server.requests()[start:]) >= count, 10)
+        server.wait_for(lambda: sum("prompt_ids" in line for line in server.requests()[start:]) >= count + warms_up, 10)
         lines = server.requests()[start:]
-        failed = [line for line in lines if line["status"] != 200 or "error" in line]
+        failed = [line for line in lines if line["status"] not in (101, 200) or "error" in line]
         assert [json.dumps(line)[:300] for line in failed] == []
-        ids = [(line["prompt_ids"][0], line["output_ids"][0]) for line in lines if "prompt_ids" in line]
+        ids = [(line["prompt_ids"][0], line["output_ids"][0]) for line in lines if "prompt_ids" in line][warms_up:]
         assert len(ids) == count
         for (prompt, output), (later, _) in pairwise(ids):
             # A client that changes the output still keeps the prompt, up to the marker that opens reasoning.

@@ -1,5 +1,6 @@
 """Starting and stopping. Each test has a graph of its own."""
 
+import json
 import os
 import signal
 import time
@@ -8,7 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import openai
 import psutil
+import pytest
 import yaml
+from websockets.exceptions import ConnectionClosedError
+from websockets.sync.client import connect
 
 from serve_app.cli.cluster import free_ports
 from tests.support.models import SMOL, smol_folder, variant
@@ -42,6 +46,10 @@ def test_sigterm_lets_requests_finish_and_leaves_no_process():
         server.wait_until_ready()
         assert len(server.replicas("Generate-m")) == 2
         chunks = stream(server, max_tokens=160)
+        socket = connect(f"{server.url.replace('http', 'ws')}/v1/responses", proxy=None, max_queue=None)
+        # The padding takes the message past uvicorn's own limit.
+        socket.send(json.dumps({"type": "response.create", "input": "Go.", "max_output_tokens": 160}) + " " * 2**24)
+        assert json.loads(socket.recv(120))["type"] == "response.created"
         url = f"{server.url}/v1/completions"
         huge = {"prompt": "ebb and flow " * 400_000, "truncate_prompt_tokens": 9}
         in_preprocess = ThreadPoolExecutor().submit(httpx2.post, url, json=huge, timeout=120)
@@ -51,6 +59,10 @@ def test_sigterm_lets_requests_finish_and_leaves_no_process():
         assert httpx2.post(url, json={"prompt": "late"}).json()["error"]["message"] == "The server is shutting down."
         assert in_preprocess.result().status_code == 200
         assert list(chunks)[-1].usage.completion_tokens == 160
+        events = []
+        with socket, pytest.raises(ConnectionClosedError, match="1012"):
+            events.extend(map(json.loads, socket))
+        assert events[-1]["response"]["usage"]["output_tokens"] == 160
         assert server.process.wait(60) == 0
         psutil.wait_procs(server.processes(), timeout=5)
         assert server.processes() == []

@@ -84,7 +84,7 @@ async def test_the_description_has_every_route():
         for route in graph.app.routes
         for method in getattr(route, "methods", set()) - {"HEAD"}
     }
-    only_refuse = {("get", "/v1/responses"), ("post", "/v1/responses/compact")}
+    only_refuse = {("get", "/v1/responses")}
     assert {(method, path) for path, item in described["paths"].items() for method in item} == served - only_refuse
     schema = described["paths"]["/v1/responses"]["post"]["requestBody"]["content"]["application/json"]["schema"]
     validator = Draft202012Validator(schema | {"components": described["components"]})

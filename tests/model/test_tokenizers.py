@@ -109,7 +109,7 @@ def test_the_shortest_long_run_is_cut_wherever_it_begins(character, other, place
 @given(text=st.text())
 def test_decoding_token_by_token_gives_the_text_back(name, text):
     tokenizer = load(name and reference(name)).tokenizer
-    decoder = Detokenizer(tokenizer, skip_special_tokens=False)
+    decoder = Detokenizer(tokenizer)
     token_ids = tokenizer.encode(text)
     assert "".join(map(decoder.feed, token_ids)) + decoder.flush() == tokenizer.decode(token_ids)
 
@@ -148,7 +148,7 @@ def test_there_is_never_a_second_bos(sentencepiece, item, add_special_tokens, ex
 
 
 def test_sentencepiece_tokens_keep_their_spaces_and_bytes(sentencepiece):
-    decoder = Detokenizer(sentencepiece.tokenizer, skip_special_tokens=True)
+    decoder = Detokenizer(sentencepiece.tokenizer, sentencepiece.tokenizer.special_ids)
     assert [decoder.feed(token) for token in sentencepiece.tokenizer.encode("a é</s>")] == [" a", " ", "", "é", ""]
 
 

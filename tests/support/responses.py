@@ -15,12 +15,20 @@ TERMINAL = ("response.completed", "response.incomplete", "response.failed")
 
 _EVENT = TypeAdapter(ResponseStreamEvent)
 _SERVER_CALLS = ("mcp_call", "web_search_call", "code_interpreter_call")
+_WHOLE = (
+    "mcp_approval_request",
+    "compaction",
+    "apply_patch_call",
+    "shell_call",
+    "local_shell_call",
+    "tool_search_call",
+)
 _INNER = {
     "message": ["content_part.added", "output_text.done", "content_part.done"],
     "reasoning": ["content_part.added", "reasoning_text.done", "content_part.done"],
     "function_call": ["function_call_arguments.done"],
     "custom_tool_call": ["custom_tool_call_input.done"],
-    "mcp_approval_request": [],
+    **{kind: [] for kind in _WHOLE},
     "mcp_list_tools": ["mcp_list_tools.in_progress", "mcp_list_tools.completed"],
     "mcp_call": ["mcp_call.in_progress", "mcp_call_arguments.done", "mcp_call.completed"],
     "web_search_call": ["web_search_call.in_progress", "web_search_call.searching", "web_search_call.completed"],
@@ -44,9 +52,9 @@ def said(response):
 
 def _inner_events(item):
     kinds = _INNER[item["type"]]
-    if item["status"] == "incomplete" and item["type"] in _SERVER_CALLS:
+    if item.get("status") == "incomplete" and item["type"] in _SERVER_CALLS:
         return [kind for kind in kinds if kind.endswith(("in_progress", "done"))]
-    if item["status"] == "failed" or item.get("error"):
+    if item.get("status") == "failed" or item.get("error"):
         return kinds[:-1] + [f"{item['type']}.failed"] * item["type"].startswith("mcp")
     return kinds
 
@@ -69,7 +77,8 @@ def check_stream(events):
     for index, item in enumerate(final["output"]):
         added, *inner = [event for event in events if event.get("output_index") == index]
         assert (added["type"], added["item"]["id"]) == ("response.output_item.added", item["id"])
-        if item["type"] != "mcp_approval_request":
+        inner = [event for event in inner if "summary_index" not in event]
+        if item["type"] not in _WHOLE:
             assert not any(added["item"].get(key) for key in ("content", "arguments", "input", "code"))
             assert "".join(event.get("delta", "") for event in inner) == text_of(item)
         if final["status"] in ("failed", "cancelled") and item["status"] == "incomplete":

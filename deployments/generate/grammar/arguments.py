@@ -1,4 +1,7 @@
-"""Builds the grammar of a tool's arguments from a family's table, for the forms that xgrammar has no style for.
+"""Builds the grammar of a tool's arguments from a family's table, where xgrammar's own would be wrong or missing.
+
+xgrammar has no style for some forms. In the others it can free the order of properties only by letting the required
+ones go missing, so Baton lays out the arguments and leaves each value to it.
 
 Where a schema says too little, or is too deep or too large to follow, a value may be any text up to its closer.
 """
@@ -6,6 +9,7 @@ Where a schema says too little, or is too deep or too large to follow, a value m
 import json
 import re
 from abc import ABC, abstractmethod
+from itertools import permutations
 from typing import Any
 
 from deployments.families.calls import KEY, BareArguments, Calls, PythonArguments, TaggedArguments
@@ -22,11 +26,19 @@ from deployments.generate.grammar.formats import (
     sequence,
     text,
 )
+from deployments.generate.grammar.patterns import ANY_CHARACTER, WITH_ESCAPES
 
 _MAX_DEPTH = 8
 _MAX_VALUES = 2000
-_ANY_KEY = regex(r"[A-Za-z0-9_.$@-]{1,64}")
+_MAX_REORDERED = 3
+"""Up to this many required properties may come in any order. More keep the order in which the model was shown them."""
+_MAX_COPIES = 100_000
+"""How many characters of a schema's definitions may be repeated for its properties."""
+_ANY_KEY = regex(r"""[^\s<>"=(){},][^\n<>"=(){},]{0,63}""")
 _SPACE = regex(r"[ \n\t]{0,8}")
+_JSON_SPACE = regex(r"[ \n\r\t]{0,20}")
+_PLAIN_KEY = re.compile(r"\w{1,64}", re.ASCII)
+_TEXT = "x-text"
 _CONTAINERS = {"object", "array"}
 _PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}
 
@@ -34,12 +46,11 @@ _PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}
 class _ArgumentGrammar(ABC):
     separator: Format
 
-    def __init__(self, syntax: Calls, markers: MarkerFormats, is_loose: bool, any_order: bool) -> None:
-        """With `is_loose` nothing was promised, so a template's own ways to write a value are allowed too."""
+    def __init__(self, syntax: Calls, markers: MarkerFormats, is_loose: bool) -> None:
+        """With `is_loose` nothing was promised, so the order is free, and a template's own spellings are allowed."""
         self._syntax = syntax
         self._markers = markers
         self._is_loose = is_loose
-        self._any_order = any_order
         self._values = 0
 
     @abstractmethod
@@ -48,6 +59,9 @@ class _ArgumentGrammar(ABC):
     @abstractmethod
     def _member(self, key: str | None, schema: ValueSchema, depth: int) -> Format:
         """A key with its value. None stands for any key."""
+
+    def _other_member(self, listed: list[str], schema: ValueSchema) -> Format:
+        return self._member(None, schema, _MAX_DEPTH)
 
     def _may_descend(self, depth: int) -> bool:
         self._values += 1
@@ -61,10 +75,15 @@ class _ArgumentGrammar(ABC):
         properties, required = holder.get("properties", {}), holder.get("required")
         members = [self._member(key, ValueSchema(root, [value]), depth) for key, value in properties.items()]
         others = holder.get("additionalProperties", "properties" not in holder)
-        any_member = [self._member(None, ValueSchema(root, [others]), _MAX_DEPTH)] if others else []
+        any_member = [self._other_member(list(properties), ValueSchema(root, [others]))] if others else []
         needed = set(required) & properties.keys() if isinstance(required, list) else set()
-        if self._any_order or not needed:
+        # Below the top, the order is not worth the copies that it would take to keep the required properties too.
+        if not needed or (self._is_loose and depth):
             return self._series(either(*members, *any_member)) if members or any_member else text("")
+        if self._is_loose:
+            by_key = dict(zip(properties, members, strict=True))
+            spare = [member for key, member in by_key.items() if key not in needed] + any_member
+            return self._in_any_order([member for key, member in by_key.items() if key in needed], spare)
         # Each member has the separator on the side of the first required one, so that each is written only once.
         first = next(place for place, key in enumerate(properties) if key in needed)
         after = zip(list(properties)[first + 1 :], members[first + 1 :], strict=True)
@@ -73,6 +92,18 @@ class _ArgumentGrammar(ABC):
             members[first],
             *(self._next(member) if key in needed else optional(self._next(member)) for key, member in after),
             *(repeated(self._next(member)) for member in any_member),
+        )
+
+    def _in_any_order(self, needed: list[Format], spare: list[Format]) -> Format:
+        """With a fixed order, a model that has skipped an optional property could never go back and write it."""
+        more = repeated(self._next(either(*spare))) if spare else None
+        if len(needed) * len(json.dumps(more)) > _MAX_COPIES:
+            return self._series(either(*needed, *spare))
+        orders = permutations(needed) if len(needed) <= _MAX_REORDERED else [tuple(needed)]
+        return sequence(
+            repeated(sequence(either(*spare), self.separator)) if spare else None,
+            either(*(sequence(one, *(sequence(more, self._next(each)) for each in rest)) for one, *rest in orders)),
+            more,
         )
 
     def _next(self, member: Format) -> Format:
@@ -114,10 +145,12 @@ def _raw_strings(schema: ValueSchema, closers: list[str]) -> list[Format]:
     plain = [each for each in schema.alternatives if "string" in each.get("type", "") and not listed_values(each)]
     formats = list(map(text, sorted(allowed.strings)))
     for each in plain or ([] if formats else [{}]):
-        if "pattern" in each:
+        if _TEXT in each:
+            formats.append(each[_TEXT])
+        elif "pattern" in each and WITH_ESCAPES not in each["pattern"]:
             formats.append(regex(each["pattern"]))
         elif "maxLength" in each:
-            formats.append(regex(f"[^{re.escape(closers[0][0])}]{{{each.get('minLength', 0)},{each['maxLength']}}}"))
+            formats.append(regex(rf"[\s\S]{{{each.get('minLength', 0)},{each['maxLength']}}}"))
         else:
             formats.append(any_text(closers))
     return formats
@@ -177,7 +210,11 @@ class _Bare(_ArgumentGrammar):
         return sequence(text("{"), self._members(schema, 0), text("}"))
 
     def _member(self, key: str | None, schema: ValueSchema, depth: int) -> Format:
-        return sequence(_key(key), regex(": ?"), self._value(schema, depth))
+        form = self._syntax.arguments
+        assert isinstance(form, BareArguments)
+        quote = self._markers.pieces(form.quote)
+        quoted = sequence(quote, any_text([form.quote]) if key is None else text(key), quote)
+        return sequence(either(_key(key), quoted), regex(": ?"), self._value(schema, depth))
 
     def _value(self, schema: ValueSchema, depth: int) -> Format:
         form, kinds = self._syntax.arguments, schema.allowed().types
@@ -206,7 +243,7 @@ class _Python(_ArgumentGrammar):
         form, allowed, closers = self._syntax.arguments, schema.allowed(), list(self._syntax.closers[:1])
         assert isinstance(form, PythonArguments)
         options = _json(schema, allowed.types) + [text(repr(each)) for each in sorted(allowed.strings)]
-        is_narrowed = any(each.keys() & {"pattern", "maxLength", "minLength"} for each in schema.alternatives)
+        is_narrowed = any("pattern" in each for each in schema.alternatives)
         if "string" in allowed.types and not allowed.strings and (self._is_loose or not is_narrowed):
             options.append(regex(r"""'([^'\\]|\\[\\'"nrt])*'"""))
         if self._is_loose:
@@ -215,10 +252,84 @@ class _Python(_ArgumentGrammar):
         return sequence(_key(key), text("="), either(*options))
 
 
-_GRAMMARS: dict[type, type[_ArgumentGrammar]] = {TaggedArguments: _Tags, BareArguments: _Bare, PythonArguments: _Python}
+def _own_schema(schema: ValueSchema) -> dict[str, Any]:
+    return own if isinstance(own := schema.schemas[0], dict) else {}
 
 
-def arguments_grammar(
-    syntax: Calls, markers: MarkerFormats, schema: dict[str, Any], is_loose: bool, any_order: bool
-) -> Format:
-    return _GRAMMARS[type(syntax.arguments)](syntax, markers, is_loose, any_order).build(ValueSchema(schema))
+def _with_definitions(part: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
+    return part | {"$defs": root["$defs"]} if "$defs" in root and '"$ref"' in json.dumps(part) else part
+
+
+def _json_key_besides(listed: list[str]) -> Format:
+    """Any other key, so that a listed one cannot get a value of another type."""
+
+    def rest(keys: set[str]) -> str:
+        firsts = sorted({key[0] for key in keys if key})
+        deeper = [first + rest({key[1:] for key in keys if key[:1] == first}) for first in firsts]
+        other = rf'(?:[^"\\\x00-\x1f{"".join(firsts)}]|\\["\\/bfnrtu]){ANY_CHARACTER}*"'
+        return "(?:" + "|".join([other, *deeper, *['"'] * ("" not in keys)]) + ")"
+
+    return regex('"' + rest({key for key in listed if _PLAIN_KEY.fullmatch(key)}))
+
+
+class _Json(_ArgumentGrammar):
+    separator = sequence(_JSON_SPACE, text(","), _JSON_SPACE)
+
+    def build(self, schema: ValueSchema) -> Format:
+        return sequence(text("{"), _JSON_SPACE, self._members(schema, 0), _JSON_SPACE, text("}"))
+
+    def _member(self, key: str | None, schema: ValueSchema, depth: int) -> Format:
+        return self._pair(text(json.dumps(key, ensure_ascii=False)), schema)
+
+    def _other_member(self, listed: list[str], schema: ValueSchema) -> Format:
+        return self._pair(_json_key_besides(listed), schema)
+
+    def _pair(self, key: Format, schema: ValueSchema) -> Format:
+        own = _own_schema(schema)
+        if _TEXT in own:
+            value = sequence(text('"'), own[_TEXT], text('"'))
+        else:
+            value = json_value(_with_definitions(own, schema.root)) | {"any_order": self._is_loose}
+        return sequence(key, _JSON_SPACE, text(":"), _JSON_SPACE, value)
+
+
+class _StyledTags(_Tags):
+    """Tags for which xgrammar has a style. It gets each listed property as an object of its own."""
+
+    def _member(self, key: str | None, schema: ValueSchema, depth: int) -> Format:
+        form, own = self._syntax.arguments, _own_schema(schema)
+        assert isinstance(form, TaggedArguments)
+        if key is None or form.style is None or _TEXT in own:
+            return super()._member(key, schema, depth)
+        alone = {"type": "object", "properties": {key: own}, "required": [key], "additionalProperties": False}
+        return json_value(_with_definitions(alone, schema.root), form.style) | {"any_order": self._is_loose}
+
+
+def _builder(syntax: Calls, markers: MarkerFormats, is_loose: bool) -> _ArgumentGrammar:
+    # Where a marker can be read both as a token and by its spelling, xgrammar follows only the spelling.
+    spelled = MarkerFormats({})
+    match form := syntax.arguments:
+        case TaggedArguments():
+            return _StyledTags(syntax, spelled if form.style else markers, is_loose)
+        case BareArguments():
+            return _Bare(syntax, spelled, is_loose)
+        case PythonArguments():
+            return _Python(syntax, markers, is_loose)
+    return _Json(syntax, markers, is_loose)
+
+
+def arguments_grammar(syntax: Calls, markers: MarkerFormats, schema: dict[str, Any], is_loose: bool) -> Format:
+    """`schema` is from `SchemaAdapter.arguments`."""
+    return _builder(syntax, markers, is_loose).build(ValueSchema(schema))
+
+
+def is_cheap_to_lay_out(schema: dict[str, Any]) -> bool:
+    """Each property that has a reference needs its own copy of the definitions."""
+    own = json.dumps({key: value for key, value in schema.items() if key != "$defs"})
+    return own.count('"$ref"') * len(json.dumps(schema.get("$defs"))) <= _MAX_COPIES
+
+
+def raw_text_grammar(syntax: Calls, markers: MarkerFormats, content: Format) -> Format:
+    """The arguments of a tool whose one parameter, `input`, is a string of this form."""
+    schema = {"type": "object", "properties": {"input": {"type": "string", _TEXT: content}}, "required": ["input"]}
+    return arguments_grammar(syntax, markers, schema, is_loose=False)

@@ -9,11 +9,13 @@ from deployments.contracts import request
 from deployments.contracts.errors import InvalidRequest, Unavailable
 from deployments.contracts.prompt import Prompt
 from deployments.families.calls import Arguments, BareArguments, PythonArguments, TaggedArguments
-from deployments.generate.grammar.arguments import arguments_grammar
+from deployments.generate.grammar.arguments import arguments_grammar, is_cheap_to_lay_out, raw_text_grammar
 from deployments.generate.grammar.channels import channels_grammar
 from deployments.generate.grammar.formats import Format, MarkerFormats, either, json_value, regex, text
 from deployments.generate.grammar.inline import InlineGrammar
+from deployments.generate.grammar.merging import types_of
 from deployments.generate.grammar.messages import messages_grammar
+from deployments.generate.grammar.patterns import Unreadable, lark_in_json, whole_in_json
 from deployments.generate.grammar.probe import probe
 from deployments.generate.grammar.schemas import SchemaAdapter
 from deployments.model.loading import Model
@@ -29,11 +31,11 @@ def _tag(form: Format) -> str:
     return json.dumps({"type": "structural_tag", "format": form})
 
 
-def _fault(model: Model, form: Format, param: str, deadline: float) -> str | None:
+def _fault(model: Model, form: Format, param: str, deadline: float, schema: Any = None) -> str | None:
     try:
         if time.monotonic() > deadline:
             raise TimeoutError
-        return probe.fault(_tag(form), model.vocabulary)
+        return probe.fault(_tag(form), model.vocabulary, json.dumps(schema) if schema else None)
     except TimeoutError:  # Even a tool that is not strict is refused, because a request may have many slow ones.
         raise InvalidRequest(f"`{param}` cannot be compiled: it takes too long or too much memory.", param) from None
     except BlockingIOError:
@@ -66,7 +68,26 @@ def _style(form: Arguments) -> str | None:
     return "json"
 
 
+def _raw_text(model: Model, grammar: Any, param: str, deadline: float) -> Format | None:
+    """The arguments of a custom tool that has a grammar, or None if that cannot be enforced."""
+    form = model.calls.arguments
+    if not isinstance(grammar, dict) or not isinstance(definition := grammar.get("definition"), str):
+        return None
+    is_lark, is_json = grammar.get("syntax") == "lark", _style(form) == "json"
+    try:
+        definition = (lark_in_json if is_lark else whole_in_json)(definition) if is_json else definition
+    except Unreadable:
+        return None
+    content = {"type": "grammar", "grammar": definition, "syntax": "lark"} if is_lark else regex(definition)
+    value = raw_text_grammar(model.calls, MarkerFormats(model.control_tokens), content)
+    return None if isinstance(form, PythonArguments) or _fault(model, value, param, deadline) else value
+
+
 def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str, deadline: float) -> Format:
+    if request.RAW_GRAMMAR in tool.parameters:
+        if raw := _raw_text(model, tool.parameters[request.RAW_GRAMMAR], param, deadline):
+            return raw
+        logger.info("The grammar of the tool %r is not enforced.", tool.name)
     style = _style(model.calls.arguments)
     is_json = style == "json" or isinstance(model.calls.arguments, PythonArguments)
     adapter = SchemaAdapter(
@@ -74,24 +95,22 @@ def _arguments(model: Model, tool: request.Tool, is_forced: bool, param: str, de
     )
     schema, is_loose = adapter.arguments(tool.parameters), adapter.strictness == "loose"
 
-    def formatted(schema: dict[str, Any], any_order: bool) -> Format:
-        if style is None:
-            return arguments_grammar(model.calls, MarkerFormats(model.control_tokens), schema, is_loose, any_order)
-        return json_value(schema, style) | {"any_order": any_order}
+    def formatted(schema: dict[str, Any]) -> Format:
+        # Outside JSON, xgrammar takes only an identifier for a key that the schema does not list.
+        needs_own = is_loose or (style != "json" and adapter.has_free_keys)
+        if style is None or (needs_own and is_cheap_to_lay_out(schema)):
+            return arguments_grammar(model.calls, MarkerFormats(model.control_tokens), schema, is_loose)
+        return json_value(schema, style) | {"any_order": is_loose}
 
-    fault = None if tool.parameters.get("type", "object") == "object" else "its type is not object"
-    if style is None:  # Baton's own grammar is built only from a schema that xgrammar finds sound.
+    fault = None if "object" in (types_of(tool.parameters) or ["object"]) else "its type is not object"
+    if style in (None, "gemma"):  # Baton's own grammar is built only from a schema that xgrammar finds sound.
         fault = fault or _fault(model, json_value(schema), param, deadline)
-    if not fault:
-        # With a fixed order of properties, a model that skips an optional one can never go back and write it. With a
-        # free order, the required ones are no longer enforced. So the order is free only where nothing is guaranteed.
-        value = formatted(schema, is_loose and adapter.saw_optional)
-        if (fault := _fault(model, value, param, deadline)) is None:
-            return value
+    if not fault and (fault := _fault(model, value := formatted(schema), param, deadline, schema)) is None:
+        return value
     if tool.strict:
         raise InvalidRequest(f"`{param}` is strict, but its schema cannot be compiled: {fault}", param)
     logger.info("The arguments of the tool %r are held only to be an object: %r", tool.name, fault)
-    return formatted(_ANY_OBJECT, False)
+    return formatted(_ANY_OBJECT)
 
 
 def build_grammar(model: Model, prompt: Prompt) -> str:

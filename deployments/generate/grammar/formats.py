@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 Format = dict[str, Any]
@@ -40,6 +41,13 @@ def any_text(excludes: list[str], max_tokens: int | None = None) -> Format:
 
 def json_value(schema: Any, style: str = "json") -> Format:
     return {"type": "json_schema", "json_schema": schema, "style": style, "max_whitespace_cnt": _MAX_WHITESPACE}
+
+
+def differing_from(starts: set[str]) -> str:
+    """A pattern for a text up to the first character in which it differs from all of `starts`."""
+    rests = {first: {start[1:] for start in group} for first, group in groupby(sorted(starts), lambda start: start[0])}
+    deeper = [f"{re.escape(first)}({differing_from(rest)})" for first, rest in rests.items() if "" not in rest]
+    return "|".join([f"[^{re.escape(''.join(rests))}]", *deeper])
 
 
 class MarkerFormats:

@@ -1,21 +1,19 @@
 """The grammar of a reply in which reasoning, the answer and calls follow each other in one text."""
 
-import re
-from itertools import groupby
-
 from deployments.contracts.prompt import Prompt
 from deployments.generate.grammar.calls import CallGrammar
-from deployments.generate.grammar.formats import Format, MarkerFormats, either, optional, regex, sequence
+from deployments.generate.grammar.formats import (
+    Format,
+    MarkerFormats,
+    differing_from,
+    either,
+    optional,
+    regex,
+    sequence,
+)
 from deployments.model.loading import Model
 
 _LONGEST_BEGINNING = 40
-
-
-def _differing_from(starts: set[str]) -> str:
-    """A pattern for a text up to the first character in which it differs from all of `starts`."""
-    rests = {first: {start[1:] for start in group} for first, group in groupby(sorted(starts), lambda start: start[0])}
-    deeper = [f"{re.escape(first)}({_differing_from(rest)})" for first, rest in rests.items() if "" not in rest]
-    return "|".join([f"[^{re.escape(''.join(rests))}]", *deeper])
 
 
 class InlineGrammar:
@@ -80,7 +78,7 @@ class InlineGrammar:
             return markers.free(without)
         if trigger is None:
             starts = self._calls.beginnings(list(arguments) or [tool.name for tool in self._prompt.tools])
-            differing = regex(_differing_from({start[:_LONGEST_BEGINNING] for start in starts}))
+            differing = regex(differing_from({start[:_LONGEST_BEGINNING] for start in starts}))
             prose = optional(sequence(differing, markers.free(without)))
             return either(self._calls.group(arguments), prose) if arguments else prose
         if not arguments:

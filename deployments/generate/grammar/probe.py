@@ -54,11 +54,12 @@ class GrammarProbe:
             self._process.communicate()
             self._process = None
 
-    def fault(self, tag: str, vocabulary: GetVocabulary | None) -> str | None:
+    def fault(self, tag: str, vocabulary: GetVocabulary | None, source: str | None = None) -> str | None:
         """Return why xgrammar refuses the structural tag, or None if it accepts it. This blocks.
 
         Without a `vocabulary` the tag is only parsed, never compiled. Raises `TimeoutError` if the child ran out of
-        time or memory, and `BlockingIOError` if other threads kept it busy for too long.
+        time or memory, and `BlockingIOError` if other threads kept it busy for too long. `source` is the client's
+        schema, if the tag has patterns of Baton's own around it.
         """
         key = hashlib.sha256(tag.encode()).digest() + bytes([vocabulary is None])
         if (known := self._faults.get(key)) is not None:  # An agent sends the same schemas with every turn.
@@ -69,7 +70,7 @@ class GrammarProbe:
         try:
             # Another thread may have tried the same tag meanwhile.
             if not has_waited or (known := self._faults.get(key)) is None:
-                self._faults.put(key, known := self._try(tag, vocabulary) or "")
+                self._faults.put(key, known := self._try(tag, vocabulary, source or tag) or "")
             return known or None
         finally:
             self._process_lock.release()
@@ -82,10 +83,10 @@ class GrammarProbe:
             raise ValueError(answer)
         return answer
 
-    def _try(self, tag: str, vocabulary: GetVocabulary | None) -> str | None:
+    def _try(self, tag: str, vocabulary: GetVocabulary | None, source: str) -> str | None:
         self.start()
         # Compiling doubles the wait for a new schema, so it is tried only where it can be slow.
-        compiles = vocabulary is not None and (len(tag) > _COSTLY_SIZE or bool(_COSTLY.search(tag)))
+        compiles = vocabulary is not None and (len(source) > _COSTLY_SIZE or bool(_COSTLY.search(source)))
         tokens = None
         if vocabulary and compiles and vocabulary != self._vocabulary:
             self._vocabulary, tokens = vocabulary, vocabulary()

@@ -1,4 +1,4 @@
-"""Chat's messages and tools."""
+"""Chat's messages."""
 
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -6,19 +6,13 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, model_validator
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Message, Tool, ToolCall
-from serve_app.api.common.calls import Arguments, schema_or_empty
-from serve_app.api.common.content import content_text
-from serve_app.http.body import MAX_TOOLS, Schema, replaces_media, validated
-from serve_app.http.elements import ElementReader, elements_of
-from serve_app.settings.application import Settings
+from deployments.contracts.request import Message, ToolCall
+from serve_app.api.common.calls import Arguments
+from serve_app.api.common.content import content_text, may_have_media, open_question, refuse_media
+from serve_app.api.common.raw_input import as_arguments
+from serve_app.http.body import replaces_media, validated
+from serve_app.http.elements import ElementReader, elements_of, parsed
 from serve_app.settings.validation import Lenient
-
-
-def _content_text(content: Any, info: ValidationInfo) -> str:
-    # Media in a tool's result is always replaced, so that one screenshot does not fail every later turn.
-    return content_text(content, info.data.get("role") == "tool" or replaces_media(info))
-
 
 _REASONING_PARTS = ("thinking", "reasoning")
 _PARTS_WITHOUT_TEXT = (*_REASONING_PARTS, "redacted_thinking", "tool_call", "tool_use", "function_call")
@@ -50,10 +44,19 @@ class ChatToolCall(Lenient):
     type: Literal["function"] = "function"
     function: CalledFunction
 
+    @model_validator(mode="before")
+    @classmethod
+    def _custom_as_function(cls, call: Any) -> Any:
+        if not isinstance(call, dict) or not isinstance(custom := call.get("custom"), dict):
+            return call
+        if not isinstance(text := custom.get("input") or "", str):
+            raise ValueError("`custom.input` must be a string")
+        return call | {"type": "function", "function": {"name": custom.get("name"), "arguments": as_arguments(text)}}
+
 
 class ChatMessage(Lenient):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, PlainValidator(_content_text)] = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[str | None, PlainValidator(partial(content_text, replace_media=True))] = None
     name: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
@@ -61,7 +64,7 @@ class ChatMessage(Lenient):
     tool_calls: list[ChatToolCall] | None = None
     tool_call_id: str | None = None
     audio: Any = None
-    function_call: Any = None
+    function_call: CalledFunction | None = None
 
     _reasoning_apart = model_validator(mode="before")(_with_reasoning_apart)
 
@@ -69,7 +72,7 @@ class ChatMessage(Lenient):
         def wrong(field: str, problem: str) -> InvalidRequest:
             return InvalidRequest(f"`messages[{index}].{field}` {problem}.", f"messages[{index}].{field}")
 
-        if self.content is None and self.role not in ("assistant", "tool"):
+        if self.content is None and self.role not in ("assistant", "tool", "function"):
             raise wrong("content", f"is required in a {self.role} message")
         if self.role == "tool" and self.tool_call_id is None:
             raise wrong("tool_call_id", "is required in a tool message")
@@ -77,59 +80,33 @@ class ChatMessage(Lenient):
             raise wrong("tool_calls", "belongs in an assistant message")
         if self.audio:
             raise wrong("audio", "is not supported: Baton reads only text")
-        if self.function_call:
-            raise wrong("function_call", "is not supported. Use `tool_calls`")
+        calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()]
+        # The older form has no ids, so the name of the function pairs a call with its result.
+        if (older := self.function_call) and self.role == "assistant" and not calls:
+            calls = [ToolCall(older.name, older.name, older.arguments)]
         return Message(
-            role="system" if self.role == "developer" else self.role,
+            role="system" if self.role == "developer" else "tool" if self.role == "function" else self.role,
             content=self.content or self.refusal or "",
             name=self.name,
             reasoning=self.reasoning or self.reasoning_content,
-            tool_calls=[
-                ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()
-            ],
-            tool_call_id=self.tool_call_id,
+            tool_calls=calls,
+            tool_call_id=(self.name or "") if self.role == "function" else self.tool_call_id,
         )
 
 
-class Function(Lenient):
-    name: str = Field(min_length=1)
-    description: str = ""
-    parameters: Schema | None = None
-    strict: bool = False
+def _message(given: Any, index: int) -> Message:
+    return validated(ChatMessage, given, under=("messages", index)).neutral(index)
 
 
-class ChatTool(Lenient):
-    type: Literal["function"] = "function"
-    function: Function
-
-    def neutral(self) -> Tool:
-        function = self.function
-        return Tool(
-            function.name,
-            function.description,
-            schema_or_empty(function.parameters),
-            function.strict,
-        )
+_READER = ElementReader("messages", _message)
 
 
-def _message(settings: Settings, given: Any, index: int) -> Message:
-    return validated(ChatMessage, given, settings, under=("messages", index)).neutral(index)
+def _messages(given: list[Any], info: ValidationInfo) -> list[Message]:
+    messages = _READER.read(given)
+    place = open_question((place, messages[place].role) for place in reversed(range(len(messages))))
+    if place is not None and may_have_media(messages[place].content) and not replaces_media(info):
+        refuse_media(parsed(given[place], "messages", place)["content"], f"messages[{place}].content")
+    return messages
 
 
-def _tool(given: Any, index: int) -> Tool:
-    return validated(ChatTool, given, under=("tools", index)).neutral()
-
-
-_MESSAGE_READERS = {
-    replace_media: ElementReader("messages", partial(_message, Settings.model_construct(replace_media=replace_media)))
-    for replace_media in (False, True)
-}
-_TOOL_READER = ElementReader("tools", _tool, cache_name="tools")
-
-Messages = Annotated[
-    list[Message],
-    elements_of(ChatMessage),
-    Field(min_length=1),
-    AfterValidator(lambda given, info: _MESSAGE_READERS[replaces_media(info)].read(given)),
-]
-Tools = Annotated[list[Tool], elements_of(ChatTool), Field(max_length=MAX_TOOLS), AfterValidator(_TOOL_READER.read)]
+Messages = Annotated[list[Message], elements_of(ChatMessage), Field(min_length=1), AfterValidator(_messages)]

@@ -5,15 +5,16 @@ from typing import Any, Literal
 from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Constraints, Conversation, Request
-from serve_app.api.chat.messages import Messages, Tools
+from deployments.contracts.request import Constraints, Conversation, Request, Tool
+from serve_app.api.chat.messages import Messages
 from serve_app.api.chat.tool_choice import ToolChoice
+from serve_app.api.chat.tools import Function, Tools
 from serve_app.api.common.calls import check_choice
 from serve_app.api.common.field_types import Effort, TemplateVariables
 from serve_app.api.common.openai.fields import COMMON_UNSUPPORTED, MAX_LOGPROBS, GenerationFields
 from serve_app.api.common.openai.formats import ResponseFormat
 from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
-from serve_app.http.body import validated
+from serve_app.http.body import MAX_TOOLS, validated
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient
 
@@ -21,8 +22,6 @@ UNSUPPORTED: Unsupported = {
     **COMMON_UNSUPPORTED,
     "audio": (),
     "chat_template": (),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
     "modalities": ([], ["text"]),
     "moderation": (),
     "return_prompt_text": (False,),
@@ -41,6 +40,7 @@ class ConversationFields(Lenient):
 
     messages: Messages
     tools: Tools | None = None
+    functions: list[Function] | None = Field(None, max_length=MAX_TOOLS)
     reasoning_effort: Effort | None = None
     thinking: _Thinking | bool | None = None
     enable_thinking: bool | None = None
@@ -50,6 +50,12 @@ class ConversationFields(Lenient):
     chat_template_kwargs: TemplateVariables | None = None
     documents: list[dict[str, str]] | None = None
     response_format: ResponseFormat | None = None
+
+    def offered(self) -> list[Tool]:
+        if self.tools and self.functions:
+            raise InvalidRequest("`tools` and `functions` cannot both be set.", "functions")
+        older = [function.neutral(f"functions[{index}]") for index, function in enumerate(self.functions or ())]
+        return older or [declared.tool for declared in self.tools or ()]
 
     def conversation(self) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:
@@ -64,12 +70,16 @@ class ConversationFields(Lenient):
         new_turn = self.add_generation_prompt is not False
         return Conversation(
             messages=self.messages,
-            tools=self.tools or [],
+            tools=self.offered(),
             ending="open_turn" if self.continue_final_message else "new_turn" if new_turn else "closed",
             reasoning_effort=self.reasoning_effort,
             format=self.response_format.neutral() if self.response_format else None,
             template_kwargs=variables | {"documents": self.documents} if self.documents else variables,
         )
+
+
+class _NamedFunction(Lenient):
+    name: str
 
 
 class ChatBody(ConversationFields, GenerationFields):
@@ -78,20 +88,24 @@ class ChatBody(ConversationFields, GenerationFields):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
+    function_call: Literal["auto", "none"] | _NamedFunction | None = None
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)
 
     def constraints(self) -> Constraints:
         choice = self.tool_choice
+        if (older := self.function_call) and "tool_choice" not in self.model_fields_set:
+            named = {"function": {"name": older.name}} if isinstance(older, _NamedFunction) else older
+            choice = ToolChoice.model_validate(named)
         constraints = Constraints(
             tool_choice=choice.mode,
             allowed_tools=choice.names,
-            parallel_calls=self.parallel_tool_calls,
+            parallel_calls=self.parallel_tool_calls and not self.functions,
             format=self.format(),
             reasoning_budget=None if self.thinking_token_budget < 0 else self.thinking_token_budget,
         )
-        return check_choice(constraints, [tool.name for tool in self.tools or ()])
+        return check_choice(constraints, [tool.name for tool in self.offered()])
 
     def request(self, model: str) -> Request:
         if self.top_logprobs and not self.logprobs:

@@ -6,7 +6,7 @@ from pydantic import BaseModel, model_validator
 
 
 def _function_name(entry: Any) -> str:
-    function = entry.get("function") if isinstance(entry, dict) else None
+    function = entry.get("function") or entry.get("custom") if isinstance(entry, dict) else None
     if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
         raise ValueError('a tool is named as {"type": "function", "function": {"name": …}}')
     return name

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.json_text import check_depth, read_json
-from deployments.contracts.request import Constraints
+from deployments.contracts.request import Constraints, Message
 
 
 def _arguments_text(arguments: Any) -> Any:
@@ -35,6 +35,19 @@ Arguments = Annotated[str, BeforeValidator(_arguments_text), AfterValidator(_obj
 
 def schema_or_empty(parameters: dict[str, Any] | None) -> dict[str, Any]:
     return parameters or {"type": "object", "properties": {}}
+
+
+def object_schema(required: list[str], /, **properties: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": required}
+
+
+def text_schema(description: str) -> dict[str, Any]:
+    return {"type": "string", "description": description}
+
+
+def unavailable_note(name: str) -> Message:
+    """What the model is told when a request forces a hosted tool that this server does not have."""
+    return Message("system", f"The tool {name} is not available on this server. Say so, and do not make up its result.")
 
 
 def check_choice(constraints: Constraints, offered: list[str]) -> Constraints:

@@ -8,9 +8,12 @@ from msgspec import Struct, field
 from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.json_text import check_depth
 from deployments.contracts.request import Message, ToolCall
 from serve_app.access.sealing import Sealer, is_sealed
-from serve_app.api.common.content import joined, part_text, parts_of
+from serve_app.api.common.content import foreign_text, joined, part_text, parts_of
+from serve_app.api.common.field_types import Effort
+from serve_app.api.messages.tools import ToolChange, declared_tool
 from serve_app.http.body import JsonObject, validated
 from serve_app.settings.validation import Lenient, field_path
 
@@ -19,12 +22,36 @@ Location = tuple[str | int, ...]
 # Claude Code begins its system prompt with a billing line that differs between conversations. It is removed, because it
 # would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-_HOSTED_BLOCK = re.compile(r"(server|mcp)_tool_use|\w+_tool_result")
+_FOREIGN_BLOCK = re.compile(r"(server|mcp)_tool_use|\w+_tool_result|browser_state|container_upload")
+_WITHOUT_TEXT = ("redacted_thinking", "fallback", "mcp_tool_listing")
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
+
+
+class _TurnConfig(Lenient):
+    effort: Effort | None = None
 
 
 class Turn(Lenient):
     role: Literal["user", "assistant", "system"]
     content: Any = Field(default_factory=list)
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: _TurnConfig = _TurnConfig()
+
+
+class _ChangedTool(Lenient):
+    type: Literal["tool_reference", "tool_definition"]
+    name: str = ""
+    definition: JsonObject | None = None
+
+
+class _ToolChange(Lenient):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: _ChangedTool
+
+
+class _Compaction(Lenient):
+    content: str = ""
+    tool_changes: list[Any] = Field(default_factory=list)
 
 
 class _Thinking(Lenient):
@@ -42,16 +69,16 @@ class _ToolResult(Lenient):
     tool_use_id: str = Field(min_length=1)
     content: Any = ""
     is_error: bool = False
+    status: str = "completed"
 
 
 class ToolResult(Struct):
     call_id: str
     text: str
-    block: int
-    """Its place among the turn's blocks."""
 
 
 class ReadTurn(Struct):
+    role: str = "system"
     message: Message | None = None
     """None if the turn has nothing but results, or is a system turn without text."""
     results: list[ToolResult] = field(default_factory=list)
@@ -59,6 +86,12 @@ class ReadTurn(Struct):
     """The place of each of the message's calls among the turn's blocks."""
     referenced: dict[str, None] = field(default_factory=dict)
     """The tools that were called or referred to, in that order."""
+    tool_changes: list[ToolChange] = field(default_factory=list)
+    summary: str | None = None
+    """What stands for all earlier turns."""
+    is_transient: bool = False
+    """Whether the message is shown only until the user's next turn."""
+    effort: str | None = None
 
 
 def wrong(location: Location, problem: str) -> InvalidRequest:
@@ -76,13 +109,13 @@ def _blocks(content: Any, location: Location) -> list[tuple[Any, str, Location]]
 class TurnReader:
     """Reads one turn."""
 
-    def __init__(self, sealer: Sealer, replace_media: bool) -> None:
+    def __init__(self, sealer: Sealer, replace_media: bool = True) -> None:
         self._sealer = sealer
         self._replace_media = replace_media
         self._turn = ReadTurn()
 
     def system(self, content: Any, location: Location) -> ReadTurn:
-        texts = [_BILLING_LINE.sub("", self._text(*block, self._replace_media)) for block in _blocks(content, location)]
+        texts = [_BILLING_LINE.sub("", self._text(*block, True)) for block in self._own_blocks(content, location)]
         if text := "\n".join(filter(None, texts)):
             self._turn.message = Message("system", text)
         return self._turn
@@ -90,26 +123,55 @@ class TurnReader:
     def turn(self, given: Any, index: int) -> ReadTurn:
         turn = validated(Turn, given, under=("messages", index))
         read = {"system": self.system, "assistant": self._assistant, "user": self._user}[turn.role]
+        self._turn.role, self._turn.effort = turn.role, turn.output_config.effort
+        self._turn.is_transient = turn.role == "system" and turn.clear_at != "never"
         return read(turn.content, ("messages", index, "content"))
+
+    def _own_blocks(self, content: Any, location: Location) -> list[tuple[Any, str, Location]]:
+        """Takes note of the blocks that change the context, and returns the others that still count."""
+        others: list[tuple[Any, str, Location]] = []
+        for block, kind, at in _blocks(content, location):
+            if kind in _TOOL_CHANGES:
+                self._change_tools(block, at)
+            elif kind == "compaction":
+                compaction = validated(_Compaction, block, under=at)
+                for place, change in enumerate(compaction.tool_changes):
+                    self._change_tools(change, (*at, "tool_changes", place))
+                if compaction.content:
+                    self._turn.summary, others = compaction.content, []
+            elif kind not in _WITHOUT_TEXT:
+                others.append((block, kind, at))
+        return others
+
+    def _change_tools(self, block: Any, location: Location) -> None:
+        change = validated(_ToolChange, block, under=location)
+        declared = None
+        if change.tool.type == "tool_definition":
+            # This turn is cached whatever its place, so the tool cannot name that as its field.
+            declared = declared_tool(change.tool.definition, ("messages",))
+        name = declared.name if declared else change.tool.name
+        self._turn.tool_changes.append(ToolChange(name, change.type == "tool_addition", declared))
 
     def _user(self, content: Any, location: Location) -> ReadTurn:
         texts = []
-        for place, (block, kind, at) in enumerate(blocks := _blocks(content, location)):
+        for block, kind, at in self._own_blocks(content, location):
             if kind == "tool_result":
                 result = validated(_ToolResult, block, under=at)
                 text = self._texts(result.content, (*at, "content"), replace_media=True)
-                if result.is_error and "error" not in text[:40].lower():
+                if result.status == "running":
+                    text = f"This call is still running. {text}".rstrip()
+                elif (result.is_error or result.status == "failed") and "error" not in text[:40].lower():
                     text = f"Error: {text}"
-                self._turn.results.append(ToolResult(result.tool_use_id, text, place))
+                self._turn.results.append(ToolResult(result.tool_use_id, text))
             else:
                 texts.append(self._text(block, kind, at, self._replace_media))
-        if texts or not blocks:
+        if texts or not content:
             self._turn.message = Message("user", "\n".join(texts))
         return self._turn
 
     def _assistant(self, content: Any, location: Location) -> ReadTurn:
-        self._turn.message = message = Message("assistant", "")
-        for place, (block, kind, at) in enumerate(_blocks(content, location)):
+        message = Message("assistant", "")
+        for block, kind, at in (blocks := self._own_blocks(content, location)):
             if kind == "thinking":
                 thinking = validated(_Thinking, block, under=at)
                 # A signature that no key can decrypt is left out, as are other servers' signatures and
@@ -120,10 +182,11 @@ class TurnReader:
             elif kind == "tool_use":
                 call = validated(_ToolUse, block, under=at)
                 message.tool_calls.append(ToolCall(call.id, call.name, json.dumps(call.input, ensure_ascii=False)))
-                self._turn.call_blocks.append(place)
+                self._turn.call_blocks.append(int(at[-1]))
                 self._turn.referenced[call.name] = None
-            elif kind != "redacted_thinking" and not _HOSTED_BLOCK.fullmatch(kind):
-                message.content = joined(message.content, self._text(block, kind, at, self._replace_media))
+            else:
+                message.content = joined(message.content, self._text(block, kind, at, True))
+        self._turn.message = message if blocks or self._turn.summary is None else None
         return self._turn
 
     def _texts(self, content: Any, location: Location, replace_media: bool) -> str:
@@ -140,6 +203,9 @@ class TurnReader:
             about = [text for key in ("title", "source", "context") if isinstance(text := block.get(key), str)]
             return "\n".join([*about, self._texts(content, (*location, "content"), replace_media)])
         try:
+            if _FOREIGN_BLOCK.fullmatch(kind) or kind in ("thinking", "tool_use", "tool_result"):
+                check_depth(block)
+                return foreign_text(block)
             return part_text(block, replace_media)
         except ValueError as error:
             raise wrong(location[:-1], f"is wrong: {error}") from None

@@ -1,25 +1,32 @@
 """Reading a Messages request."""
 
-import json
-from collections.abc import Iterable
 from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Constraints, Conversation, Decoding, Format, Output, Request, Tool
+from deployments.contracts.request import Constraints, Conversation, Decoding, Format, Output, Request
 from serve_app.access.sealing import Sealer
-from serve_app.api.common.calls import check_choice, schema_or_empty
+from serve_app.api.common.calls import check_choice, unavailable_note
+from serve_app.api.common.content import may_have_media, open_question
 from serve_app.api.common.field_types import Effort, StopString, TemplateVariables
-from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
-from serve_app.api.messages.blocks import Turn, TurnReader
+from serve_app.api.common.unsupported import ENGINE_INTERNALS, Unsupported, refuse_unsupported
+from serve_app.api.messages.blocks import ReadTurn, Turn, TurnReader
+from serve_app.api.messages.context import ContextManagement, Summarize
+from serve_app.api.messages.tools import Declared, declared_tool, shown_tools
 from serve_app.api.messages.transcript import Transcript
-from serve_app.http.body import MAX_TOOLS, JsonObject, Schema, validated
-from serve_app.http.elements import ElementReader, elements_of
+from serve_app.http.body import MAX_TOOLS, Schema, validated
+from serve_app.http.elements import ElementReader, elements_of, parsed
 from serve_app.settings.validation import Lenient
 
-UNSUPPORTED: Unsupported = {"compaction": (), "container": (), "mcp_servers": ([],), "thread": ()}
+UNSUPPORTED: Unsupported = {
+    **ENGINE_INTERNALS,
+    "container": (),
+    "mcp_servers": ([],),
+    "resumption": ({"type": "disabled"},),
+    "thread": (),
+}
 _LEAST_FOR_THINKING = 1024
 _MODES: dict[str, Literal["auto", "none", "required", "named"]] = {
     "auto": "auto",
@@ -27,45 +34,6 @@ _MODES: dict[str, Literal["auto", "none", "required", "named"]] = {
     "any": "required",
     "tool": "named",
 }
-
-
-class _Tool(Lenient):
-    name: str = Field(min_length=1)
-    description: str = ""
-    input_schema: Schema | None = None
-    input_examples: list[JsonObject] = Field(default_factory=list)
-    strict: bool = False
-    defer_loading: bool = False
-
-    def neutral(self, index: int) -> Tool:
-        examples = "".join(f"\nExample input: {json.dumps(e, ensure_ascii=False)}" for e in self.input_examples)
-        schema = schema_or_empty(self.input_schema)
-        return Tool(self.name, self.description + examples, schema, self.strict, f"tools[{index}]")
-
-
-class _Declared(NamedTuple):
-    kind: str
-    tool: Tool | None
-    """None for one of Anthropic's built-in types, which come without a schema."""
-    is_deferred: bool = False
-
-
-def _declared(entry: Any, index: int) -> _Declared:
-    if not isinstance(entry, dict):
-        raise InvalidRequest(f"`tools[{index}]` should be an object.", f"tools[{index}]")
-    if (kind := str(entry.get("type") or "custom")) != "custom" and not entry.get("input_schema"):
-        return _Declared(kind, None)
-    tool = validated(_Tool, entry, under=("tools", index))
-    return _Declared(kind, tool.neutral(index), tool.defer_loading)
-
-
-def _shown_tools(declared: list[_Declared], referenced: Iterable[str]) -> list[Tool]:
-    # Baton does not run Anthropic's hosted tool search. If a request relies on it, nothing would ever load a deferred
-    # tool, so all tools are declared at once.
-    defers = not any(entry.kind.startswith("tool_search") for entry in declared)
-    shown = [tool for _, tool, is_deferred in declared if tool and not (is_deferred and defers)]
-    hidden = {tool.name: tool for _, tool, is_deferred in declared if tool and is_deferred and defers}
-    return shown + [hidden.pop(name) for name in referenced if name in hidden]
 
 
 class _ToolChoice(Lenient):
@@ -102,34 +70,42 @@ class CountBody(Lenient):
     output_config: _OutputConfig = _OutputConfig()
     output_format: _OutputFormat | None = None
     chat_template_kwargs: TemplateVariables = Field(default_factory=dict)
+    context_management: ContextManagement | None = None
 
     def _is_brief(self) -> bool:
         return False
 
-    def conversation(self, transcript: Transcript, tools: list[_Declared]) -> Conversation:
+    def conversation(self, transcript: Transcript, tools: list[Declared]) -> Conversation:
         messages = transcript.messages
         if messages and messages[-1].role == "assistant" and not (messages[-1].content or messages[-1].tool_calls):
             messages.pop()
         if not messages:
             raise InvalidRequest("`messages` has no content.", "messages")
+        shown = shown_tools(tools, [*transcript.referenced, self.tool_choice.name or ""], transcript.tool_changes)
+        left_out = [each.name for each in tools if each.tool is None]
+        if self.tool_choice.name in left_out or (self.tool_choice.type == "any" and left_out and not shown):
+            messages.append(unavailable_note(self.tool_choice.name or left_out[0]))
+            self.tool_choice = _ToolChoice(type="none")
         is_prefill = messages[-1].role == "assistant" and not messages[-1].tool_calls
         form = self.output_config.format or self.output_format
         if is_prefill and form:
             raise InvalidRequest("A final assistant turn cannot be continued under an output format.", "messages")
-        is_off = self.thinking.type == "disabled" if self.thinking else self._is_brief()
-        switch = {"enable_thinking": not is_off} if self.thinking or self._is_brief() else {}
+        effort = transcript.effort or self.output_config.effort
+        is_off = self.thinking.type == "disabled" if self.thinking else not effort and self._is_brief()
+        switch = {"enable_thinking": not is_off} if self.thinking or is_off else {}
         return Conversation(
             messages=messages,
-            tools=_shown_tools(tools, [*transcript.referenced, self.tool_choice.name or ""]),
+            tools=shown,
             ending="open_turn" if is_prefill else "new_turn",
-            reasoning_effort="none" if is_off else self.output_config.effort,
+            reasoning_effort="none" if is_off else effort,
             format=Format("json_schema", form.schema_, "output_config.format") if form else None,
             template_kwargs=switch | self.chat_template_kwargs,
         )
 
 
 class MessagesBody(CountBody):
-    max_tokens: int = Field(ge=1)
+    max_tokens: int = Field(ge=0)
+    compaction: Summarize | None = None
     stream: bool = False
     stop_sequences: Annotated[list[StopString], Field(max_length=256)] = Field(default_factory=list)
     temperature: float | None = Field(None, ge=0, le=2)
@@ -137,11 +113,13 @@ class MessagesBody(CountBody):
     top_k: int | None = Field(None, ge=0, lt=2**31)
     seed: int | None = Field(None, ge=0, lt=2**63)
     priority: int = Field(0, ge=-(2**31), lt=2**31)
+    min_tokens: int = Field(0, ge=0, lt=2**31)
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
 
     def _is_brief(self) -> bool:
         """Whether nothing asks for reasoning, and the limit would leave no room for an answer after it."""
-        asks = self.output_config.effort or self.chat_template_kwargs.keys() & {"enable_thinking", "thinking"}
-        return self.max_tokens < _LEAST_FOR_THINKING and not asks
+        asks = self.chat_template_kwargs.keys() & {"enable_thinking", "thinking"}
+        return 0 < self.max_tokens < _LEAST_FOR_THINKING and not asks
 
     def request(self, model: str, conversation: Conversation) -> Request:
         choice, budget = self.tool_choice, self.thinking.budget_tokens if self.thinking else None
@@ -158,10 +136,12 @@ class MessagesBody(CountBody):
         return Request(
             model=model,
             inputs=[conversation],
-            max_tokens=self.max_tokens,
+            max_tokens=self.max_tokens or 1,
             seed=self.seed,
             sampling=sampling,
-            decoding=Decoding(priority=self.priority),
+            decoding=Decoding(
+                priority=self.priority, min_tokens=min(self.min_tokens, self.max_tokens), cache_salt=self.cache_salt
+            ),
             output=Output(stop=self.stop_sequences),
             constraints=check_choice(constraints, [tool.name for tool in conversation.tools]),
         )
@@ -169,13 +149,18 @@ class MessagesBody(CountBody):
 
 class MessagesReader:
     def __init__(self, sealer: Sealer, replace_media: bool) -> None:
-        self._new_reader = partial(TurnReader, sealer, replace_media)
+        self._new_reader = partial(TurnReader, sealer)
+        self._replaces_media = replace_media
         self._turns = ElementReader("messages", lambda given, index: self._new_reader().turn(given, index))
-        self._tools = ElementReader("tools", _declared, cache_name="tools", by_position=True)
+        self._tools = ElementReader(
+            "tools", lambda given, index: declared_tool(given, ("tools", index)), cache_name="tools", by_position=True
+        )
 
     def read(self, data: dict[str, Any]) -> tuple[MessagesBody, Conversation]:
         body = validated(MessagesBody, data)
         refuse_unsupported(data, UNSUPPORTED)
+        if body.compaction and body.context_management:
+            raise InvalidRequest("`compaction` and `context_management` cannot both be set.", "compaction")
         return body, self._conversation(body, is_strict=True)
 
     def read_count(self, data: dict[str, Any]) -> tuple[CountBody, Conversation]:
@@ -183,12 +168,17 @@ class MessagesReader:
         body = validated(CountBody, data)
         return body, self._conversation(body, is_strict=False)
 
+    def _check_question(self, turns: list[ReadTurn], given: list[Any]) -> None:
+        roles = ((place, "tool" if turns[place].results else turns[place].role) for place in range(len(turns))[::-1])
+        if self._replaces_media or (place := open_question(roles)) is None:
+            return
+        if (message := turns[place].message) and may_have_media(message.content):
+            self._new_reader(replace_media=False).turn(parsed(given[place], "messages", place), place)
+
     def _conversation(self, body: CountBody, is_strict: bool) -> Conversation:
-        transcript = Transcript(is_strict)
-        transcript.add(self._new_reader().system(body.system, ("system",)), 0)
-        for index, turn in enumerate(self._turns.read(body.messages)):
-            transcript.add(turn, index)
-        transcript.check_answered()
+        transcript = Transcript(self._new_reader().system(body.system, ("system",)).message, is_strict)
+        transcript.add_all(turns := self._turns.read(body.messages))
+        self._check_question(turns, body.messages)
         tools = self._tools.read(body.tools)
         body.messages, body.tools = [], []  # They would keep the whole request in memory for as long as its reply runs.
         return body.conversation(transcript, tools)

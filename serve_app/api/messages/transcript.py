@@ -4,15 +4,21 @@ from msgspec.structs import replace
 
 from deployments.contracts.request import Message
 from serve_app.api.common.content import joined
+from serve_app.api.common.side_calls import summary_text
 from serve_app.api.messages.blocks import Location, ReadTurn, ToolResult, wrong
+from serve_app.api.messages.tools import ToolChange
 
 
 class Transcript:
     """Builds the neutral messages from a request's turns, in order. It changes none of them, since they are cached."""
 
-    def __init__(self, is_strict: bool) -> None:
-        """With `is_strict`, every call needs its result and every result its call."""
-        self.messages: list[Message] = []
+    def __init__(self, system: Message | None, is_strict: bool) -> None:
+        """With `is_strict`, every call needs its result."""
+        self._system = [system] if system else []
+        self.messages = list(self._system)
+        self.tool_changes: list[ToolChange] = []
+        self.effort: str | None = None
+        """The latest that a system turn has set."""
         self.referenced: dict[str, None] = {}
         """The tools that were called or referred to, in that order."""
         self._is_strict = is_strict
@@ -22,12 +28,22 @@ class Transcript:
         self._joined: Message | None = None
         """The latest copy into which several assistant turns were joined."""
 
-    def add(self, turn: ReadTurn, index: int) -> None:
-        self.referenced |= turn.referenced
-        for result in turn.results:
-            self._add_result(result, index)
-        if (message := turn.message) is None:
-            return
+    def add_all(self, turns: list[ReadTurn]) -> None:
+        last_user = next((place for place in reversed(range(len(turns))) if turns[place].role == "user"), 0)
+        for index, turn in enumerate(turns):
+            if turn.summary is not None:
+                self.messages = [*self._system, Message("user", summary_text(turn.summary))]
+                self._calls, self._unanswered = {}, {}
+            self.referenced |= turn.referenced
+            self.tool_changes += turn.tool_changes
+            self.effort = turn.effort or self.effort
+            for result in turn.results:
+                self._add_result(result)
+            if turn.message and not (turn.is_transient and index < last_user):
+                self._add_message(turn, turn.message, index)
+        self._check_answered()
+
+    def _add_message(self, turn: ReadTurn, message: Message, index: int) -> None:
         if message.role != "assistant":
             self.messages.append(message)
             return
@@ -38,25 +54,21 @@ class Transcript:
             last.reasoning = joined(last.reasoning, message.reasoning or "") or None
             last.tool_calls += message.tool_calls
         else:
-            self.check_answered()
+            self._check_answered()
             self._calls = {}
             self.messages.append(message)
             self._results_end = len(self.messages)
         for call, block in zip(message.tool_calls, turn.call_blocks, strict=True):
             self._calls[call.id], self._unanswered[call.id] = call.name, ("messages", index, "content", block)
 
-    def check_answered(self) -> None:
+    def _check_answered(self) -> None:
         for call_id, location in self._unanswered.items() if self._is_strict else ():
             raise wrong(location, f"is the call {call_id[:100]!r}, but no `tool_result` for it follows")
 
-    def _add_result(self, result: ToolResult, index: int) -> None:
+    def _add_result(self, result: ToolResult) -> None:
         call_id = result.call_id
-        if self._is_strict and call_id not in self._calls:
-            location = ("messages", index, "content", result.block, "tool_use_id")
-            raise wrong(location, f"is {call_id[:100]!r}, but the turn before has no such `tool_use`")
         self._unanswered.pop(call_id, None)
         # Each result is placed right after its call's turn, whatever the client put in between.
-        self._results_end = self._results_end if call_id in self._calls else len(self.messages)
         message = Message("tool", result.text, self._calls.get(call_id), tool_call_id=call_id)
-        self.messages.insert(self._results_end, message)
-        self._results_end += 1
+        self.messages.insert(self._results_end if call_id in self._calls else len(self.messages), message)
+        self._results_end += call_id in self._calls

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from pydantic_core import from_json
 
@@ -10,6 +10,7 @@ from deployments.contracts.errors import BatonError
 from deployments.contracts.events import Batch, Finish, PartDelta, PartEnd, PartKind, PartStart, Usage
 from deployments.contracts.prompt import Prompt
 from serve_app.access.sealing import Sealer
+from serve_app.api.common.side_calls import Summary
 from serve_app.api.messages.reader import MessagesBody
 from serve_app.api.messages.tool_input import ToolInput
 from serve_app.events import PLACEHOLDER, ApiEvent, Fields, encode_json, fields_of, named, split_at_placeholder
@@ -36,11 +37,23 @@ def _usage(usage: Usage) -> Fields:
     }
 
 
+class Context(NamedTuple):
+    """What was done to the conversation before the reply."""
+
+    applied_edits: list[Fields]
+    summary: Summary | None = None
+    is_summary_alone: bool = False
+
+
 class MessagesWriter:
     ends_with_done: ClassVar[bool] = False
 
-    def __init__(self, body: MessagesBody, prompt: Prompt, sealer: Sealer) -> None:
+    def __init__(self, body: MessagesBody, prompt: Prompt, sealer: Sealer, context: Context) -> None:
         [sequence] = prompt.sequences
+        self._context = context
+        self._edits = (
+            {"context_management": {"applied_edits": context.applied_edits}} if body.context_management else {}
+        )
         self._sealer = sealer
         # Some models, such as gpt-oss, reason even when told not to, so their reasoning is dropped here.
         self._drops_thinking = body.thinking is not None and body.thinking.type == "disabled"
@@ -65,7 +78,17 @@ class MessagesWriter:
         """The JSON around more text in the open block."""
 
     def open(self) -> list[ApiEvent]:
-        return [named({"type": "message_start", "message": self._message})]
+        events: list[Fields] = [{"type": "message_start", "message": self._message}]
+        if summary := self._context.summary:
+            self._index, block = 0, {"type": "compaction", "content": "", "encrypted_content": None}
+            block["signature"] = self._sealer.seal(summary.text) or _UNSEALED
+            delta = {"type": "compaction_delta", "content": summary.text}
+            events += [
+                {"type": "content_block_start", "index": 0, "content_block": block},
+                {"type": "content_block_delta", "index": 0, "delta": delta},
+                {"type": "content_block_stop", "index": 0},
+            ]
+        return list(map(named, events))
 
     def write(self, batches: list[Batch]) -> list[ApiEvent]:
         events: list[ApiEvent] = []
@@ -93,7 +116,7 @@ class MessagesWriter:
                 _, (key, text) = event["delta"].items()
                 blocks[-1][1].setdefault(key, []).append(text)
             elif event["type"] == "message_delta":
-                message |= event["delta"] | {"usage": event["usage"]}
+                message |= event["delta"] | {"usage": event["usage"]} | self._edits
         message["content"] = [block | {key: "".join(texts) for key, texts in more.items()} for block, more in blocks]
         for block in message["content"]:
             if arguments := block.pop("partial_json", None):
@@ -114,7 +137,15 @@ class MessagesWriter:
             elif isinstance(event, PartEnd):
                 yield from self._stop(batch.is_cut_at(index))
             elif isinstance(event, Finish):
-                yield {"type": "message_delta", "delta": self._ending(event), "usage": _usage(event.usage)}
+                usage = _usage(event.usage) | self._iterations(event.usage)
+                yield {"type": "message_delta", "delta": self._ending(event), "usage": usage} | self._edits
+
+    def _iterations(self, usage: Usage) -> Fields:
+        """The figures at the top leave the summary out, so that they tell a client how full the context is now."""
+        if (summary := self._context.summary) is None:
+            return {}
+        own = [] if self._context.is_summary_alone else [_usage(usage) | {"type": "message"}]
+        return {"iterations": [_usage(summary.usage) | {"type": "compaction"}, *own]}
 
     def _shown(self, text: str) -> str:
         if self._open == "reasoning":
@@ -150,7 +181,9 @@ class MessagesWriter:
         self._open = None
 
     def _ending(self, finish: Finish) -> Fields:
-        if finish.reason == "length":
+        if self._context.is_summary_alone:
+            reason = "compaction"
+        elif finish.reason == "length":
             reason = "model_context_window_exceeded" if self._window_ends_first else "max_tokens"
         elif finish.reason == "tool_calls":
             reason = "tool_use"

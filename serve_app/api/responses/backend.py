@@ -19,6 +19,11 @@ from serve_app.tools.registry import ServerRegistry
 _MAX_REFERENCED = 10_000
 
 
+def previous_not_found(previous_id: str) -> PreviousResponseNotFound:
+    message = f"The previous response {previous_id[:100]!r} was not found: it is not stored, or has expired."
+    return PreviousResponseNotFound(message, "previous_response_id")
+
+
 class ResponsesBackend:
     def __init__(
         self, pipeline: Pipeline, settings: Settings, database: Database | None, sealing_keys: list[str]
@@ -65,8 +70,7 @@ class ResponsesBackend:
         param = "previous_response_id"
         found = await self.database.read(self.contexts.of_response, owner, checked_id("resp", previous_id, param))
         if found is None:
-            message = f"The previous response {previous_id[:100]!r} was not found: it is not stored, or has expired."
-            raise PreviousResponseNotFound(message, param)
+            raise previous_not_found(previous_id)
         given, output = found
         if output is None:
             raise InvalidRequest(f"The previous response {previous_id!r} is still running.", param)

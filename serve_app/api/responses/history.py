@@ -1,15 +1,17 @@
 """Converting the Responses API's items to neutral messages."""
 
-from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Message, ToolCall
 from serve_app.api.common.content import joined
-from serve_app.api.responses.raw_input import as_arguments
+from serve_app.api.common.raw_input import as_arguments
+from serve_app.api.responses import client_tools, other_items
+from serve_app.api.responses.server_items import SCHEMAS as SERVER_ITEMS
 from serve_app.api.responses.server_items import SERVER_CALLS, outcomes, past_call
 from serve_app.api.responses.tools import flat_name
 from serve_app.store.records import CachedItem, Item
 
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
+_USUAL = {"message", "reasoning", "item_reference", *_CALLS, *_OUTPUTS, *SERVER_ITEMS}
 _TEXT_FIELDS = {"message": "content", "reasoning": "content"} | dict.fromkeys(_OUTPUTS, "output")
 
 
@@ -31,7 +33,52 @@ def for_cache(item: Item) -> Item:
         parts = item[_TEXT_FIELDS[kind]] or item.get("summary")
         if isinstance(parts, list) and len(parts) > 1:
             cached.text = _text(item, parts)
+    elif kind not in _USUAL and (text := other_items.text_of(item)):
+        cached.text = text
     return cached
+
+
+def role_of(item: Item) -> str:
+    """Whose item it is. One that only changes a setting counts as the system's."""
+    kind, role = item["type"], item.get("role")
+    if kind in ("additional_tools", "configuration_update", *other_items.NOTES) or role in ("system", "developer"):
+        return "system"
+    if kind.endswith("_output"):
+        return "tool"
+    return "user" if kind == "agent_message" or role == "user" else "assistant"
+
+
+def _result(item: Item, text: str, names: dict[str, str]) -> Message:
+    if call_id := item.get("call_id"):
+        return Message("tool", text, names.get(call_id) or item.get("name"), tool_call_id=call_id)
+    # Codex reports an event in this form, such as a timer that has fired.
+    return Message("user", f"Output of {flat_name(item.get('namespace'), item.get('name') or 'a tool')}:\n{text}")
+
+
+def _add_other(messages: list[Message], item: Item, turn: Message | None, names: dict[str, str]) -> Message | None:
+    """Adds an item of a rarer type, and returns the assistant's turn that is open after it."""
+    if (text := getattr(item, "text", None) or other_items.text_of(item)) is None:
+        return turn
+    kind, role = item["type"], role_of(item)
+    if kind == "agent_message" and messages and (last := messages[-1]).role == "tool":
+        # It is no new question, for which some templates would drop the reasoning and with it the cached prefix.
+        last.content = f"{last.content}\n\n{text}"
+        return None
+    if role != "assistant":
+        own = {"call_id": item.get("call_id"), "name": kind.removesuffix("_output")}
+        is_result = kind in client_tools.OUTPUTS
+        messages.append(
+            _result(own, text, names) if is_result else Message("system" if role == "system" else "user", text)
+        )
+        return None
+    if turn is None:
+        messages.append(turn := Message("assistant", ""))
+    if kind in client_tools.CALLS and (call_id := item.get("call_id")):
+        names[call_id] = client_tools.CALLS[kind]
+        turn.tool_calls.append(ToolCall(call_id, names[call_id], text))
+    else:
+        turn.content = joined(turn.content, text)
+    return turn
 
 
 def _call(item: Item) -> ToolCall:
@@ -42,7 +89,7 @@ def _call(item: Item) -> ToolCall:
     return ToolCall(item["call_id"], flat_name(item.get("namespace"), item["name"]), arguments or "{}")
 
 
-def messages_of(items: list[Item], as_sent: list[Item]) -> list[Message]:
+def messages_of(items: list[Item], as_sent: list[Item]) -> list[Message]:  # noqa: C901 (it runs for every item of every turn)
     """Converts items to messages. `as_sent` are the same items before they got ids, which may be cached ones.
 
     The assistant's adjacent reasoning, messages and calls form one turn, as the model wrote them. The results of calls
@@ -55,8 +102,8 @@ def messages_of(items: list[Item], as_sent: list[Item]) -> list[Message]:
     for named, item in zip(items, as_sent, strict=True):
         kind = item["type"]
         if kind in _OUTPUTS:
-            call_id, turn = item["call_id"], None
-            messages.append(Message("tool", _text(item, item["output"]), names.get(call_id), tool_call_id=call_id))
+            turn = None
+            messages.append(_result(item, _text(item, item["output"]), names))
         elif kind == "message" and (role := item.get("role", "assistant")) != "assistant":
             turn = None
             messages.append(Message("user" if role == "user" else "system", _text(item, item["content"])))
@@ -80,14 +127,6 @@ def messages_of(items: list[Item], as_sent: list[Item]) -> list[Message]:
                 messages.append(Message("tool", results[call.id], call.name, tool_call_id=call.id))
         elif kind == "mcp_approval_response":  # An approval ends a response, and so a turn.
             turn = None
+        elif kind not in _USUAL:
+            turn = _add_other(messages, item, turn, names)
     return messages
-
-
-def check_outputs(earlier: list[Item], new: list[Item]) -> None:
-    calls = {item["call_id"] for item in earlier if item["type"] in _CALLS}
-    for index, item in enumerate(new):
-        if item["type"] in _CALLS:
-            calls.add(item["call_id"])
-        elif item["type"] in _OUTPUTS and item["call_id"] not in calls:
-            param = f"input[{index}].call_id"
-            raise InvalidRequest(f"`{param}` is {item['call_id'][:100]!r}, but no earlier call has that id.", param)

@@ -19,6 +19,11 @@ _PREFIXES = {
     "mcp_approval_response": "mcpa",
     "web_search_call": "ws",
     "code_interpreter_call": "ci",
+    "compaction": "cmp",
+    "apply_patch_call": "apc",
+    "shell_call": "sh",
+    "local_shell_call": "lsh",
+    "tool_search_call": "tsc",
 }
 _WHAT = {"resp": "response", "conv": "conversation"}
 _STORABLE = re.compile(r"[\w.:-]{1,128}", re.ASCII)
@@ -73,4 +78,4 @@ def with_given_ids(items: list[Item], response_id: str) -> list[Item]:
 
 def _input_id(item: Item, base: str, index: int) -> str:
     """Stored inputs depend on this form, so it must never change."""
-    return f"{_PREFIXES[item['type']]}_{base}1{index:03x}"
+    return f"{_PREFIXES.get(item['type'], 'item')}_{base}1{index:03x}"

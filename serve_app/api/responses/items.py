@@ -7,11 +7,12 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, fie
 from deployments.contracts.errors import InvalidRequest
 from serve_app.access.sealing import Sealer, is_sealed
 from serve_app.api.common.calls import Arguments
-from serve_app.api.common.content import part_text, parts_of
-from serve_app.api.responses import server_items
-from serve_app.api.responses.history import for_cache
-from serve_app.http.body import replaces_media, validated
-from serve_app.http.elements import ElementReader
+from serve_app.api.common.content import may_have_media, open_question, part_text, parts_of, refuse_media
+from serve_app.api.responses import other_items, server_items
+from serve_app.api.responses.history import for_cache, role_of
+from serve_app.api.responses.tool_updates import check_tools
+from serve_app.http.body import validated
+from serve_app.http.elements import ElementReader, parsed
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient, field_path
 from serve_app.store.records import Item
@@ -19,9 +20,9 @@ from serve_app.store.records import Item
 Name = Annotated[str, Field(min_length=1)]
 
 
-def _as_text_parts(content: Any, replace_media: bool, kind: str) -> list[Item]:
+def _as_text_parts(content: Any, kind: str) -> list[Item]:
     extra: Item = {"annotations": []} if kind == "output_text" else {}
-    return [{"type": kind, "text": part_text(part, replace_media), **extra} for part in parts_of(content)]
+    return [{"type": kind, "text": part_text(part, replace_media=True), **extra} for part in parts_of(content)]
 
 
 class _Item(Lenient):
@@ -37,8 +38,8 @@ class _Message(_Item):
     @classmethod
     def _parts(cls, content: Any, info: ValidationInfo) -> list[Item]:
         if info.data.get("role") == "assistant":
-            return _as_text_parts([] if content is None else content, replaces_media(info), "output_text")
-        return _as_text_parts(content, replaces_media(info), "input_text")
+            return _as_text_parts([] if content is None else content, "output_text")
+        return _as_text_parts(content, "input_text")
 
 
 class _Text(Lenient):
@@ -66,12 +67,13 @@ class _CustomCall(_ClientCall):
 
 
 def _result(output: Any) -> Any:
-    """Media in a tool's result is always replaced, so that one screenshot does not fail every later turn."""
-    return output if isinstance(output, str) else _as_text_parts(output, True, "input_text")
+    return output if isinstance(output, str) else _as_text_parts(output, "input_text")
 
 
 class _CallOutput(_Item):
-    call_id: Name
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
     output: Annotated[Any, PlainValidator(_result)] = ""
 
 
@@ -97,6 +99,7 @@ class ItemReader:
     def __init__(self, settings: Settings, sealer: Sealer, field: str) -> None:
         self._settings = settings
         self._sealer = sealer
+        self._field = field
         self._elements: ElementReader[Item] = ElementReader(
             field, lambda entry, index: for_cache(self._item(entry, (field, index)))
         )
@@ -106,7 +109,13 @@ class ItemReader:
 
         Other requests may share the items, so nothing may change them.
         """
-        return self._elements.read(given)
+        items = self._elements.read(given)
+        place = open_question((place, role_of(items[place])) for place in reversed(range(len(items))))
+        if self._settings.replace_media or place is None or items[place]["type"] != "message":
+            return items
+        if any(may_have_media(part["text"]) for part in items[place]["content"]):
+            refuse_media(parsed(given[place], self._field, place)["content"], f"{self._field}[{place}].content")
+        return items
 
     def _item(self, entry: Any, location: tuple[str, int]) -> Item:
         path = field_path(location)
@@ -114,12 +123,14 @@ class ItemReader:
             raise InvalidRequest(f"`{path}` must be an object.", path)
         is_bare_id = entry.get("id") is not None and entry.get("role") is None and entry.get("content") is None
         kind = str(entry.get("type") or ("item_reference" if is_bare_id else "message"))
-        if kind not in _SCHEMAS:
+        if (schema := _SCHEMAS.get(kind) or other_items.schema_of(kind)) is None:
             raise InvalidRequest(f"`{path}` has the type {kind[:50]!r}, which is not supported.", f"{path}.type")
-        item = validated(_SCHEMAS[kind], entry, self._settings, under=location)
+        item = validated(schema, entry, under=location)
         if isinstance(item, _Reasoning):
             return self._reasoning(item, path)
-        return {"type": kind, **item.model_dump(exclude_none=True)}
+        kind = "compaction" if schema is other_items.SCHEMAS["compaction"] else kind  # Codex has other names for it.
+        check_tools(read := {"type": kind, **item.model_dump(exclude_none=True, by_alias=True)}, location)
+        return read
 
     def _reasoning(self, item: _Reasoning, path: str) -> Item:
         texts = [part.text for part in item.content if part.text]
@@ -142,4 +153,6 @@ def as_history(item: Item) -> Item:
     """Returns an output item without the fields that no later turn reads."""
     if item["type"] == "message":
         return item | {"content": [{k: v for k, v in part.items() if k != "logprobs"} for part in item["content"]]}
+    if item["type"] != "reasoning":
+        return item
     return {key: value for key, value in item.items() if key != "encrypted_content"}

@@ -1,12 +1,12 @@
 """The kinds of output item, and the events that each emits while it is written."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 from serve_app.access.sealing import Sealer
+from serve_app.api.common.raw_input import RawInput
 from serve_app.api.responses.citations import Citations
 from serve_app.api.responses.logprobs import PendingLogprobs
-from serve_app.api.responses.raw_input import RawInput
 from serve_app.store.records import Item
 
 Emit = Callable[[str, dict[str, Any]], None]
@@ -18,7 +18,7 @@ class OpenItem:
     It is announced without content, because clients append the deltas to the item in `output_item.added`.
     """
 
-    type: ClassVar[str]
+    type: str
     has_plain_deltas = False
     """Whether `grow`, without log-probabilities, only appends to `pieces` and emits `plain_delta`."""
 
@@ -96,6 +96,34 @@ class ReasoningItem(_WithPart):
     def _filled(self, text: str) -> Item:
         blob = self._sealer.seal(text)
         return super()._filled(text) | ({"encrypted_content": blob} if blob else {})
+
+
+class SummarizedReasoning(ReasoningItem):
+    """An open-weight model hides nothing, so the summary is the reasoning itself. It costs no further generation."""
+
+    has_plain_deltas = False
+
+    def open(self, item_id: str, index: int, emit: Emit) -> None:
+        super().open(item_id, index, emit)
+        self._in_summary = {"item_id": item_id, "output_index": index, "summary_index": 0}
+        emit("response.reasoning_summary_part.added", {**self._in_summary, "part": _summary_part("")})
+
+    def grow(self, text: str) -> None:
+        super().grow(text)
+        self._emit("response.reasoning_summary_text.delta", {**self._in_summary, "delta": text})
+
+    def _filled(self, text: str) -> Item:
+        return super()._filled(text) | {"summary": [_summary_part(text)]}
+
+    def _announce(self, item: Item) -> None:
+        super()._announce(item)
+        [part] = item["summary"]
+        self._emit("response.reasoning_summary_text.done", {**self._in_summary, "text": part["text"]})
+        self._emit("response.reasoning_summary_part.done", {**self._in_summary, "part": part})
+
+
+def _summary_part(text: str) -> Item:
+    return {"type": "summary_text", "text": text}
 
 
 class MessageItem(_WithPart):
@@ -184,3 +212,17 @@ class CustomCall(OpenItem):
 
     def _announce(self, item: Item) -> None:
         self._emit("response.custom_tool_call_input.done", {**self._locator, "input": item["input"]})
+
+
+class WholeCall(OpenItem):
+    """A call of one of OpenAI's own tool types. Its fields are known only once its arguments have ended."""
+
+    def __init__(self, kind: str, fields: Item) -> None:
+        super().__init__(fields)
+        self.type = kind
+
+    def _filled(self, text: str) -> Item:
+        return {}
+
+    def _announce(self, item: Item) -> None:
+        """It has no events of its own."""

@@ -1,22 +1,28 @@
 """Reading a Responses request."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 from pydantic import BeforeValidator, Field, SkipValidation
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Constraints, Conversation, Format, Message, Request, Sampling, Truncation
-from serve_app.api.common.field_types import Effort, TemplateVariables
+from deployments.contracts.request import Constraints, Conversation, Message, Request, Sampling, Truncation
+from serve_app.access.sealing import Sealer
+from serve_app.api.common.calls import unavailable_note
+from serve_app.api.common.field_types import TemplateVariables
 from serve_app.api.common.openai.fields import COMMON_UNSUPPORTED, MAX_LOGPROBS, SamplingFields
-from serve_app.api.common.openai.formats import ANY_OBJECT
 from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
+from serve_app.api.responses.compaction import in_context
 from serve_app.api.responses.history import messages_of
 from serve_app.api.responses.items import ItemReader
+from serve_app.api.responses.other_items import ReasoningUpdate
+from serve_app.api.responses.text_format import TextOptions
+from serve_app.api.responses.tool_updates import CHANGING_TOOLS, update_tools
 from serve_app.api.responses.tools import Toolset
-from serve_app.http.body import MAX_TOOLS, Schema, validated
+from serve_app.http.body import MAX_TOOLS, validated
 from serve_app.settings.validation import Lenient
 from serve_app.store.records import Item, NewResponse
 from serve_app.store.shared import content_hash
@@ -24,8 +30,8 @@ from serve_app.tools.registry import ServerRegistry
 
 UNSUPPORTED: Unsupported = {
     **COMMON_UNSUPPORTED,
-    "context_management": ([],),
     "enable_response_messages": (False,),
+    "include_reasoning": (True,),
     "moderation": (),
     "n": (1,),
     "previous_input_messages": ([],),
@@ -43,28 +49,22 @@ def _as_items(given: Any) -> Any:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-class _TextFormat(Lenient):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    name: str = "answer"
-    description: str | None = None
-    schema_: Schema | None = Field(default=None, alias="schema")
-    strict: bool = False
-
-    def neutral(self) -> Format | None:
-        if self.type != "json_schema":
-            return None if self.type == "text" else Format("json_schema", ANY_OBJECT, "text.format")
-        if self.schema_ is None:
-            raise InvalidRequest("`text.format.schema` is required.", "text.format.schema")
-        return Format("json_schema", self.schema_, "text.format", self.name)
+Summary = Literal["auto", "concise", "detailed", "none"]
 
 
-class _TextOptions(Lenient):
-    format: _TextFormat = Field(default_factory=_TextFormat)
-    verbosity: Literal["low", "medium", "high"] = "medium"
+class _ReasoningOptions(ReasoningUpdate):
+    summary: Summary | None = None
+    generate_summary: Summary | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
-class _ReasoningOptions(Lenient):
-    effort: Effort | None = None
+class _CacheOptions(Lenient):
+    prewarm: bool = False
+
+
+class _Compaction(Lenient):
+    type: Literal["compaction"]
+    compact_threshold: int = Field(2**31, ge=1)
 
 
 class ResponsesBody(SamplingFields):
@@ -76,12 +76,15 @@ class ResponsesBody(SamplingFields):
     conversation: Annotated[str, BeforeValidator(lambda v: v.get("id") if isinstance(v, dict) else v)] | None = None
     store: bool | None = None
     background: bool = False
+    generate: bool = True
+    prompt_cache_options: _CacheOptions = _CacheOptions()
+    context_management: list[_Compaction] = Field(default_factory=list, max_length=1)
 
     tools: list[SkipValidation[dict[str, Any]]] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     max_tool_calls: int | None = Field(None, ge=1, lt=2**31)
-    text: _TextOptions = Field(default_factory=_TextOptions)
+    text: TextOptions = Field(default_factory=TextOptions)
     reasoning: _ReasoningOptions = Field(default_factory=_ReasoningOptions)
     thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)
     chat_template_kwargs: TemplateVariables = Field(default_factory=dict)
@@ -96,23 +99,63 @@ class ResponsesBody(SamplingFields):
     user: str | None = None
 
 
-@dataclass(frozen=True)
+def _without_earlier_reasoning(messages: list[Message]) -> list[Message]:
+    asked = next((place for place in reversed(range(len(messages))) if messages[place].role == "user"), 0)
+    return [replace(each, reasoning=None) if each.reasoning else each for each in messages[:asked]] + messages[asked:]
+
+
+@dataclass
 class ParsedRequest:
     """A validated request, before its history and its item references have been read from the store."""
 
     body: ResponsesBody
     input: list[Item]
     toolset: Toolset
-    constraints: Constraints
-    tool_choice: Any
+    constraints: Constraints = field(default_factory=Constraints)
+    tool_choice: Any = "auto"
 
-    def request(self, model: str, new: NewResponse) -> Request:
-        """Returns the neutral request for the whole context: the history followed by the input."""
+    @property
+    def wants_reply(self) -> bool:
+        return self.body.generate and not self.body.prompt_cache_options.prewarm
+
+    @property
+    def wants_compaction(self) -> bool:
+        return bool(self.input) and self.input[-1]["type"] == "compaction_trigger"
+
+    def settle(self, items: list[Item]) -> None:
+        """Applies the items of the whole context that change the tools or other fields. Call it before `request`."""
         body = self.body
-        if not (messages := messages_of(new.history.items + new.input, new.history.items + new.given)):
+        if updates := [item for item in items if item["type"] in CHANGING_TOOLS]:
+            update_tools(self.toolset, updates)
+        for update in (item for item in updates if item["type"] == "configuration_update"):
+            body.reasoning.effort = update.get("reasoning", {}).get("effort", body.reasoning.effort)
+            if "text" in update:
+                body.text.format = TextOptions.model_validate(update["text"]).format
+        constraints, self.tool_choice = self.toolset.choose(body.tool_choice)
+        self.constraints = replace(
+            constraints,
+            parallel_calls=body.parallel_tool_calls,
+            format=body.answer_format(body.text.format.neutral()),
+            reasoning_budget=None if body.thinking_token_budget < 0 else body.thinking_token_budget,
+        )
+
+    def _messages(self, items: list[Item], as_sent: list[Item], sealer: Sealer) -> list[Message]:
+        messages = messages_of(*in_context(items, as_sent, sealer))
+        if not messages and self.wants_reply:
             raise InvalidRequest("`input` is required, and must hold a message.", "input")
+        if self.body.reasoning.context == "current_turn":
+            messages = _without_earlier_reasoning(messages)
+        if self.toolset.unavailable:
+            messages.append(unavailable_note(self.toolset.unavailable))
+        if self.body.instructions:
+            return [Message("system", self.body.instructions), *messages]
+        return messages or [Message("user", "")]
+
+    def request(self, model: str, new: NewResponse, sealer: Sealer, made: Sequence[Item] = ()) -> Request:
+        """Returns the neutral request for the whole context: the history, the input and what was `made` of them."""
+        body, earlier = self.body, new.history.items
         conversation = Conversation(
-            messages=[Message("system", body.instructions), *messages] if body.instructions else messages,
+            messages=self._messages([*earlier, *new.input, *made], [*earlier, *new.given, *made], sealer),
             tools=self.toolset.tools,
             reasoning_effort=body.reasoning.effort,
             format=body.text.format.neutral(),
@@ -131,6 +174,7 @@ class ParsedRequest:
     def envelope(self, response_id: str, model: str, sampling: Sampling, is_stored: bool) -> dict[str, Any]:
         """The response object before anything is generated."""
         body, form = self.body, self.body.text.format
+        summary = body.reasoning.summary or body.reasoning.generate_summary
         echoed_format = form.model_dump(by_alias=True) if form.type == "json_schema" else {"type": form.type}
         return {
             "id": response_id,
@@ -148,7 +192,7 @@ class ParsedRequest:
             "tools": self.toolset.echo,
             "tool_choice": self.tool_choice,
             "text": {"format": echoed_format, "verbosity": body.text.verbosity},
-            "reasoning": {"effort": body.reasoning.effort, "summary": None},
+            "reasoning": {"effort": body.reasoning.effort, "summary": None if summary == "none" else summary},
             "temperature": sampling.temperature,
             "top_p": sampling.top_p if body.top_p is None else body.top_p,
             "presence_penalty": sampling.presence_penalty,
@@ -180,13 +224,6 @@ def read_responses(data: dict[str, Any], items: ItemReader, registry: ServerRegi
     if body.previous_response_id and body.conversation:
         raise InvalidRequest("`previous_response_id` and `conversation` cannot both be set.", "conversation")
     toolset = Toolset(body.tools, registry)
-    constraints, tool_choice = toolset.choose(body.tool_choice)
-    constraints = replace(
-        constraints,
-        parallel_calls=body.parallel_tool_calls,
-        format=body.answer_format(body.text.format.neutral()),
-        reasoning_budget=None if body.thinking_token_budget < 0 else body.thinking_token_budget,
-    )
     given = items.read(body.input)
     if has_store and body.store is not False:  # Here, because a large body is read outside the event loop.
         for item in given:
@@ -194,4 +231,4 @@ def read_responses(data: dict[str, Any], items: ItemReader, registry: ServerRegi
                 content_hash(item)
     body.input.clear()  # An unparsed element keeps the whole body in memory.
     body.tools.clear()
-    return ParsedRequest(body, given, toolset, constraints, tool_choice)
+    return ParsedRequest(body, given, toolset)

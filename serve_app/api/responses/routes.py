@@ -1,12 +1,14 @@
 """The routes under `/v1/responses`."""
 
 import asyncio
+import time
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 from pydantic import Field
-from starlette.exceptions import HTTPException
-from starlette.requests import HTTPConnection, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.websockets import WebSocket
@@ -15,18 +17,22 @@ from deployments.contracts import request as neutral
 from deployments.contracts.errors import BatonError, InvalidRequest
 from serve_app.access.quotas import Quotas
 from serve_app.api.common.cache_keys import with_session
-from serve_app.api.responses.backend import ResponsesBackend
-from serve_app.api.responses.history import check_outputs
+from serve_app.api.common.side_calls import needs_summary, summarize, warm
+from serve_app.api.responses.backend import ResponsesBackend, previous_not_found
+from serve_app.api.responses.compaction import compaction_item, outlasts_compaction
 from serve_app.api.responses.ids import checked_id, not_found, with_ids
 from serve_app.api.responses.items import ItemReader
 from serve_app.api.responses.paging import item_list, read_page, rest_of
 from serve_app.api.responses.reader import ParsedRequest, read_responses
+from serve_app.api.responses.socket_memory import Remembered, SocketMemory
 from serve_app.api.responses.streams import LiveStream, StoredStream
+from serve_app.api.responses.writer import usage_fields
 from serve_app.http.admission import release_slot
 from serve_app.http.auth import owner
 from serve_app.http.body import read_body, validated
 from serve_app.http.errors import error_response
 from serve_app.http.replies import Json
+from serve_app.http.sockets import Session, Turn, turn_of
 from serve_app.pipeline.client import Pipeline
 from serve_app.runs.manager import Outcome
 from serve_app.runs.plan import Plan
@@ -37,7 +43,7 @@ from serve_app.store import conversations, responses
 from serve_app.store.database import StoreDown
 from serve_app.store.drafts import Draft
 from serve_app.store.packing import Packer
-from serve_app.store.records import NewResponse, StoredResponse, new_id
+from serve_app.store.records import Item, NewResponse, StoredResponse, new_id
 from serve_app.telemetry import request_log
 from serve_app.tools.loop import ToolLoop
 from serve_app.tools.records import LoopPlan
@@ -47,6 +53,14 @@ from serve_app.tools.session import ToolSession
 class _Retrieval(Lenient):
     stream: bool = False
     starting_after: int = Field(-1, ge=-1, lt=2**31)
+
+
+class _Read(NamedTuple):
+    parsed: ParsedRequest
+    new: NewResponse
+    request: neutral.Request
+    remembered: Remembered | None
+    """What its WebSocket kept of the previous response. The input of `new` begins with that."""
 
 
 def _shown(stored: StoredResponse) -> Response:
@@ -61,12 +75,13 @@ class ResponseRoutes:
         self._pipeline = pipeline
         self._backend = backend
         self._items = ItemReader(settings, backend.sealer, "input")
+        self._memory = SocketMemory()
 
     def routes(self) -> list[BaseRoute]:
         return [
             Route("/v1/responses", self.create, methods=["POST"]),
             Route("/v1/responses", self.refuse_upgrade),
-            WebSocketRoute("/v1/responses", self.refuse_socket),
+            WebSocketRoute("/v1/responses", self.socket),
             Route("/v1/responses/input_tokens", self.input_tokens, methods=["POST"]),
             Route("/v1/responses/compact", self.compact, methods=["POST"]),
             Route("/v1/responses/{id}", self.retrieve),
@@ -76,27 +91,23 @@ class ResponseRoutes:
         ]
 
     async def create(self, http: Request) -> Response:
-        parsed, new, request = await self._read(http)
-        body, backend = parsed.body, self._backend
-        is_stored = backend.is_on and body.store is not False
+        read, backend, turn = await self._read(http), self._backend, turn_of(http.scope)
+        body, new = read.parsed.body, read.new
+        is_stored, is_streamed = backend.is_on and body.store is not False, body.stream or turn is not None
+        if body.background and (turn or read.parsed.wants_compaction or not read.parsed.wants_reply):
+            raise InvalidRequest("`background` needs a request over HTTP that asks for a reply.", "background")
         if is_stored or body.background:
             await backend.database.admit()
-        loop = await self._loop_plan(parsed, new, request)
-        prompt = await prepare(self._pipeline, ToolLoop(loop).request() if loop else request)
-        envelope = parsed.envelope(new.id, request.model, prompt.sampling, is_stored)
-        plan = Plan(envelope, prompt, parsed.toolset.client_tools, new.input if body.conversation else [], loop)
-        run = Run(plan, backend.make_writer, has_events=body.stream or body.background)
-        run.packer = Packer.of(envelope) if is_stored or body.background else None
-        run.session = self._session(parsed, new, loop) if loop else None
+        run = await self._run(read, is_stored, has_events=is_streamed or body.background)
         if body.background:
             run.writer.open()
             await backend.manager.begin(run, new, self._quotas)
             release_slot(http.scope)
-            encoded = msgspec.json.encode(envelope)
-            return StoredStream(backend.manager.poller, new.id, encoded, -1) if body.stream else Json(envelope)
-        if body.stream:
-            stored_as = (backend.manager, new) if is_stored else None
-            return LiveStream(run, self._pipeline, stored_as, partial(self._conclude, run, None))
+            encoded = msgspec.json.encode(run.plan.envelope)
+            return StoredStream(backend.manager.poller, new.id, encoded, -1) if body.stream else Json(run.plan.envelope)
+        if is_streamed:
+            conclude = partial(self._conclude_turn, run, read, turn) if turn else partial(self._conclude, run, None)
+            return LiveStream(run, self._pipeline, (backend.manager, new) if is_stored else None, conclude)
         # The client does not learn the id until the end, so an unstreamed response is stored in one write.
         error = None
         try:
@@ -113,7 +124,7 @@ class ResponseRoutes:
         return Json(response)
 
     async def input_tokens(self, http: Request) -> Response:
-        parsed, new, request = await self._read(http)
+        parsed, new, request, _ = await self._read(http)
         if plan := await self._loop_plan(parsed, new, request):
             loop, session = ToolLoop(plan), self._session(parsed, new, plan)
             try:
@@ -128,20 +139,22 @@ class ResponseRoutes:
             count = len((await self._pipeline.tokenize(request.model, request.inputs[0], False, False)).token_ids)
         return Json({"object": "response.input_tokens", "input_tokens": count})
 
-    async def refuse_upgrade(self, http: HTTPConnection) -> Response:
-        """Refuses a WebSocket with 426, on which Codex falls back to HTTP at once.
+    async def refuse_upgrade(self, http: Request) -> Response:
+        """Answers an upgrade that a proxy did not pass on. On a 426, Codex falls back to HTTP at once."""
+        return error_response(
+            http.scope, InvalidRequest("Open a WebSocket on this path, or POST a request to it."), 426
+        )
 
-        Any other status costs six retries.
-        """
-        refusal = InvalidRequest("WebSocket is not supported. POST the request to this path.")
-        return error_response(http.scope, refusal, 426)
+    async def socket(self, socket: WebSocket) -> None:
+        await Session(socket).run()
 
-    async def refuse_socket(self, socket: WebSocket) -> None:
-        await socket.send_denial_response(await self.refuse_upgrade(socket))
-
-    async def compact(self, _: Request) -> Response:
-        """Compaction is not supported. Without this route, `compact` would be taken for a response's id."""
-        raise HTTPException(404)
+    async def compact(self, http: Request) -> Response:
+        _, new, request, _ = await self._read(http)
+        summary = await summarize(self._pipeline, request)
+        output = [item for item in new.history.items + new.input if outlasts_compaction(item)]
+        output.append(compaction_item(summary.text, self._backend.sealer, new.id))
+        head = {"id": new.id, "object": "response.compaction", "created_at": int(time.time())}
+        return Json(head | {"output": output, "usage": usage_fields([summary.usage])})
 
     async def retrieve(self, http: Request) -> Response:
         query = validated(_Retrieval, dict(http.query_params))
@@ -190,19 +203,45 @@ class ResponseRoutes:
             raise not_found("resp", http.path_params["id"])
         return stored
 
-    async def _read(self, http: Request) -> tuple[ParsedRequest, NewResponse, neutral.Request]:
-        read = partial(
-            read_responses, items=self._items, registry=self._backend.registry, has_store=self._backend.is_on
-        )
+    async def _read(self, http: Request) -> _Read:
+        backend = self._backend
+        read = partial(read_responses, items=self._items, registry=backend.registry, has_store=backend.is_on)
         parsed = await read_body(http, read, arrays=("input", "tools"))
-        body, response_id = parsed.body, new_id("resp")
+        body, response_id, turn = parsed.body, new_id("resp"), turn_of(http.scope)
         model = self._pipeline.model(body.model).name
-        history = await self._backend.history(owner(http), body.previous_response_id, body.conversation)
-        items = await self._backend.resolved(owner(http), parsed.input, "input", history.items)
-        check_outputs(history.items, items)
+        remembered = self._memory.recall(turn, previous_id := body.previous_response_id)
+        if turn and previous_id and not (remembered or backend.is_on):
+            raise previous_not_found(previous_id)
+        history = await backend.history(owner(http), None if remembered else previous_id, body.conversation)
+        kept = remembered.items if remembered else []
+        known = [item for item in kept if "id" in item] if remembered else history.items
+        items = kept + await backend.resolved(owner(http), parsed.input, "input", known)
+        parsed.settle(history.items + items)
         named = with_ids(items, history.items, response_id)
         new = NewResponse(response_id, owner(http), body.background, history, named, items)
-        return parsed, new, with_session(parsed.request(model, new), http.scope)
+        return _Read(parsed, new, with_session(parsed.request(model, new, backend.sealer), http.scope), remembered)
+
+    async def _run(self, read: _Read, is_stored: bool, has_events: bool) -> Run:
+        """Does all that comes before the reply, and returns the run. It has ended if no reply is wanted."""
+        (parsed, new, request, _), pipeline, sealer = read, self._pipeline, self._backend.sealer
+        body, made, loop, usage = parsed.body, list[Item](), None, None
+        limit = body.context_management[0].compact_threshold if body.context_management else None
+        if parsed.wants_compaction or (limit and await needs_summary(pipeline, request, limit)):
+            text, prompt, usage = await summarize(pipeline, request)
+            made = [compaction_item(text, sealer, new.id)]
+            request = replace(parsed.request(request.model, new, sealer, made), cache_key=request.cache_key)
+        if not parsed.wants_compaction:
+            loop = await self._loop_plan(parsed, new, request)
+            prompt = await prepare(pipeline, ToolLoop(loop).request() if loop else request)
+            usage = None if parsed.wants_reply else await warm(pipeline, prompt)
+        envelope = parsed.envelope(new.id, request.model, prompt.sampling, is_stored) | {"output": made}
+        plan = Plan(envelope, prompt, parsed.toolset.client_tools, new.input if body.conversation else [], loop)
+        run = Run(plan, self._backend.make_writer, has_events=has_events)
+        run.packer = Packer.of(envelope) if is_stored or body.background else None
+        run.session = self._session(parsed, new, loop) if loop else None
+        if usage:
+            run.writer.end_without_reply(usage)
+        return run
 
     async def _loop_plan(self, parsed: ParsedRequest, new: NewResponse, request: neutral.Request) -> LoopPlan | None:
         sources, earlier = parsed.toolset.sources, new.history.items
@@ -217,6 +256,13 @@ class ResponseRoutes:
 
     def _session(self, parsed: ParsedRequest, new: NewResponse, loop: LoopPlan) -> ToolSession:
         return ToolSession(self._backend.registry, new.id, parsed.toolset.sources.addresses, loop.limits.characters)
+
+    async def _conclude_turn(self, run: Run, read: _Read, turn: Turn, error: BatonError | None) -> Outcome:
+        response, error = await self._conclude(run, None, error)
+        if error is None:
+            given, output = read.new.history.items + read.new.given, run.writer.history_items(response)
+            self._memory.keep(turn, run.id, given, output, read.remembered)
+        return response, error
 
     async def _conclude(self, run: Run, new: NewResponse | None, error: BatonError | None) -> Outcome:
         """Ends a foreground response that holds no lease, and stores it if `new` is given."""

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import msgspec
 
 from deployments.contracts.json_text import read_json
+from serve_app.api.common.raw_input import RawInput
 from serve_app.api.responses.output import Emit, OpenItem
-from serve_app.api.responses.raw_input import RawInput
 from serve_app.store.records import Item
 from serve_app.tools.loop import LoopCall
 from serve_app.tools.pages import read_shown_page

@@ -11,6 +11,7 @@ from deployments.contracts.errors import BatonError
 from serve_app.access.sealing import Sealer
 from serve_app.api.responses.writer import ResponseWriter
 from serve_app.events import KEEP_ALIVE_S, EncodedEvent
+from serve_app.http.sockets import SocketStream, turn_of
 from serve_app.http.sse import EventStream
 from serve_app.pipeline.client import Pipeline
 from serve_app.runs.event_log import EventLogPoller
@@ -43,11 +44,14 @@ class LiveStream(Response):
         self._is_sending = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._stream, writer = EventStream(scope, send), self._run.writer
+        turn, writer = turn_of(scope), self._run.writer
+        self._stream = SocketStream(scope, send, turn) if turn else EventStream(scope, send)
         writer.open()
         error = None
         try:
             await self._run.generate(self._pipeline, self._flush)
+            if self._keep_alive_task is None:  # The request wanted no reply.
+                await self._flush()
         except BatonError as failure:
             if self._keep_alive_task is None:
                 raise

@@ -7,7 +7,7 @@ from msgspec.structs import astuple
 from deployments.contracts.errors import BatonError, InvalidRequest
 from deployments.contracts.events import Batch, Ending, Finish, PartDelta, PartEnd, PartStart, Usage
 from serve_app.access.sealing import Sealer
-from serve_app.api.responses import output, server_output
+from serve_app.api.responses import client_tools, output, server_output
 from serve_app.api.responses.citations import Citations
 from serve_app.api.responses.ids import output_id
 from serve_app.api.responses.items import as_history
@@ -20,7 +20,7 @@ from serve_app.tools.loop import LoopCall, ToolLoop
 from serve_app.tools.records import ClientTool, Listing, ToolResult
 
 
-def _usage(rounds: list[Usage]) -> Fields:
+def usage_fields(rounds: list[Usage]) -> Fields:
     usage = Usage(*map(sum, zip(*map(astuple, rounds), strict=True)))
     return {
         "input_tokens": usage.prompt_tokens,
@@ -43,7 +43,8 @@ class ResponseWriter:
         self._client_tools = plan.client_tools
         self._sealer = sealer
         self._events: list[EncodedEvent] = []
-        self._output: list[Item] = []
+        self._output: list[Item] = list(plan.envelope["output"])
+        """It begins with what was made before the run, which is a compaction if anything."""
         self._open: output.OpenItem | None = None
         self._template: tuple[bytes, bytes] | None = None
         """The name of the open item's delta event, and its JSON as a format for a sequence number and a text."""
@@ -52,6 +53,8 @@ class ResponseWriter:
         self._loop = loop
         self._call: LoopCall | None = None
         """The server's call that is being written."""
+        self._whole: tuple[client_tools.Kind, str] | None = None
+        """The type and the id of the client's call that is being written, if it has an item type of its own."""
         self._arguments: list[str] = []
         self._waiting: dict[int, server_output.ServerCall] = {}
         """The items that wait for a result, by their call's index in the round."""
@@ -61,8 +64,14 @@ class ResponseWriter:
         return events
 
     def open(self) -> None:
-        self._emit("response.created", {"response": self._envelope})
-        self.keep_alive()
+        self._emit("response.created", {"response": self._envelope | {"output": []}})
+        self._emit(f"response.{self.status}", {"response": self._envelope | {"output": []}})
+        for index, item in enumerate(self._output):
+            self._emit("response.output_item.added", {"output_index": index, "item": item})
+            self._emit("response.output_item.done", {"output_index": index, "item": item})
+
+    def end_without_reply(self, usage: Usage) -> None:
+        self.ending, self._usages = "stop", [usage]
 
     def begin(self) -> None:
         """The engine has accepted the prompt."""
@@ -94,10 +103,7 @@ class ResponseWriter:
                 if item := self._item(event):
                     self._start(item)
             elif isinstance(event, PartEnd):
-                if self._call:
-                    self._end_call(self._call, batch.is_cut_at(index))
-                else:
-                    self._close("incomplete" if batch.is_cut_at(index) else "completed")
+                self._end_part(batch.is_cut_at(index))
             elif isinstance(event, Finish):
                 self._usages.append(event.usage)
 
@@ -140,7 +146,7 @@ class ResponseWriter:
         if self._open:
             response["output"].append(self._open.so_far("incomplete"))
         if self._usages:
-            response["usage"] = _usage(self._usages)
+            response["usage"] = usage_fields(self._usages)
         if error:
             code = "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"
             response["error"] = {"code": code, "message": error.message}
@@ -182,7 +188,8 @@ class ResponseWriter:
     def _item(self, start: PartStart) -> output.OpenItem | None:
         loop = self._loop
         if start.kind == "reasoning":
-            return output.ReasoningItem(self._sealer)
+            has_summary = self._envelope["reasoning"]["summary"]
+            return (output.SummarizedReasoning if has_summary else output.ReasoningItem)(self._sealer)
         if start.kind == "text":
             return output.MessageItem(
                 self._pending_logprobs, Citations(loop.pages) if loop and loop.pages.next_cursor else None
@@ -191,9 +198,25 @@ class ResponseWriter:
             self._call, self._arguments = call, []
             return server_output.streamed_item(call, self._envelope["id"])
         client_tool = self._client_tools.get(start.name) or ClientTool("function", start.name)
+        if (kind := client_tool.kind) != "function" and kind != "custom":
+            self._whole, self._arguments = (kind, start.call_id), []
+            return None
         names = {"call_id": start.call_id, "name": client_tool.name}
         names |= {"namespace": client_tool.namespace} if client_tool.namespace else {}
         return output.CustomCall(names) if client_tool.kind == "custom" else output.FunctionCall(names)
+
+    def _end_part(self, was_cut: bool) -> None:
+        if self._call:
+            self._end_call(self._call, was_cut)
+            return
+        if self._whole:
+            (kind, call_id), self._whole, arguments = self._whole, None, "".join(self._arguments)
+            if not was_cut and (fields := client_tools.call_fields(kind, arguments)):
+                self._start(output.WholeCall(f"{kind}_call", {"call_id": call_id, **fields}))
+            else:  # As a function's call, it loses nothing, and no client runs it by mistake.
+                self._start(item := output.FunctionCall({"call_id": call_id, "name": kind}))
+                item.grow(arguments)
+        self._close("incomplete" if was_cut else "completed")
 
     def _end_call(self, call: LoopCall, was_cut: bool) -> None:
         assert self._loop is not None

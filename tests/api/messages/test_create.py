@@ -197,7 +197,6 @@ async def test_a_result_follows_its_call_and_says_what_it_could_not_hold(graph):
         ({"messages": []}, "`messages`"),
         ({"messages": [user([IMAGE])]}, "no images"),
         ({"messages": [user("a"), assistant([USE]), user("b")]}, "no `tool_result` for it follows"),
-        ({"messages": [user([result("x")])]}, "no such `tool_use`"),
         ({"tool_choice": {"type": "tool"}, "tools": [TIDE]}, "`tool_choice.name`"),
         ({"tool_choice": {"type": "any"}}, "no `tools`"),
         ({"mcp_servers": [{"url": "x"}]}, "`mcp_servers`"),

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from deployments.contracts.errors import BatonError
 from deployments.contracts.steps import Score, Step
+from serve_app.api.common.raw_input import RawInput
 from serve_app.api.responses import streams
-from serve_app.api.responses.raw_input import RawInput
 from serve_app.runs import run
 from tests.support.local import LocalGraph
 from tests.support.responses import check_schema, check_stream, said
@@ -263,17 +263,17 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AA"}
     [
         ({"input": None}, "input"),
         ({"input": [4]}, "input[0]"),
-        ({"input": [{"type": "compaction"}]}, "input[0].type"),
+        ({"input": [{"type": "harpoon"}]}, "input[0].type"),
         ({"input": [{"role": "user"}]}, "input[0].content"),
         ({"input": [{"role": "tool", "content": "x"}]}, "input[0].role"),
         ({"input": [user([IMAGE])]}, "input[0].content"),
-        ({"input": [user("x"), {"type": "function_call_output", "call_id": "c", "output": ""}]}, "input[1].call_id"),
+        ({"input": [user("x"), {"type": "function_call_output", "call_id": 5}]}, "input[1].call_id"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
         ({"tools": [{"type": "harpoon"}]}, "tools[0].type"),
         ({"tools": [CHARTS, TIDE | {"name": "charts__draw"}]}, "tools[1]"),
         ({"tools": [TOOLS[3], TIDE | {"strict": True, "parameters": {"type": 4}}]}, "tools[1]"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "other"}}, "tool_choice"),
-        ({"tools": TOOLS, "tool_choice": {"type": "web_search"}}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": {"type": "file_search"}}, "tool_choice"),
         ({"tool_choice": ["auto"]}, "tool_choice"),
         ({"text": {"format": {"type": "json_schema", "name": "n"}}}, "text.format.schema"),
         ({"metadata": {str(n): "" for n in range(17)}}, "metadata"),

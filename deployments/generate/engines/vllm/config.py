@@ -61,7 +61,7 @@ def engine_args(spec: ModelSpec, tokenizer: Location) -> AsyncEngineArgs:
     if endpoint := tracing.endpoint():
         defaults["otlp_traces_endpoint"] = endpoint
         if "otlp_traces_endpoint" not in spec.engine_args:
-            os.environ["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"] = "http/protobuf"  # vLLM would speak gRPC to it.
+            os.environ["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"] = tracing.protocol()  # vLLM has another default.
     given = {key: _as_field(key, value, known[key]) for key, value in spec.engine_args.items()}
     agreed: dict[str, Any] = {
         "model": spec.source.path,

@@ -50,6 +50,10 @@ class ChoicesWriter(ABC):
     def joined_content(self, parts: list[Fields]) -> Fields:
         """Joins the content of all of one choice's chunks into the fields that an unstreamed choice has for it."""
 
+    def is_plain(self, choice: int) -> bool:
+        """Whether the text of the choice's open part goes to the client unchanged."""
+        return True
+
     def chunk(self, choice: Fields, **extra: Any) -> ApiEvent:
         if self._include_usage:
             extra["usage"] = self._usage() if self._running_usage else None
@@ -101,7 +105,7 @@ class ChoicesWriter(ABC):
         if choice not in self._templates:
             self._templates[choice] = None
             is_plain = not (self._running_usage or self.shows_token_ids) and self.prompt.decoding.logprobs is None
-            if is_plain and self.body.stream:
+            if is_plain and self.body.stream and self.is_plain(choice):
                 for sample in self.chunk_choices(Batch(choice, [], [PartDelta(PLACEHOLDER)])):
                     self._templates[choice] = split_at_placeholder(encode_json(self.chunk(sample)[1]))
         return self._templates[choice]

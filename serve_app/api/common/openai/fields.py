@@ -9,7 +9,7 @@ from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Decoding, Format, Input, Output, Request, Sampling, Truncation
 from serve_app.api.common.field_types import StopString
 from serve_app.api.common.openai.formats import ResponseFormat, StructuredOutputs
-from serve_app.api.common.unsupported import Unsupported
+from serve_app.api.common.unsupported import ENGINE_INTERNALS, Unsupported
 from serve_app.settings.validation import Lenient
 
 MAX_CHOICES = 1024
@@ -19,19 +19,17 @@ _INT64 = 2**63
 _GUIDED = {name: f"guided_{name}" for name in ("json", "regex", "choice", "grammar")}
 
 COMMON_UNSUPPORTED: Unsupported = {
+    **ENGINE_INTERNALS,
     "bad_words": ([],),
     "best_of": (1,),
-    "ec_transfer_params": ({},),
-    "kv_transfer_params": ({},),
     "length_penalty": (1,),
     "logprob_token_ids": ([],),
     "prompt_logprobs": (),
     "repetition_detection": ({},),
+    "return_token_offsets": (False,),
     "return_weight_versions": (False,),
     "routed_experts_prompt_start": (0,),
     "use_beam_search": (False,),
-    "vllm_xargs": ({},),
-    "watermarking": (False,),
 }
 
 
@@ -70,7 +68,8 @@ class SamplingFields(Lenient):
     priority: int = Field(0, ge=-_INT32, lt=_INT32)
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     prompt_cache_key: Any = None
-    """This is only a routing hint, so a value that is not a string is ignored instead of refused."""
+    session_id: Any = None
+    """These two are only routing hints, so a value that is not a string is ignored instead of refused."""
 
     def neutral(
         self, model: str, inputs: list[Input], *, max_tokens: int | None, logprobs: int | None, constraints: Constraints
@@ -99,7 +98,7 @@ class SamplingFields(Lenient):
                 skip_special_tokens=self.skip_special_tokens,
             ),
             constraints=constraints,
-            cache_key=self.prompt_cache_key if isinstance(self.prompt_cache_key, str) else None,
+            cache_key=next((key for key in (self.prompt_cache_key, self.session_id) if isinstance(key, str)), None),
         )
 
     def answer_format(self, own: Format | None) -> Format | None:

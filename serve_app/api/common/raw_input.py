@@ -6,17 +6,27 @@ from contextlib import suppress
 from typing import Any
 
 from deployments.contracts.json_text import read_json
+from deployments.contracts.request import RAW_GRAMMAR, Tool
 
-PARAMETERS: dict[str, Any] = {
+_PARAMETERS: dict[str, Any] = {
     "type": "object",
     "properties": {"input": {"type": "string", "description": "The tool's whole raw input."}},
     "required": ["input"],
 }
 
+MAX_GRAMMAR_CHARACTERS = 2**20
 _MAX_OPENING_CHARACTERS = 200
 _HIGH, _ANY = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[0-9a-fA-F]{4}"
 _TOKEN = re.compile(rf'{_HIGH}\\u[dD][c-fC-F][0-9a-fA-F]{{2}}|{_ANY}|\\.|"', re.DOTALL)
 _UNFINISHED = re.compile(rf"(?:{_HIGH})?(?:\\(?:u[0-9a-fA-F]{{0,3}})?)?")
+
+
+def custom_tool(name: str, description: str, syntax: str, definition: str, param: str | None = None) -> Tool:
+    """`definition` is that of the input's grammar, and empty if it has none."""
+    if not definition:
+        return Tool(name, description, _PARAMETERS, param=param)
+    about = f"{description}\n\n`input` must follow this {syntax} grammar:\n{definition}"
+    return Tool(name, about, _PARAMETERS | {RAW_GRAMMAR: {"syntax": syntax, "definition": definition}}, param=param)
 
 
 def as_arguments(text: str) -> str:
