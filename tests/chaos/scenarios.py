@@ -80,7 +80,8 @@ async def arena(folder, users, verses, agents, history):
     """`history` is the tokens from which each agent's history grows."""
     made = Arena(folder, users, verses)
     made.deploy()
-    with made.start(nodes=1):
+    # With the 1 s of the other tests, a busy machine's proxy may still use a replica's connections when it closes them.
+    with made.start(nodes=1, env={"RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "10"}):
         made.agents = make_agents(agents, history, verses)
         await made.whole()
         async with session(made.server.url) as http:

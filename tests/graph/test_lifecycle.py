@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import httpx2
 import openai
@@ -42,11 +43,12 @@ def test_plain_serve_run_has_the_fast_path(tmp_path):
 
 def test_sigterm_lets_requests_finish_and_leaves_no_process():
     arguments = ["--name", "m", "--engine", "replay", "--engine-arg", "step-ms=50", "--replicas", 2]
-    with Server.baton(smol_folder(), *arguments, "--force-include-usage") as server:
+    with Server.baton(smol_folder(), *arguments, "--force-include-usage") as server, ExitStack() as stack:
         server.wait_until_ready()
         assert len(server.replicas("Generate-m")) == 2
         chunks = stream(server, max_tokens=160)
-        socket = connect(f"{server.url.replace('http', 'ws')}/v1/responses", proxy=None, max_queue=None)
+        address = f"{server.url.replace('http', 'ws')}/v1/responses"
+        socket = stack.enter_context(connect(address, proxy=None, max_queue=None))
         # The padding takes the message past uvicorn's own limit.
         socket.send(json.dumps({"type": "response.create", "input": "Go.", "max_output_tokens": 160}) + " " * 2**24)
         assert json.loads(socket.recv(120))["type"] == "response.created"
@@ -60,7 +62,7 @@ def test_sigterm_lets_requests_finish_and_leaves_no_process():
         assert in_preprocess.result().status_code == 200
         assert list(chunks)[-1].usage.completion_tokens == 160
         events = []
-        with socket, pytest.raises(ConnectionClosedError, match="1012"):
+        with pytest.raises(ConnectionClosedError, match="1012"):
             events.extend(map(json.loads, socket))
         assert events[-1]["response"]["usage"]["output_tokens"] == 160
         assert server.process.wait(60) == 0
