@@ -40,6 +40,8 @@ def merged(one: Schema, other: Schema) -> Schema:
         both["required"] = listed(one, "required") + listed(other, "required")
     if one.get("additionalProperties") is False:
         both["additionalProperties"] = False
+    if "unevaluatedProperties" in one.keys() & other.keys():  # The inner one leaves nothing for the outer one.
+        both["unevaluatedProperties"] = any(each["unevaluatedProperties"] is not False for each in (one, other))
     if common := [kind for kind in types_of(one) if kind in types_of(other)]:
         integers = [kind for kind in types_of(one) + types_of(other) if kind == "integer" and "number" not in common]
         both["type"] = common + integers

@@ -214,7 +214,7 @@ class SchemaAdapter:
         lengths = _counts(schema, "minLength", "maxLength")
         least, most = lengths.get("minLength", 0), lengths.get("maxLength")
         is_short = most is not None and most <= _SHORT
-        if self.is_json and (least or most is not None) and (is_strict or (is_short and self.strictness == "forced")):
+        if self.is_json and (least or most is not None) and (is_strict or is_short):
             escaped = [] if most == 0 else [{"type": "string", "pattern": with_an_escape(most)}]
             return {"anyOf": [{"type": "string"} | lengths, *escaped]}
         # Only an argument itself is written without escapes. A string inside one is JSON again.

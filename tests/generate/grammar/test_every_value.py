@@ -65,6 +65,18 @@ def test_a_call_needs_its_required_properties_in_any_order_and_their_types(model
     ]
 
 
+def test_a_short_length_holds_in_a_call_that_is_not_strict():
+    request = {"tools": [{"function": {"name": "f", "parameters": properties(["a"], a=TEXT | {"maxLength": 5})}}]}
+    calls = [("f", {"a": 'a "b"'}), ("f", {"a": "abcde"}), ("f", {"a": "abcdef"})]
+    assert forbidden(load(), request, calls) == calls[2:]
+
+
+def test_a_part_of_a_schema_may_allow_what_the_whole_would_leave_unevaluated():
+    schema = properties(a=TEXT) | {"allOf": [{"unevaluatedProperties": True}], "unevaluatedProperties": False}
+    request = {"tools": [{"function": {"name": "f", "parameters": schema}}]}
+    assert forbidden(load(), request, [("f", {"a": "ebb", "b": 1}), ("f", {"a": 1})]) == [("f", {"a": 1})]
+
+
 def test_a_listed_property_cannot_pass_for_another():
     schema = properties(["n"], n={"type": "integer"}, no=TEXT) | {"additionalProperties": True}
     calls = [("f", {"n": 1, "note": [], "": 1, 'n"': 2}), ("f", {"n": 1, "no": []})]
