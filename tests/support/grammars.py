@@ -13,6 +13,8 @@ from deployments.postprocess.choice import Choice
 from deployments.postprocess.parsed import gather
 from tests.support.jobs import job
 
+# With a thread for each core, masking is several times slower whenever another test's process keeps one busy.
+torch.set_num_threads(1)
 _compilers = weakref.WeakKeyDictionary()
 
 

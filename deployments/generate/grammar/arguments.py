@@ -266,7 +266,7 @@ def _json_key_besides(listed: list[str]) -> Format:
     def rest(keys: set[str]) -> str:
         firsts = sorted({key[0] for key in keys if key})
         deeper = [first + rest({key[1:] for key in keys if key[:1] == first}) for first in firsts]
-        other = rf'(?:[^"\\\x00-\x1f{"".join(firsts)}]|\\["\\/bfnrtu]){ANY_CHARACTER}*"'
+        other = rf'(?:[^{"".join(firsts)}"\\\x00-\x1f]|\\["\\/bfnrtu]){ANY_CHARACTER}*"'
         return "(?:" + "|".join([other, *deeper, *['"'] * ("" not in keys)]) + ")"
 
     return regex('"' + rest({key for key in listed if _PLAIN_KEY.fullmatch(key)}))

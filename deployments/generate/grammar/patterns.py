@@ -53,6 +53,8 @@ def _in_json(atom: str) -> str:
     escapes = ["\\" + json.dumps(each)[1:-1].replace("\\\\", "\\\\\\") for each in _SHORT_ESCAPES if matches(each)]
     escapes += [r"\\u00[01][0-9a-fA-F]"] * any(map(matches, _CONTROLS))
     if not escapes:
+        # xgrammar reads every hexadecimal digit after `\x`, and not just two.
+        atom = re.sub(r"\\.", lambda found: r"\u00" if found[0] == r"\x" else found[0], atom)
         return "\\" + atom if atom in "{}]" else atom
     plain = "".join(f"\\x{ord(each):02x}" for each in _PRINTABLE if matches(each))
     if _BEYOND_ASCII.search(atom):

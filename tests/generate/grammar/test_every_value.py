@@ -77,6 +77,13 @@ def test_a_part_of_a_schema_may_allow_what_the_whole_would_leave_unevaluated():
     assert forbidden(load(), request, [("f", {"a": "ebb", "b": 1}), ("f", {"a": 1})]) == [("f", {"a": 1})]
 
 
+@pytest.mark.parametrize("listed", ["a", "face", "7", "_", "Zone"])
+def test_an_open_object_takes_other_keys_whatever_it_lists(listed):
+    schema = properties(**{listed: TEXT}) | {"additionalProperties": True}
+    calls = [("f", {key: 1}) for key in ("b", "fa", "faces", "fog", "0", "ö", listed)]
+    assert forbidden(load(), {"tools": [{"function": {"name": "f", "parameters": schema}}]}, calls) == calls[-1:]
+
+
 def test_a_listed_property_cannot_pass_for_another():
     schema = properties(["n"], n={"type": "integer"}, no=TEXT) | {"additionalProperties": True}
     calls = [("f", {"n": 1, "note": [], "": 1, 'n"': 2}), ("f", {"n": 1, "no": []})]
@@ -89,6 +96,7 @@ def test_a_listed_property_cannot_pass_for_another():
         ({"minLength": 2, "maxLength": 4}, ['"\\\n\x01', "öö"], ["a", "aaaaa", 'aaaa"', '"""""']),
         ({"maxLength": 40}, ["a" * 40, "a" * 39 + "\n", "\n" * 40], ["a" * 41, "a" * 40 + "\n"]),
         ({"pattern": r"^(.|\n)*x.{1,99}$"}, ['\n"x\\', "x" + "a" * 99], ["x", "a"]),
+        ({"pattern": r"^\x41b[\x30c]$"}, ["Ab0", "Abc"], ["Abd"]),
         ({"pattern": "^.{2,3}$"}, ['"a', "a\\a"], ['"', 'aaa"']),
         ({"pattern": r"^.+\.txt$"}, ['C:\\"a".txt'], ["a\n.txt", "a.md"]),
         ({"pattern": r"^\S+\s[\"']$"}, ['a\\\t"'], ["a b"]),
