@@ -28,6 +28,8 @@ _SHORT_ESCAPES = '"\\\b\f\n\r\t'
 _CONTROLS = [chr(code) for code in range(32) if chr(code) not in _SHORT_ESCAPES]
 _PRINTABLE = [chr(code) for code in range(32, 128) if chr(code) not in _SHORT_ESCAPES]
 _BEYOND_ASCII = re.compile(r"\A\[\^|\A\.|\\[sSDWux]|[^\x00-\x7f]")
+_MISREAD = re.compile(r"(?:\\x..|\\u....|[^\x00-\x7f])[0-9a-fA-F]")
+r"""xgrammar spells such a character with `\x`, and then takes every hexadecimal digit after it for a part of it."""
 
 _LARK_PIECE = re.compile(
     r"""//.*|\#.*|(?P<text>"(?:[^"\\\n]|\\.)*")|/(?P<pattern>(?:[^/\\\n]|\\.)+)/(?P<flags>[imslux]*)
@@ -52,14 +54,13 @@ def _in_json(atom: str) -> str:
         raise Unreadable from None
     escapes = ["\\" + json.dumps(each)[1:-1].replace("\\\\", "\\\\\\") for each in _SHORT_ESCAPES if matches(each)]
     escapes += [r"\\u00[01][0-9a-fA-F]"] * any(map(matches, _CONTROLS))
-    if not escapes:
-        # xgrammar reads every hexadecimal digit after `\x`, and not just two.
+    if not escapes and not _MISREAD.search(atom):
         atom = re.sub(r"\\.", lambda found: r"\u00" if found[0] == r"\x" else found[0], atom)
         return "\\" + atom if atom in "{}]" else atom
-    plain = "".join(f"\\x{ord(each):02x}" for each in _PRINTABLE if matches(each))
-    if _BEYOND_ASCII.search(atom):
-        others = "".join(f"\\x{ord(each):02x}" for each in _PRINTABLE if not matches(each))
-        plain = rf'^"\\\x00-\x1f{others}'
+    is_wide = bool(_BEYOND_ASCII.search(atom))
+    plain = "".join("\\" * (each in "[]^-") + each for each in _PRINTABLE if bool(matches(each)) != is_wide)
+    if is_wide:
+        plain = rf'^{plain}"\\\x00-\x1f'  # No letter may follow `\x1f`.
     return "(?:" + "|".join([f"[{plain}]"] * bool(plain) + escapes) + ")"
 
 

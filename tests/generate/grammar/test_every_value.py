@@ -2,13 +2,16 @@
 
 import json
 import re
+from itertools import product
 
 import pytest
+import xgrammar
 from hypothesis import given
 from hypothesis import strategies as st
 
 from deployments.families.spelling import spell_calls
 from deployments.generate.grammar.patterns import Unreadable, whole_in_json
+from deployments.generate.grammar.schemas import SchemaAdapter
 from deployments.generate.stop_tokens import end_token_ids
 from deployments.preprocess.preprocessor import Preprocessor
 from serve_app.api.chat.reader import read_chat
@@ -122,6 +125,34 @@ def test_a_rewritten_pattern_matches_the_json_of_what_the_pattern_matches(pieces
     assert is_matched == bool(re.fullmatch(pattern, text, re.ASCII)) or (is_matched and "ö" in text)
     in_schema = whole_in_json(f"^{pattern}$", is_in_schema=True)
     assert is_matched == bool(re.fullmatch(in_schema, json.dumps(text, ensure_ascii=False)[1:-1], re.ASCII))
+
+
+CLASSES = [
+    r"\D",
+    r"\w",
+    r"[^\s/]",
+    r"[\w\-.]",
+    r"[\u00f6a]",
+    "[öa-f]",
+    r"[a-f\d]",
+    r"\x61",
+    "öa",
+    "/",
+    r"\-",
+    r"[^\]^]",
+]
+
+
+@pytest.mark.parametrize("repeat", ["", "*", "{1,40}"])
+def test_xgrammar_allows_all_that_a_pattern_matches(repeat):
+    compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([b"a"]), max_threads=1)
+    texts = ["".join(each) for size in range(3) for each in product('af"\\\n 7.ö/-]', repeat=size)]
+    for atom in ATOMS + CLASSES:
+        pattern = f"^{atom}{repeat}a?"
+        compiled = compiler.compile_json_schema(SchemaAdapter("strict").adapt(TEXT | {"pattern": pattern + "$"}))
+        valid = [json.dumps(text, ensure_ascii=False) for text in texts if re.fullmatch(pattern, text, re.ASCII)]
+        assert valid
+        assert [text for text in valid if not xgrammar.GrammarMatcher(compiled).accept_string(text)] == [], pattern
 
 
 @pytest.mark.parametrize("pattern", [".*", "(a|.)*b", "[^/]{0,99}", r"\S{33,}", "a|(b(.)c)*"])
