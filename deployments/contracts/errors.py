@@ -3,6 +3,8 @@
 The names of the classes are public: they appear in the request log and as a label of `baton_errors_total`.
 """
 
+from collections.abc import Iterable
+
 
 class BatonError(Exception):
     """A failure of the server, and the base of all others. `param` names the request field at fault."""
@@ -56,6 +58,18 @@ class Poisonous(BatonError):
     """The request seems to kill the replicas that run it."""
 
 
+class MissingMedia(BatonError):
+    """A replica was sent only the keys of images that it lacks. Ingress then sends it those, so no client sees this."""
+
+    @classmethod
+    def of(cls, keys: Iterable[str]) -> "MissingMedia":
+        return cls(" ".join(dict.fromkeys(keys)))
+
+    @property
+    def keys(self) -> list[str]:
+        return self.message.split()
+
+
 class SettingsError(Exception):
     """The operator's settings or the model's files cannot be used."""
 
@@ -73,5 +87,6 @@ ERRORS_BY_NAME = {
         AlreadyDead,
         Abandoned,
         Poisonous,
+        MissingMedia,
     )
 }

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 EngineName = Literal["vllm", "transformers", "replay"]
 RecognisedBy = Literal["setting", "built_in", "response_template", "chat_template", "fallback"]
 
+DEFAULT_MAX_IMAGES = 200
 DEFAULT_MAX_HOLD_S = 240
 """The strictest common clients give up on an unstreamed request after 300 s, which must also cover the reply."""
 
@@ -46,6 +47,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     format_problem: str | None = None
     """Why the model's calls may be misread, or were not found in its files."""
     thinking: Thinking | None = None
+    vision: str | None = None
+    """The name of its image processor, or None if it reads only text."""
+    max_images: int = DEFAULT_MAX_IMAGES
     max_model_len: int
     engine: EngineName
     engine_args: dict[str, Any] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from msgspec import field
 from msgspec.structs import replace
 
 from deployments.contracts.base import Strict, Tolerant
+from deployments.contracts.media import PromptImage, Sources
 from deployments.contracts.request import Constraints, Decoding, Output, Sampling, Tool
 from deployments.contracts.token_ids import ID_BYTES, unpack_ids
 
@@ -71,6 +72,12 @@ class Prompt(Strict, kw_only=True):
     trace: dict[str, str] = field(default_factory=dict)
     """Generate's span as W3C headers, for the engine. Between stages the trace is in the envelope instead."""
     affinity: Affinity = field(default_factory=Affinity)
+    images: list[PromptImage] = field(default_factory=list)
+    """In their order. A prompt with images has one input, so they are the same for all its sequences."""
+    pixels: dict[str, bytes] = field(default_factory=dict)
+    """The compressed pixels of the images that Generate is not expected to have, by their keys."""
+    sources: Sources | None = None
+    """It never leaves Ingress."""
 
     def __post_init__(self) -> None:
         """Undo `without_repeats` when a prompt is decoded."""
@@ -93,3 +100,4 @@ class Tokenized(Tolerant):
     token_ids: list[int]
     spellings: list[str] | None
     """Each token as the vocabulary writes it, if asked for."""
+    images: list[PromptImage] = field(default_factory=list)

@@ -3,8 +3,10 @@
 from typing import Any, Literal
 
 from msgspec import field
+from msgspec.structs import replace
 
 from deployments.contracts.base import Strict
+from deployments.contracts.media import Media, Part, text_of
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -29,6 +31,16 @@ class Message(Strict):
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_id: str | None = None
+    parts: list[Part] | None = None
+    """The content of a user's message or a result, if it has media. `content` then has a notice in place of each."""
+
+    def with_parts(self, parts: list[Part]) -> "Message":
+        has_media = any(isinstance(part, Media) for part in parts)
+        return replace(self, content=text_of(parts), parts=parts if has_media else None)
+
+
+def media_of(messages: list[Message]) -> list[Media]:
+    return [part for message in messages if message.parts for part in message.parts if isinstance(part, Media)]
 
 
 class Tool(Strict):

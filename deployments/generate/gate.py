@@ -5,6 +5,7 @@ The decisions are those of `deployments.scheduling`. This module gives it the cl
 
 import asyncio
 import contextvars
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from msgspec.structs import astuple
 
 from deployments.contracts.capacity import Demand
 from deployments.contracts.errors import Unavailable
+from deployments.contracts.media import marked_ids
 from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import Step
@@ -43,7 +45,8 @@ def _turn(prompt: Prompt) -> Turn:
     affinity, first = prompt.affinity, prompt.sequences[0]
     hashes = affinity.packed_hashes
     if not hashes:  # A stored prompt has lost them.
-        hashes = hash_blocks(first.prompt_ids, hash_text(prompt.model, prompt.decoding.cache_salt)).tobytes()
+        token_ids = marked_ids(array("i", first.packed_prompt), prompt.images)
+        hashes = hash_blocks(token_ids, hash_text(prompt.model, prompt.decoding.cache_salt)).tobytes()
     prompts = {id(sequence.packed_prompt): sequence.prompt_length for sequence in prompt.sequences}
     tokens = sum(prompts.values()) + sum(len(sequence.generated_ids) for sequence in prompt.sequences)
     return Turn(hashes, tokens, affinity.owner, prompt.decoding.priority, affinity.waited_s or 0, affinity.hint)

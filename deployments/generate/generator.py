@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from deployments.contracts.errors import AlreadyDead, EngineDead, InvalidRequest, Unavailable
+from deployments.contracts.errors import AlreadyDead, EngineDead, InvalidRequest, MissingMedia, Unavailable
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, GenerateItem, Step
 from deployments.generate.engines.base import DEAD, Engine, Job
@@ -19,6 +19,7 @@ from deployments.generate.grammar.cache import GrammarCache
 from deployments.generate.grammar_resume import resume_with_grammar
 from deployments.generate.stop_tokens import end_token_ids, stop_token_ids
 from deployments.model.loading import Model
+from deployments.runtime.memory import Cache
 
 if TYPE_CHECKING:
     from deployments.generate.grammar.matcher import MatcherFactory
@@ -36,6 +37,7 @@ class Generator:
         self._end_ids = end_token_ids(model)
         self.gate = Gate(model.spec, engine)
         self._built = GrammarCache(model)
+        self._pixels: Cache[str, bytes] = Cache("pixels")
         self._running: set[asyncio.Timeout] = set()
         self._unstarted = 0
         """How many admitted sequences have not produced a token yet. `max_waiting` bounds this."""
@@ -122,8 +124,22 @@ class Generator:
         adapter = None if prompt.model == self._model.spec.name else prompt.model
         if adapter and adapter not in self._model.spec.adapters:
             raise Unavailable(f"The adapter {adapter!r} is being deployed.")
+        pixels = self._pixels_of(prompt) if prompt.images else None
         grammar = await self._built.grammar(prompt) if self._needs_grammar(prompt) else None
-        return [_job(prompt, sequence, stop_ids, grammar, adapter) for sequence in prompt.sequences]
+        jobs = [_job(prompt, sequence, stop_ids, grammar, adapter) for sequence in prompt.sequences]
+        return (
+            [dataclasses.replace(job, images=tuple(prompt.images), pixels=pixels) for job in jobs] if pixels else jobs
+        )
+
+    def _pixels_of(self, prompt: Prompt) -> dict[str, bytes]:
+        if self._model.spec.vision is None:
+            raise InvalidRequest("The prompt has images, but the model is now served without its vision tower.")
+        for key, pixels in prompt.pixels.items():
+            self._pixels.put(key, pixels)
+        found = {image.key: prompt.pixels.get(image.key) or self._pixels.get(image.key) for image in prompt.images}
+        if missing := [key for key, pixels in found.items() if pixels is None]:
+            raise MissingMedia.of(missing)
+        return {key: pixels for key, pixels in found.items() if pixels}
 
     async def _run(
         self, prompt: Prompt, jobs: list[Job], accept: Callable[[], None], send: Callable[[Step], None]

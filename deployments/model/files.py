@@ -22,6 +22,8 @@ _SMALL_FILES = [
     "tekken.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
 ]
 _ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 

@@ -1,7 +1,7 @@
 """Loads a model's configs, tokenizer and templates into the `Model` that every stage works from."""
 
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from deployments.contracts.model import ModelSpec
@@ -29,6 +29,10 @@ class Model:
     named_tokens: dict[str, str]
     """The spellings of the tokens that the tokenizer's config names, such as `eos_token`."""
     templates: dict[str, str]
+
+    def with_spec(self, spec: ModelSpec) -> "Model":
+        """For a spec that names the same files and the same family."""
+        return replace(self, spec=spec)
 
     @property
     def is_rendered_by_library(self) -> bool:

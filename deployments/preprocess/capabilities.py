@@ -195,3 +195,19 @@ def _load_template(source: str, variables: _Variables, needs_tools: bool) -> tup
     if not needs_tools and not _TemplateProbe(template, None).render(user):
         template.no_tools = jinja2.Undefined()
     return template, probe_capabilities(template, needs_tools)
+
+
+def shows_images(template: Template, capabilities: TemplateCapabilities, placeholder: str, role: str) -> bool:
+    """Whether the template writes an image's placeholder in its place, in a user's message or in a tool's result."""
+    parts = [{"type": "text", "text": "probe_before"}, {"type": "image"}, {"type": "text", "text": "probe_after"}]
+    messages: list[dict[str, Any]] = [{"role": role, "content": parts}]
+    if role == "tool":
+        function = {"name": "probe_tool", "arguments": "{}" if capabilities.arguments == "string" else {}}
+        call = {"id": _CALL_ID, "type": "function", "function": function}
+        messages[0] |= {"tool_call_id": _CALL_ID, "name": "probe_tool"}
+        messages[:0] = [
+            {"role": "user", "content": "probe"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+    text = _TemplateProbe(template, _TOOLS if capabilities.tools else None).render(messages)
+    return text.count(placeholder) == 1 and placeholder in text.partition("probe_before")[2].partition("probe_after")[0]

@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.prompt import Start
-from deployments.contracts.request import Conversation, Tool
+from deployments.contracts.request import Conversation, Message, Tool
 from deployments.model.loading import Model
-from deployments.preprocess.capabilities import load_template
+from deployments.preprocess.capabilities import load_template, shows_images
 from deployments.preprocess.conversations import Extended
 from deployments.preprocess.guard import Guard, unguarded
 from deployments.preprocess.history import next_call_index
@@ -22,6 +22,7 @@ from deployments.preprocess.shown_tools import shown
 from deployments.preprocess.template import Template
 from deployments.preprocess.thinking import template_variables
 from deployments.runtime.memory import Cache, digest_of, size_of
+from deployments.vision import load_processor
 
 _OPEN_TURN_END = "\udbfe"
 """Marks the end of a message that the model is to continue. Like `GUARD`, it cannot occur in a client's text."""
@@ -67,6 +68,8 @@ class ChatRenderer:
         self._tools: Cache[bytes, _Tools] = Cache("rendered_tools")
         added, family = model.tokenizer.added, model.family
         special = [spelling for spelling, token_id in added.items() if token_id in model.tokenizer.special_ids]
+        if processor := load_processor(model):  # Its tokens need not be special ones.
+            special += self._encoder.added_tokens_in(processor.tokens((2, 2)))
         markers = [] if model.spec.trust_markers else [m for m in family.markers + family.inner_tokens if m in added]
         self._guard = Guard(special)
         untrusted_guard = Guard(special + markers)
@@ -78,9 +81,15 @@ class ChatRenderer:
             template, capabilities = load_template(model, name)
             if is_fallback:  # The template would ask for calls in a form that cannot be read.
                 capabilities = replace(capabilities, tools=False, arguments=None)
-            adapter = MessageAdapter(capabilities, model.calls, self._guard, untrusted_guard, family.reasoning)
+            in_results = bool(processor and shows_images(template, capabilities, processor.image_token, "tool"))
+            adapter = MessageAdapter(
+                capabilities, model.calls, self._guard, untrusted_guard, family.reasoning, in_results
+            )
             is_whole = capabilities.whole_schemas or not capabilities.tools
             self._templates[name] = _LoadedTemplate(template, adapter, capabilities.tools, is_whole)
+
+    def in_order(self, conversation: Conversation) -> list[Message]:
+        return self._template(conversation).adapter.in_order(conversation.messages)
 
     def render(self, conversation: Conversation) -> str:
         return unguarded(self._guarded_text(conversation))
@@ -125,7 +134,7 @@ class ChatRenderer:
         can_think = self._model.spec.description is not None or reasoning.closer in self._model.template_text
         return "either" if can_think and not end.endswith(reasoning.closer) else "content"
 
-    def _template_and_tools(self, conversation: Conversation) -> tuple[_LoadedTemplate, _Tools]:
+    def _template(self, conversation: Conversation) -> _LoadedTemplate:
         name = "tool_use" if conversation.tools and "tool_use" in self._templates else "default"
         if (loaded := self._templates.get(name)) is None:
             raise InvalidRequest(
@@ -133,6 +142,10 @@ class ChatRenderer:
                 "Send it plain prompts, or set its `chat_template`.",
                 "messages",
             )
+        return loaded
+
+    def _template_and_tools(self, conversation: Conversation) -> tuple[_LoadedTemplate, _Tools]:
+        loaded = self._template(conversation)
         if not conversation.tools:
             return loaded, _NO_TOOLS
         if (tools := self._tools.get(key := digest_of(conversation.tools))) is None:
@@ -162,6 +175,8 @@ class ChatRenderer:
         messages = loaded.adapter.adapt(conversation.messages, tools.entries)
         if conversation.ending == "open_turn":
             last = messages[-1]
+            if isinstance(last["content"], list) and "text" not in last["content"][-1]:
+                last["content"].append({"type": "text", "text": ""})
             holder, key = (last, "content") if isinstance(last["content"], str) else (last["content"][-1], "text")
             holder[key] += _OPEN_TURN_END + " "
         text = loaded.template.render(self._variables(conversation, messages, tools))

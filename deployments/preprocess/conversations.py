@@ -1,13 +1,14 @@
 """Keeps what each long conversation's last turn was rendered to, so that the next turn costs only what is new in it."""
 
 from array import array
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 from sys import getsizeof
 from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from deployments.contracts.media import PromptImage
 from deployments.contracts.prompt import Start
 from deployments.contracts.request import Conversation, Message
 from deployments.preprocess.history import next_call_index
@@ -39,6 +40,7 @@ class EncodedInput(NamedTuple):
     past_calls: int = 0
     block_hashes: "array[int] | None" = None
     """None unless they were at hand."""
+    images: Sequence[PromptImage] = ()
 
 
 class Renderer(Protocol):

@@ -49,7 +49,7 @@ def answered_calls(messages: list[Message]) -> dict[int, tuple[int, int]]:
 
 def normalize_history(messages: list[Message], syntax: Calls, index: int = 0) -> list[Message]:
     """Put results behind their calls, and give calls the family's own kind of id, counting from `index`."""
-    messages = _results_behind_calls(messages, in_call_order=syntax.ids != "in_name")
+    messages = results_behind_calls(messages, in_call_order=syntax.ids != "in_name")
     if syntax.ids == "none":
         return messages
     answered = answered_calls(messages)
@@ -74,7 +74,7 @@ def normalize_history(messages: list[Message], syntax: Calls, index: int = 0) ->
     return adapted
 
 
-def _results_behind_calls(messages: list[Message], in_call_order: bool) -> list[Message]:
+def results_behind_calls(messages: list[Message], in_call_order: bool) -> list[Message]:
     """Move each result up to its call. Templates refuse or drop one that another message separates from its call."""
     answered = answered_calls(messages)
 

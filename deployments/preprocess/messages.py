@@ -18,13 +18,18 @@ from deployments.preprocess.history import (
     normalize_history,
     not_run,
     one_call_a_turn,
+    results_behind_calls,
     with_every_result,
 )
+from deployments.preprocess.media.placing import IMAGE_MARK, template_parts, with_images_after_results
 from deployments.runtime.deadline import check_deadline
 from deployments.runtime.memory import size_of
 
 Entry = dict[str, Any]
 """A message as templates read it."""
+
+_LOOKING = "I will look at the image."
+"""What the assistant says between a result and a turn with an image, if the template needs it to say something."""
 
 
 class AdaptedHead(Struct):
@@ -65,13 +70,19 @@ class MessageAdapter:
         guard: Guard,
         untrusted_guard: Guard,
         reasoning: Reasoning | None,
+        images_in_results: bool = False,
     ) -> None:
+        self._images_in_results = images_in_results
         self._reasoning = reasoning
         self._closer_guard = Guard([reasoning.closer] if reasoning else [])
         self._capabilities = capabilities
         self._syntax = syntax
         self._guard = guard
         self._untrusted_guard = untrusted_guard
+
+    def in_order(self, messages: list[Message]) -> list[Message]:
+        """The messages in the order in which `adapt` leaves them, which is that of their images in the prompt."""
+        return results_behind_calls(messages, self._syntax.ids != "in_name" or not self._capabilities.parallel_calls)
 
     def extend(
         self, messages: list[Message], tools: list[dict[str, Any]], last: AdaptedHead | None
@@ -111,29 +122,39 @@ class MessageAdapter:
         messages = self._acceptable(normalize_history(messages, self._syntax, head.next_call if head else 0), head)
         if capabilities.arguments and not capabilities.parallel_calls:
             messages = one_call_a_turn(messages)
+        if capabilities.arguments and not self._images_in_results:
+            messages = with_images_after_results(messages)
         messages = list(map(self._guarded, messages))
         if tools and not capabilities.tools and head is None:
             messages = _with_system_text(messages, tool_text.declarations(self._guard.value(tools), self._syntax))
         elif tools and capabilities.tools_need_system and head is None and messages[0].role != "system":
             messages = [Message("system", ""), *messages]
+        adapted = self._in_turns(messages)
+        if not capabilities.text_with_calls:
+            adapted = _with_text_behind_calls(adapted)
+        if capabilities.system_needs_last_user and adapted[0].role == "system" and adapted[-1].role != "user":
+            adapted = _with_system_in_last_user(adapted)
+        return list(map(self._entry, adapted))
+
+    def _in_turns(self, messages: list[Message]) -> list[Message]:
+        """Join the messages that the template would not take one after the other."""
+        capabilities = self._capabilities
         adapted: list[Message] = []
         for message, own_role in self._with_known_roles(messages):
             check_deadline()
             # A reminder between two rounds of a tool loop is no new question, so it must not cost the loop's reasoning.
             is_reminder = capabilities.user_ends_tool_loop and (own_role == "system" or _is_reminder(message.content))
             follows_result = bool(adapted) and (adapted[-1].role, message.role) == ("tool", "user")
-            if follows_result and (is_reminder or not capabilities.user_after_result):
+            if follows_result and not self._images_in_results and IMAGE_MARK in message.content:
+                adapted += [message] if capabilities.user_after_result else [Message("assistant", _LOOKING), message]
+            elif follows_result and (is_reminder or not capabilities.user_after_result):
                 adapted[-1] = replace(adapted[-1], content=f"{adapted[-1].content}\n\n{message.content}")
             elif adapted and self._must_join(last := adapted[-1], message, own_role == "tool"):
                 content = "\n\n".join(text for text in (last.content, message.content) if text)
                 adapted[-1] = replace(message, content=content, reasoning=message.reasoning or last.reasoning)
             else:
                 adapted.append(message)
-        if not capabilities.text_with_calls:
-            adapted = _with_text_behind_calls(adapted)
-        if capabilities.system_needs_last_user and adapted[0].role == "system" and adapted[-1].role != "user":
-            adapted = _with_system_in_last_user(adapted)
-        return list(map(self._entry, adapted))
+        return adapted
 
     def _acceptable(self, messages: list[Message], head: AdaptedHead | None) -> list[Message]:
         """Repair the history, so that one reply that was empty or cut off does not fail every later turn."""
@@ -194,7 +215,7 @@ class MessageAdapter:
         reasoning = self._guard.value(message.reasoning)
         if message.content and message.tool_calls and not self._capabilities.reasoning_text_and_calls:
             reasoning = None
-        content: Any = message.content
+        content: Any = template_parts(message.content) if IMAGE_MARK in message.content else message.content
         if reasoning and self._capabilities.thinking_parts:
             content = [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": content}]
         optional = {

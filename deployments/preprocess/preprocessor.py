@@ -8,11 +8,14 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from deployments.contracts.errors import ContextOverflow, InvalidRequest
+from deployments.contracts.media import PromptImage, marked_ids
 from deployments.contracts.prompt import Affinity, Prompt, Sequence, Tokenized
-from deployments.contracts.request import Conversation, Input, Message, Request
+from deployments.contracts.request import Conversation, Input, Message, Request, media_of
 from deployments.model.loading import Model
 from deployments.preprocess.chat import ChatRenderer
 from deployments.preprocess.conversations import ConversationEncoder, EncodedInput, Renderer
+from deployments.preprocess.media.placing import cut, expanded, with_marks
+from deployments.preprocess.media.reader import MediaReader
 from deployments.preprocess.schemas import check_schemas
 from deployments.preprocess.turns import newest_that_fit
 from deployments.routing.block_hashes import hash_blocks, hash_text
@@ -31,6 +34,7 @@ class Preprocessor:
         self._model = model
         self._chat = make_renderer(model)
         self._conversations = ConversationEncoder(self._chat)
+        self.media = MediaReader(model)
         self._sampling = model.config.sampling()
 
     def prepare(self, request: Request) -> Prompt:
@@ -45,14 +49,14 @@ class Preprocessor:
         hash_seed = hash_text(request.model, decoding.cache_salt)  # An engine shares no prefix between these.
         for item in request.inputs:
             check_deadline()
-            encoded = self._encode(item, request.add_special_tokens, hash_seed)
-            token_ids = self._truncate(item, encoded.token_ids, request)
+            encoded = self._truncate(item, self._encode(item, request.add_special_tokens, hash_seed), request)
+            token_ids, images = encoded.token_ids, list(encoded.images)
             max_tokens = self._max_tokens(
                 token_ids, request, "messages" if isinstance(item, Conversation) else "prompt"
             )
             if not sequences:
-                known = encoded.block_hashes if token_ids is encoded.token_ids else None
-                block_hashes, past_calls = known or hash_blocks(token_ids, hash_seed), encoded.past_calls
+                block_hashes = encoded.block_hashes or hash_blocks(marked_ids(token_ids, images), hash_seed)
+                past_calls = encoded.past_calls
             packed = token_ids.tobytes()
             for copy in range(request.n):
                 seed = None if request.seed is None else (request.seed + copy) % 2**63
@@ -73,15 +77,19 @@ class Preprocessor:
             start=encoded.start,
             past_calls=past_calls,
             affinity=Affinity(block_hashes.tobytes(), hash_text(request.cache_key) if request.cache_key else None),
+            images=images,
+            pixels=self.media.unsent_pixels(images),
         )
 
     def render(self, conversation: Conversation) -> str:
-        return self._chat.render(conversation)
+        return self._chat.render(self._with_marks(conversation)[0])
 
     def tokenize(self, item: Input, add_special_tokens: bool, spellings: bool) -> Tokenized:
         """Return the ids that generation would see, even if they exceed the context window."""
-        token_ids = self._encode(item, add_special_tokens, hash_text(self._model.spec.name, None)).token_ids.tolist()
-        return Tokenized(token_ids, list(map(self._model.tokenizer.spelling, token_ids)) if spellings else None)
+        encoded = self._encode(item, add_special_tokens, hash_text(self._model.spec.name, None))
+        token_ids = encoded.token_ids.tolist()
+        spelled = list(map(self._model.tokenizer.spelling, token_ids)) if spellings else None
+        return Tokenized(token_ids, spelled, list(encoded.images))
 
     def detokenize(self, token_ids: list[int]) -> str:
         self._check_ids(token_ids, "tokens")
@@ -105,35 +113,55 @@ class Preprocessor:
         tokenizer = self._model.tokenizer
         if isinstance(item, str):
             # A client that sends plain text has applied a template itself, so the markers that it spells become tokens.
-            encoded = EncodedInput(array("i", tokenizer.encode(item)))
+            encoded, images = EncodedInput(array("i", tokenizer.encode(item))), list[PromptImage]()
         else:
+            item, images = self._with_marks(item)
             encoded = self._conversations.encode(item, hash_seed)
-        if not add_special_tokens:
-            return encoded
-        token_ids = array("i", tokenizer.with_special_tokens(encoded.token_ids.tolist()))
-        return encoded._replace(token_ids=token_ids, block_hashes=None)
+        if add_special_tokens:
+            token_ids = array("i", tokenizer.with_special_tokens(encoded.token_ids.tolist()))
+            encoded = encoded._replace(token_ids=token_ids, block_hashes=None)
+        return self._with_images(encoded, images)
 
-    def _truncate(self, item: Input, token_ids: "array[int]", request: Request) -> "array[int]":
+    def _with_marks(self, conversation: Conversation) -> tuple[Conversation, list[PromptImage]]:
+        if not any(message.parts for message in conversation.messages):
+            return conversation, []
+        messages = self._chat.in_order(conversation) if isinstance(self._chat, ChatRenderer) else conversation.messages
+        messages, images = with_marks(messages, self.media.read(media_of(messages)), self._model.spec.max_images)
+        return replace(conversation, messages=messages), images
+
+    def _with_images(self, encoded: EncodedInput, images: list[PromptImage]) -> EncodedInput:
+        if not images:
+            return encoded
+        assert self.media.processor
+        placeholder = self._model.tokenizer.added[self.media.processor.image_token]
+        token_ids, images = expanded(encoded.token_ids, placeholder, images, self.media.token_ids)
+        return encoded._replace(token_ids=token_ids, images=images, block_hashes=None)
+
+    def _truncate(self, item: Input, encoded: EncodedInput, request: Request) -> EncodedInput:
         if (truncation := request.truncation) is None:
-            return token_ids
+            return encoded
         if truncation.side == "turns":
             assert isinstance(item, Conversation)
-            return self._without_old_turns(item, token_ids, request.max_tokens)
+            return self._without_old_turns(item, encoded, request.max_tokens)
         keep = truncation.tokens or max(1, self._model.spec.max_model_len - (request.max_tokens or 1))
-        return token_ids[-keep:] if truncation.side == "left" else token_ids[:keep]
+        start = max(len(encoded.token_ids) - keep, 0) if truncation.side == "left" else 0
+        token_ids, images = cut(encoded.token_ids, encoded.images, start, start + keep)
+        return encoded._replace(token_ids=token_ids, images=images, block_hashes=None)
 
     def _without_old_turns(
-        self, conversation: Conversation, token_ids: "array[int]", max_tokens: int | None
-    ) -> "array[int]":
+        self, conversation: Conversation, whole: EncodedInput, max_tokens: int | None
+    ) -> EncodedInput:
         window = self._model.spec.max_model_len
         room = window - min(max_tokens or window // 8, window // 2)
 
-        def encode(messages: list[Message]) -> "array[int]":
-            return self._chat.encode(replace(conversation, messages=messages))[0]
+        def encode(messages: list[Message]) -> EncodedInput:
+            marked, images = self._with_marks(replace(conversation, messages=messages))
+            token_ids = self._chat.encode(marked)[0]
+            return self._with_images(whole._replace(token_ids=token_ids, images=(), block_hashes=None), images)
 
-        if len(token_ids) <= room:
-            return token_ids
-        return encode(newest_that_fit(conversation.messages, lambda messages: len(encode(messages)) <= room))
+        if len(whole.token_ids) <= room:
+            return whole
+        return encode(newest_that_fit(conversation.messages, lambda messages: len(encode(messages).token_ids) <= room))
 
     def _max_tokens(self, token_ids: "array[int]", request: Request, param: str) -> int:
         if not token_ids:

@@ -50,6 +50,9 @@ class PromptEncoder:
         self._encoder = CachedEncoder(tokenizer)
         self._added = re.compile(f"({trie_pattern(tokenizer.added)})")
 
+    def added_tokens_in(self, text: str) -> list[str]:
+        return self._added.findall(text)
+
     def encode(self, text: str) -> "array[int]":
         return self._encode(self._runs(text), 0)
 

@@ -7,7 +7,14 @@ from typing import Any, TypeVar
 
 from msgspec import Raw, Struct
 
-from deployments.contracts.calls import SMALL_CALL_BYTES, Detokenized, DetokenizeRequest, TokenizeRequest
+from deployments.contracts.calls import (
+    SMALL_CALL_BYTES,
+    Detokenized,
+    DetokenizeRequest,
+    Pixels,
+    PixelsRequest,
+    TokenizeRequest,
+)
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt, Tokenized
@@ -40,6 +47,10 @@ def _detokenize(preprocessor: Preprocessor, request: DetokenizeRequest) -> Detok
     )
 
 
+def _pixels(preprocessor: Preprocessor, request: PixelsRequest) -> Pixels:
+    return Pixels(preprocessor.media.pixels(request.images))
+
+
 class PreprocessStage:
     def __init__(
         self,
@@ -53,6 +64,7 @@ class PreprocessStage:
             "prepare": self._handler(Request, _prepare),
             "tokenize": self._handler(TokenizeRequest, _tokenize),
             "detokenize": self._handler(DetokenizeRequest, _detokenize),
+            "pixels": self._handler(PixelsRequest, _pixels),
         }
         self.server = ChannelServer("Preprocess", handlers, limits)
 

@@ -41,3 +41,9 @@ def check_deadline() -> None:
         if (left := limit.cpu - time.process_time()) <= 0:
             raise TimeoutError
         limit.wall = time.monotonic() + left
+
+
+def check_time_for(seconds: float) -> None:
+    """Raise `TimeoutError` unless there is time for a step that cannot be interrupted, and that may take this long."""
+    if (limit := _current.get()) is not None and time.process_time() + seconds > limit.cpu:
+        raise TimeoutError

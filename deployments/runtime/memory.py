@@ -15,6 +15,7 @@ Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
 
 DEFAULT_CACHE_MIB = 512
+VISION_CACHE_MIB = 4096
 _ENTRY_BYTES = 450
 """What the table spends on an entry, with a digest as its key."""
 _ENTRIES_SHARE = 0.5

@@ -34,6 +34,10 @@ Edit files with the `apply_patch` tool. Its `input` is a patch like this one, wi
 """
 
 
+def _modalities(spec: ModelSpec) -> list[str]:
+    return ["text", "image"] if spec.vision else ["text"]
+
+
 def _catalogue_entry(name: str, spec: ModelSpec, priority: int) -> dict[str, Any]:
     """Returns a model's entry in Codex's catalogue. Without one, Codex offers no `apply_patch` and never compacts."""
     family = FAMILIES.get(spec.family)
@@ -50,7 +54,7 @@ def _catalogue_entry(name: str, spec: ModelSpec, priority: int) -> dict[str, Any
         "priority": priority,
         "supported_reasoning_levels": [{"effort": effort, "description": f"{effort} effort"} for effort in efforts],
         "support_verbosity": False,
-        "input_modalities": ["text"],
+        "input_modalities": _modalities(spec),
         "experimental_supported_tools": [],
         "truncation_policy": {"mode": "tokens", "limit": min(10_000, spec.max_model_len // 4)},
     }
@@ -90,6 +94,7 @@ class ModelRoutes:
             "created": int(self._started.timestamp()),
             "owned_by": "baton",
             "max_model_len": spec.max_model_len,
+            "input_modalities": _modalities(spec),
             "state": self._cluster.states()[spec.name],
             "format": {"family": spec.family, "recognised_by": spec.recognised_by, "problem": spec.format_problem},
             "parent": base if (base := self._catalogue.bases[spec.name].name) != spec.name else None,

@@ -10,6 +10,7 @@ from starlette.routing import BaseRoute, Route
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Input
 from serve_app.api.chat.reader import ConversationFields
+from serve_app.api.common.media import places_of
 from serve_app.api.common.unsupported import refuse_unsupported
 from serve_app.http.body import read_body, validated
 from serve_app.http.replies import Json
@@ -63,6 +64,7 @@ def token_routes(pipeline: Pipeline, settings: Settings) -> list[BaseRoute]:
                 "tokens": result.token_ids,
                 "token_strs": result.spellings,
             }
+            | ({"images": places_of(result.images)} if result.images else {})
         )
 
     async def detokenize(http: Request) -> Response:

@@ -12,7 +12,7 @@ from deployments.generate.deployment import Generate
 from deployments.generate.engines import ENGINES, engine_arguments
 from deployments.postprocess.deployment import Postprocess
 from deployments.preprocess.deployment import Preprocess
-from deployments.runtime.memory import DEFAULT_CACHE_MIB
+from deployments.runtime.memory import DEFAULT_CACHE_MIB, VISION_CACHE_MIB
 from deployments.transport.slots import MAX_ONGOING_REQUESTS
 from serve_app.build.resolve import default_engine, resolve
 from serve_app.discovery.status import PUBLISHED, ROOT
@@ -56,6 +56,11 @@ def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, memory: in
 
 def _cache_mib(given: StageSettings, default: int = DEFAULT_CACHE_MIB) -> int:
     return default if given.cache_mib is None else given.cache_mib
+
+
+def _generate_cache_mib(spec: ModelSpec, given: StageSettings, default: int = DEFAULT_CACHE_MIB) -> int:
+    """A vision model's replica keeps the pixels of all its conversations."""
+    return _cache_mib(given, max(default, VISION_CACHE_MIB) if spec.vision and default else default)
 
 
 def gpus_needed(spec: ModelSpec) -> int:
@@ -104,7 +109,7 @@ def build(settings: Settings) -> serve.Application:
 
     specs = list(map(_spec, settings.models))
     generators = {
-        spec.name: generate_deployment(spec, model).bind(spec, _cache_mib(model, settings.cache_mib))
+        spec.name: generate_deployment(spec, model).bind(spec, _generate_cache_mib(spec, model, settings.cache_mib))
         for spec, model in zip(specs, settings.models, strict=True)
     }
     preprocess, postprocess = shared(Preprocess, specs), shared(Postprocess, specs, generators)
@@ -123,7 +128,9 @@ def build_alone(model: ModelSettings) -> serve.Application:
     """Build an external model. Its spec goes into `user_config`, where Ingress finds it even while no replica runs."""
     spec = _spec(model)
     published = {PUBLISHED: msgspec.to_builtins(spec)}
-    generate = generate_deployment(spec, model).options(user_config=published).bind(spec, _cache_mib(model))
+    generate = (
+        generate_deployment(spec, model).options(user_config=published).bind(spec, _generate_cache_mib(spec, model))
+    )
     never = {"min_replicas": 0, "initial_replicas": 0, "max_replicas": 1}
     root: Any = serve.deployment(name=ROOT, autoscaling_config=never, ray_actor_options={"num_cpus": 0})
     app: serve.Application = root(_Root).bind(generate)

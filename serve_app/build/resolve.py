@@ -1,6 +1,7 @@
 """Resolves a model's settings into a `ModelSpec`, deciding every default once so that all stages agree."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from deployments.contracts.errors import SettingsError
@@ -14,6 +15,7 @@ from deployments.model.templates import read_templates
 from deployments.model.tokenizer import TokenizerConfig
 from deployments.preprocess.preprocessor import Preprocessor
 from serve_app.recognition import Recognised, recognise
+from serve_app.recognition.vision import with_vision
 from serve_app.settings.application import ModelSettings, checked
 
 logger = logging.getLogger(__name__)
@@ -89,6 +91,7 @@ def examine(settings: ModelSettings, engine: EngineName) -> Recognised:
         )
     )
     recognised = recognise(model, is_named=settings.family is not None)
+    recognised = replace(recognised, model=recognised.model.with_spec(with_vision(recognised.model)))
     Preprocessor(recognised.model)
     info.check_files(recognised.model)
     return recognised

@@ -46,7 +46,9 @@ def _parser() -> argparse.ArgumentParser:
         "--max-hold-s", type=float, metavar="N", help="the longest wait for a full KV cache; 0 is off (default: 240)"
     )
     serve.add_argument("--force-include-usage", action="store_true", default=None, help="end every stream with usage")
-    serve.add_argument("--replace-media", action="store_true", default=None, help="put a notice in place of any image")
+    serve.add_argument(
+        "--replace-media", action="store_true", default=None, help="refuse no media: put a notice in its place"
+    )
     serve.add_argument("--store", metavar="URL", help="postgresql://…, sqlite:///FILE or off (default: a SQLite file)")
     serve.add_argument("--cache-mib", type=int, metavar="N", help="memory for each replica's caches (default: 512)")
     serve.add_argument(

@@ -56,6 +56,8 @@ def _facts(recognised: Recognised) -> Iterator[str]:
     files = f"built into the {model.library.name} library" if model.library else " and ".join(model.tokenizer.files)
     yield f"tokenizer  {files}"
     yield f"context    {spec.max_model_len} tokens"
+    if spec.vision:
+        yield f"images     up to {spec.max_images} in a request, by the {spec.vision} processor"
     for token_id, sources in end_token_sources(model).items():
         yield f"stop token {token_id} {model.tokenizer.decode([token_id])!r} from {', '.join(sources)}"
     if spec.thinking and spec.thinking.levels:

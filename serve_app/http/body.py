@@ -125,7 +125,7 @@ def json_object(raw: bytes | bytearray, arrays: Collection[str] = ()) -> dict[st
 
 
 def replaces_media(info: ValidationInfo) -> bool:
-    """For a validator: whether the operator wants a notice in place of an image in any turn."""
+    """For a validator: whether the operator wants a notice, in any turn, for media that cannot be shown."""
     return isinstance(info.context, Settings) and info.context.replace_media
 
 

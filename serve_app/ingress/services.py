@@ -38,7 +38,7 @@ class Services:
         serve_details: Callable[[], Awaitable[Details]],
     ) -> None:
         self.settings = settings
-        self.pipeline = pipeline = Pipeline(Catalogue(specs), preprocess, postprocess)
+        self.pipeline = pipeline = Pipeline(Catalogue(specs), preprocess, postprocess, settings.media_urls)
         self.state = ResponsesBackend(pipeline, settings, database, sealing_keys)
         self.keys = keys
         self.active_requests = ActiveRequests()

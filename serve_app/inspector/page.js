@@ -5,9 +5,29 @@ const byId = (id) => document.getElementById(id);
 const base = location.pathname.replace(/\/?$/, "/");
 let messages = [];
 let running = null;
+let pictures = [];  // The data URLs that go with the next message.
 
 function add(parent, tag, className = "", text = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
+}
+
+function addPicture(parent, url) {
+  Object.assign(add(parent, "img"), { src: url, alt: "A picture" });
+}
+
+async function attach(event) {
+  const files = [...(event.clipboardData ?? event.dataTransfer).files];
+  if (!files.length) return;
+  event.preventDefault();
+  for (const file of files) {
+    if (!file.type.startsWith("image/")) throw new Error(`${file.name} is not a picture.`);
+    const reader = new FileReader();
+    await new Promise((resolve, reject) => {
+      Object.assign(reader, { onload: resolve, onerror: () => reject(reader.error) }).readAsDataURL(file);
+    });
+    pictures.push(reader.result);
+    showState();
+  }
 }
 
 async function call(path, body, signal) {
@@ -59,7 +79,16 @@ function unanswered() {
 
 function showState() {
   const waiting = unanswered();
-  byId("text").placeholder = waiting ? `The result of ${waiting.function.name}` : "Message";
+  byId("text").placeholder = waiting ? `The result of ${waiting.function.name}` : "Message. Paste or drop pictures.";
+  byId("pictures").replaceChildren();
+  pictures.forEach((url, place) => {
+    const button = Object.assign(add(byId("pictures"), "button"), { type: "button", title: "Remove this picture" });
+    addPicture(button, url);
+    button.addEventListener("click", () => {
+      pictures.splice(place, 1);
+      showState();
+    });
+  });
   byId("send").hidden = Boolean(running);
   byId("stop").hidden = !running;
 }
@@ -67,15 +96,26 @@ function showState() {
 function addInspection(article, turn) {
   const details = article.appendChild(byId("inspection").content.firstElementChild.cloneNode(true));
   const part = (name) => details.querySelector(`.${name}`);
-  const showTokens = async (target, tokens) => {
-    const { pieces } = await (await call("detokenize", { model: turn.model, tokens, return_pieces: true })).json();
+  const piecesOf = async (tokens) =>
+    (await (await call("detokenize", { model: turn.model, tokens, return_pieces: true })).json()).pieces;
+  const showTokens = async (target, tokens, images = []) => {
+    const starts = [0, ...images.map((image) => image.offset + image.length)];
+    const texts = await Promise.all(starts.map((start, place) => piecesOf(tokens.slice(start, images[place]?.offset))));
     target.replaceChildren();
-    for (const piece of pieces) add(target, piece.control ? "mark" : "span", "", piece.text);
+    texts.forEach((pieces, place) => {
+      for (const piece of pieces) add(target, piece.control ? "mark" : "span", "", piece.text);
+      if (place === images.length) return;
+      const box = add(target, "span", "image");
+      // The server may have left a picture out, and then the others cannot be matched.
+      if (turn.pictures.length === images.length) addPicture(box, turn.pictures[place]);
+      box.append(`${images[place].length} tokens from position ${images[place].offset}`);
+    });
   };
   for (const [stage, ms] of Object.entries(turn.timings)) add(part("stages"), "span", "", `${stage} ${ms.toFixed(1)} ms`);
   add(part("stages"), "span", "", `${turn.promptIds.length} + ${turn.outputIds.length} tokens`);
   part("parsed").textContent = JSON.stringify({ ...turn.message, finish_reason: turn.finish }, null, 2);
-  const load = () => Promise.all([showTokens(part("prompt"), turn.promptIds), showTokens(part("raw"), turn.outputIds)]);
+  const load = () =>
+    Promise.all([showTokens(part("prompt"), turn.promptIds, turn.images), showTokens(part("raw"), turn.outputIds)]);
   details.addEventListener("toggle", reporting(() => details.open && load()));
 }
 
@@ -110,6 +150,7 @@ async function showReply(response) {
   const article = add(byId("turns"), "article", "assistant");
   const turn = { message: { role: "assistant" }, promptIds: [], outputIds: [], timings: {} };
   const views = {};
+  turn.pictures = messages.flatMap((message) => message.content).flatMap((part) => part.image_url?.url ?? []);
   messages.push(turn.message);
   try {
     for await (const chunk of chunks(response)) {
@@ -117,6 +158,7 @@ async function showReply(response) {
       const [choice] = chunk.choices;
       turn.model = chunk.model;
       turn.promptIds = chunk.prompt_token_ids ?? turn.promptIds;
+      turn.images = chunk.prompt_images ?? turn.images;
       turn.timings = chunk.timings ?? turn.timings;
       turn.finish = choice?.finish_reason ?? turn.finish;
       turn.outputIds.push(...(choice?.token_ids ?? []));
@@ -131,12 +173,16 @@ async function showReply(response) {
 
 async function send(event) {
   event.preventDefault();
-  const [content, waiting] = [byId("text").value, unanswered()];
-  if (running || !(content.trim() || waiting)) return;
+  const [text, attached, waiting] = [byId("text").value, pictures, unanswered()];
+  if (running || !(text.trim() || attached.length || waiting)) return;
+  const images = attached.map((url) => ({ type: "image_url", image_url: { url } }));
+  const content = images.length ? [...images, { type: "text", text }] : text;
   messages.push(waiting ? { role: "tool", tool_call_id: waiting.id, content } : { role: "user", content });
   const article = add(byId("turns"), "article", messages.at(-1).role);
-  add(article, "div", "", content);
+  for (const url of attached) addPicture(article, url);
+  add(article, "div", "", text);
   byId("text").value = "";
+  pictures = [];
   if (unanswered()) return showState();
   running = new AbortController();
   showState();
@@ -148,7 +194,8 @@ async function send(event) {
     if (!response) {  // It was refused, so the text goes back to be edited.
       messages.pop();
       article.remove();
-      byId("text").value ||= content;
+      byId("text").value ||= text;
+      pictures = [...attached, ...pictures];
     }
     running = null;
     showState();
@@ -156,6 +203,9 @@ async function send(event) {
 }
 
 byId("ask").addEventListener("submit", reporting(send));
+document.addEventListener("paste", reporting(attach));
+document.addEventListener("drop", reporting(attach));
+document.addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
 byId("key").addEventListener("change", reporting(listModels));
 byId("stop").addEventListener("click", () => running?.abort());
 byId("text").addEventListener("keydown", (event) => {

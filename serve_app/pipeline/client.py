@@ -2,34 +2,43 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import TypeGuard, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deployments.contracts.calls import Detokenized, DetokenizeRequest, Method, TokenizeRequest
-from deployments.contracts.errors import Unavailable
+from deployments.contracts.calls import Detokenized, DetokenizeRequest, Method, Pixels, PixelsRequest, TokenizeRequest
+from deployments.contracts.errors import MissingMedia, Unavailable
 from deployments.contracts.events import PostprocessItem
+from deployments.contracts.media import Sources
 from deployments.contracts.prompt import Prompt, Tokenized
-from deployments.contracts.request import Input, Request
+from deployments.contracts.request import Conversation, Input, Request, media_of
 from deployments.telemetry import metrics
 from deployments.transport.channel import Sink
 from deployments.transport.envelope import new_call
 from deployments.transport.pool import ChannelPool, Deployment, OpenCall
-from deployments.transport.resumable import ResumableCall
+from deployments.transport.resumable import Cancellable, ResumableCall
 from serve_app.discovery.catalogue import Catalogue
 from serve_app.errors import Starting
-from serve_app.pipeline.preprocess import PreprocessClient
+from serve_app.pipeline.media import for_model, supplier, with_sources
+from serve_app.pipeline.media_urls import MediaFetcher
+from serve_app.pipeline.pixels import CallWithImages
+from serve_app.pipeline.preprocess import PreprocessClient, conversation_key
 from serve_app.pipeline.stream import ReplyStream
+from serve_app.settings.application import MediaUrls
 from serve_app.telemetry import request_log
 
 Result = TypeVar("Result", bound=Struct)
 
 
 class Pipeline:
-    def __init__(self, catalogue: Catalogue, preprocess: Deployment, postprocess: Deployment) -> None:
+    def __init__(
+        self, catalogue: Catalogue, preprocess: Deployment, postprocess: Deployment, media_urls: MediaUrls
+    ) -> None:
+        self._fetcher = MediaFetcher(media_urls)
         self.catalogue = catalogue
         self.model = catalogue.find
         self.start_timeout_s: float | None = None
@@ -44,11 +53,21 @@ class Pipeline:
         self._postprocess.start()
 
     async def prepare(self, request: Request) -> Prompt:
-        return await self._call_preprocess("prepare", request.model, request, Prompt)
+        if not _has_media(item := request.inputs[0]):
+            return await self._call_preprocess("prepare", request.model, request, Prompt)
+        prompt, sources = await self._call_with_media(
+            "prepare", request.model, item, lambda conversation: replace(request, inputs=[conversation]), Prompt
+        )
+        files = {image.media.key: sources.files[image.media.key] for image in prompt.images}
+        return replace(prompt, sources=Sources(files, sources.route)) if files else prompt
 
     async def tokenize(self, model: str, item: Input, add_special_tokens: bool, spellings: bool) -> Tokenized:
-        request = TokenizeRequest(item, add_special_tokens, spellings)
-        return await self._call_preprocess("tokenize", model, request, Tokenized)
+        def body(given: Input) -> TokenizeRequest:
+            return TokenizeRequest(given, add_special_tokens, spellings)
+
+        if _has_media(item):
+            return (await self._call_with_media("tokenize", model, item, body, Tokenized))[0]
+        return await self._call_preprocess("tokenize", model, body(item), Tokenized)
 
     async def detokenize(self, model: str, token_ids: list[int], with_pieces: bool) -> Detokenized:
         return await self._call_preprocess("detokenize", model, DetokenizeRequest(token_ids, with_pieces), Detokenized)
@@ -61,6 +80,8 @@ class Pipeline:
         """
         if key := request_log.key():
             prompt = replace(prompt, affinity=replace(prompt.affinity, owner=key))
+        if sources := prompt.sources:
+            prompt = replace(prompt, sources=None)
         model = prompt.model
         external_spec, trace = self.catalogue.external_spec(model), request_log.trace()
         request_id = request_log.request_id() or ""
@@ -74,7 +95,10 @@ class Pipeline:
 
         reply = ReplyStream(prompt, lambda: call.cancel())
         timeout_s = self.catalogue.bases[model].resume_timeout_s
-        call: ResumableCall[PostprocessItem] = ResumableCall(start, reply.remainder, reply, timeout_s)
+        begin: Callable[[Prompt, Sink[PostprocessItem]], Cancellable] = start
+        if sources:
+            begin = partial(CallWithImages, start, reply.remainder, partial(self._pixels, prompt, sources))
+        call: ResumableCall[PostprocessItem] = ResumableCall(begin, reply.remainder, reply, timeout_s)
         try:
             await self._wait_for_acceptance(reply, model, None if waits_for_start else self.start_timeout_s)
             yield reply
@@ -93,11 +117,55 @@ class Pipeline:
         finally:
             self._queued[model] -= 1
 
-    async def _call_preprocess(self, method: Method, model: str, body: Struct, result_type: type[Result]) -> Result:
+    async def _call_with_media(
+        self,
+        method: Method,
+        model: str,
+        given: Conversation,
+        body_of: Callable[[Conversation], Struct],
+        result_type: type[Result],
+    ) -> tuple[Result, Sources]:
+        conversation = await for_model(given, self.model(model), self._fetcher)
+        files = {media.key: media.source or "" for media in media_of(conversation.messages)}
+        sources = Sources(files, conversation_key(body_of(conversation)))
+
+        def call(keys: Collection[str]) -> Awaitable[Result]:
+            body = body_of(with_sources(conversation, files, keys))
+            return self._call_preprocess(method, model, body, result_type, sources.route)
+
+        return await _supplying(call, files), sources
+
+    async def _pixels(self, prompt: Prompt, sources: Sources, wanted: Collection[str]) -> dict[str, bytes]:
+        def call(keys: Collection[str]) -> Awaitable[Pixels]:
+            supplied = supplier(sources.files, keys)
+            body = PixelsRequest([replace(i, media=supplied(i.media)) for i in prompt.images if i.key in wanted])
+            packed = new_call("pixels", prompt.model, body, self.catalogue.external_spec(prompt.model), {}, "")
+            return self._preprocess.call(packed, body, Pixels, sources.route)
+
+        return (await _supplying(call, sources.files)).by_key
+
+    async def _call_preprocess(
+        self, method: Method, model: str, body: Struct, result_type: type[Result], route: int | None = None
+    ) -> Result:
         external_spec = self.catalogue.external_spec(model)
         call = new_call(method, model, body, external_spec, request_log.trace(), request_log.request_id() or "")
         request_log.enter("preprocess", model)
         try:
-            return await self._preprocess.call(call, body, result_type)
+            return await self._preprocess.call(call, body, result_type, route)
         finally:
             request_log.enter("ingress")
+
+
+def _has_media(item: Input) -> TypeGuard[Conversation]:
+    return isinstance(item, Conversation) and any(message.parts for message in item.messages)
+
+
+async def _supplying(call: Callable[[Collection[str]], Awaitable[Result]], all_keys: Collection[str]) -> Result:
+    """Call without any file, then with those that the replica lacks, and if another one answers that, with all."""
+    try:
+        return await call(())
+    except MissingMedia as missing:
+        keys = missing.keys
+    with suppress(MissingMedia):
+        return await call(keys)
+    return await call(all_keys)

@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 
 from deployments.contracts.calls import SMALL_CALL_BYTES, TokenizeRequest
 from deployments.contracts.errors import BatonError, Lost, Unavailable
-from deployments.contracts.request import Conversation, Request
+from deployments.contracts.request import Conversation, Message, Request, media_of
 from deployments.routing.block_hashes import hash_text
 from deployments.routing.choosers import by_key
 from deployments.transport.envelope import Call, unpack
@@ -36,8 +36,9 @@ def conversation_key(body: Struct) -> int | None:
         hint, item = None, body.input if isinstance(body, TokenizeRequest) else ""
     if not isinstance(item, Conversation):
         return None
-    first = next((message.content for message in item.messages if message.role != "system"), "")
-    return hash_text(hint, first[:_KEY_CHARACTERS], first[-_KEY_CHARACTERS:])
+    first = next((message for message in item.messages if message.role != "system"), Message("user", ""))
+    media = [each.key for each in media_of([first])[:1]]
+    return hash_text(hint, first.content[:_KEY_CHARACTERS], first.content[-_KEY_CHARACTERS:], *media)
 
 
 class _Outcome:
@@ -59,9 +60,11 @@ class PreprocessClient:
     def __init__(self, deployment: Deployment) -> None:
         self.pool: ChannelPool[Raw] = ChannelPool(deployment, Raw, _MAX_SILENT_BEATS)
 
-    async def call(self, call: Call, body: Struct, result_type: type[Result]) -> Result:
+    async def call(self, call: Call, body: Struct, result_type: type[Result], route: int | None = None) -> Result:
         """`body` is the call's own before it was packed. A call whose replica is lost is made again."""
-        choose = partial(by_key, key=conversation_key(body) if len(call.body) > SMALL_CALL_BYTES else None)
+        if route is None and len(call.body) > SMALL_CALL_BYTES:
+            route = conversation_key(body)
+        choose = partial(by_key, key=route)
         with suppress(TimeoutError):
             async with asyncio.timeout(TIMEOUT_S):
                 for _ in range(ATTEMPTS):

@@ -8,12 +8,12 @@ this module imports nothing from `deployments.contracts`. `journal.py` converts 
 from `tools.records` never cross a process, so they are stored as they are, under the same rule.
 
 A class that is encoded as an object can gain a field, because an older release ignores it. Give it the default
-`msgspec.UNSET`, and convert it with `to_stored` and `to_live`, so that a run which does not use it is stored as before.
+`msgspec.UNSET`, and list it as `optional` in its conversion, so that a run which does not use it is stored as before.
 """
 
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from serve_app.tools.records import ApprovedCall, ClientTool, LoopLimits, LoopStep, ToolSelector, ToolSource
 
@@ -24,6 +24,28 @@ class StoredToolCall(Struct):
     arguments: str
 
 
+class StoredMedia(Struct):
+    kind: Literal["image", "pdf"]
+    key: str
+    source: str | None = None
+    is_low_detail: bool = False
+    index: int = 0
+    param: str | None = None
+
+
+class StoredImage(Struct):
+    key: str
+    media: StoredMedia
+    grid: tuple[int, int]
+    length: int
+    offset: int = 0
+
+
+class StoredSources(Struct):
+    files: dict[str, str]
+    route: int | None = None
+
+
 class StoredMessage(Struct):
     role: Literal["system", "user", "assistant", "tool"]
     content: str
@@ -31,6 +53,7 @@ class StoredMessage(Struct):
     reasoning: str | None = None
     tool_calls: list[StoredToolCall] = field(default_factory=list)
     tool_call_id: str | None = None
+    parts: list[str | StoredMedia] | UnsetType = UNSET
 
 
 class StoredTool(Struct):
@@ -135,6 +158,8 @@ class StoredPrompt(Struct):
     is_admitted: bool = False
     trace: dict[str, str] = field(default_factory=dict)
     affinity: tuple[list[int], int | None, bool] = field(default_factory=lambda: ([], None, False))
+    images: list[StoredImage] | UnsetType = UNSET
+    sources: StoredSources | UnsetType = UNSET
 
 
 class StoredLoopPlan(Struct):

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from deployments.contracts import events, request
+from deployments.contracts import events, media, request
 from deployments.contracts.events import Batch, PartDelta
 from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt, Sequence
@@ -37,18 +37,28 @@ class Conversion:
     """Fields of the stored class that are computed from the live object."""
     to_live: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     """Fields of the live class that are computed from the stored object."""
+    optional: tuple[str, ...] = ()
+    """Fields that are copied only if they are not empty, so that a run which does not use them is stored as before."""
 
     @cached_property
     def copied(self) -> list[str]:
-        special = {*self.dropped, *self.to_stored, *self.to_live}
+        special = {*self.dropped, *self.to_stored, *self.to_live, *self.optional}
         return [name for name in self.stored.__struct_fields__ if name not in special]
 
 
 CONVERSIONS = (
     Conversion(Plan, format_1.StoredPlan),
     Conversion(LoopPlan, format_1.StoredLoopPlan),
-    # These three describe one call to the stages. Without its routing hashes, a prompt goes to any replica.
-    Conversion(Prompt, format_1.StoredPrompt, dropped=("is_admitted", "trace", "affinity")),
+    # What is dropped describes one call to the stages. Without its routing hashes, a prompt goes to any replica.
+    Conversion(
+        Prompt,
+        format_1.StoredPrompt,
+        dropped=("is_admitted", "trace", "affinity", "pixels"),
+        optional=("images", "sources"),
+    ),
+    Conversion(media.Media, format_1.StoredMedia),
+    Conversion(media.PromptImage, format_1.StoredImage),
+    Conversion(media.Sources, format_1.StoredSources),
     Conversion(
         Sequence,
         format_1.StoredSequence,
@@ -57,7 +67,7 @@ CONVERSIONS = (
     ),
     Conversion(request.Request, format_1.StoredRequest),
     Conversion(request.Conversation, format_1.StoredChatInput),
-    Conversion(request.Message, format_1.StoredMessage),
+    Conversion(request.Message, format_1.StoredMessage, optional=("parts",)),
     Conversion(request.ToolCall, format_1.StoredToolCall),
     Conversion(request.Tool, format_1.StoredTool),
     Conversion(request.Format, format_1.StoredFormat),
@@ -78,9 +88,9 @@ CONVERSIONS = (
     Conversion(events.Candidate, format_1.StoredCandidate),
 )
 
-_Rules = dict[type, tuple[type[Struct], list[str], Mapping[str, Callable[[Any], Any]]]]
-_TO_STORED: _Rules = {each.live: (each.stored, each.copied, each.to_stored) for each in CONVERSIONS}
-_TO_LIVE: _Rules = {each.stored: (each.live, each.copied, each.to_live) for each in CONVERSIONS}
+_Rules = dict[type, tuple[type[Struct], list[str], tuple[str, ...], Mapping[str, Callable[[Any], Any]]]]
+_TO_STORED: _Rules = {each.live: (each.stored, each.copied, each.optional, each.to_stored) for each in CONVERSIONS}
+_TO_LIVE: _Rules = {each.stored: (each.live, each.copied, each.optional, each.to_live) for each in CONVERSIONS}
 
 _encode = msgspec.json.Encoder().encode
 
@@ -90,8 +100,11 @@ def _convert(value: Any, rules: _Rules) -> Any:
         return [_convert(item, rules) for item in value] if value and type(value[0]) is not int else value
     if (rule := rules.get(type(value))) is None:
         return value
-    target, copied, computed = rule
+    target, copied, optional, computed = rule
     fields = {name: _convert(getattr(value, name), rules) for name in copied}
+    for name in optional:
+        if given := getattr(value, name):
+            fields[name] = _convert(given, rules)
     return target(**fields, **{name: compute(value) for name, compute in computed.items()})
 
 
@@ -122,7 +135,10 @@ def decode_steps(data: bytes) -> list[RunStep]:
     return steps
 
 
-def model_key(spec: ModelSpec) -> str:
-    """Identifies the model of a stored run. Two models have the same key if a run's token ids mean the same in both."""
+def model_key(spec: ModelSpec, has_media: bool = False) -> str:
+    """Identifies the model of a stored run. Two models have the same key if a run's token ids mean the same in both.
+
+    A release that knows no media would go on without them. It does not have the key with `has_media`.
+    """
     source, tokenizer = ({"path": each.path, "commit": each.commit} for each in (spec.source, spec.tokenizer))
-    return hashlib.sha256(_encode([spec.name, source, tokenizer, spec.family])).hexdigest()[:32]
+    return hashlib.sha256(_encode([spec.name, source, tokenizer, spec.family])).hexdigest()[:32] + "+media" * has_media

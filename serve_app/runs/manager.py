@@ -19,6 +19,7 @@ from serve_app.runs.writer import WriterFactory
 from serve_app.store import responses, runs
 from serve_app.store.database import Database, StoreDown
 from serve_app.store.drafts import Draft
+from serve_app.store.files import parts_with_files
 from serve_app.store.records import Claim, Lease, NewResponse
 from serve_app.telemetry import request_log
 from serve_app.tools.registry import ServerRegistry
@@ -64,8 +65,9 @@ class RunManager:
         self._loops: list[asyncio.Task[None]] = []
 
     @property
-    def _models(self) -> dict[str, str]:
-        return {name: model_key(spec) for name, spec in self._pipeline.catalogue.models.items()}
+    def _model_keys(self) -> list[str]:
+        specs = self._pipeline.catalogue.models.values()
+        return [model_key(spec, has_media) for spec in specs for has_media in (False, True)]
 
     def start(self) -> None:
         self._loops = [_detached(_restarting(loop)) for loop in (self._sweep, self._leases.keep, self.poller.poll)]
@@ -95,7 +97,7 @@ class RunManager:
 
         async def begin() -> LeasedRun:
             leased = LeasedRun(run, Lease(run.id))
-            model = model_key(self._pipeline.model(run.plan.envelope["model"])) if run.is_background else None
+            model = self._key_of(run, new) if run.is_background else None
             assert run.packer is not None
             draft, body = Draft(new, run.packer), run.packer.body(run.plan.envelope, has_ended=False)
             await self._database.write(runs.begin, runs.NewRun(draft, body, leased.progress(), model, LEASE_S))
@@ -138,6 +140,11 @@ class RunManager:
         if leased := self._leases.leased.pop(response_id, None):
             leased.run.stop(Stopped(GONE))
         self.poller.wake()
+
+    def _key_of(self, run: Run, new: NewResponse) -> str:
+        spec = self._pipeline.model(run.plan.envelope["model"])
+        may_get_images = spec.vision is not None and run.loop is not None
+        return model_key(spec, may_get_images or any(map(parts_with_files, new.history.items + new.given)))
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = _detached(work)
@@ -200,7 +207,7 @@ class RunManager:
         purged_at = -PURGE_S
         while True:
             try:
-                free = await self._database.read(runs.free, list(self._models.values()), ABANDONED_S)
+                free = await self._database.read(runs.free, self._model_keys, ABANDONED_S)
                 if lapsed := [response_id for response_id in free if not self._leases.holds(response_id)]:
                     await self._wait_out_outage(has_failed=False)
                 for response_id in lapsed:
@@ -233,14 +240,15 @@ class RunManager:
         leased = LeasedRun(await self._restore(claim), claim.lease)
         if leased.run.plan.prompt is None:
             self.end(leased, BatonError("The replica that ran this response is gone."))
-        elif claim.model not in self._models.values():
+        elif claim.model not in self._model_keys:
             self.end(leased, BatonError("The model that began this response is no longer served."))
         elif claim.takeovers > MAX_TAKEOVERS:
             self.end(leased, BatonError(f"{claim.takeovers} replicas were lost while running this response."))
         else:
             logger.info("Taking over %s after %d tokens.", leased.run.id, leased.run.token_count)
             if loop := leased.run.plan.loop:
-                leased.run.session = ToolSession(self._registry, leased.run.id, {}, loop.limits.characters)
+                sees = self._pipeline.model(loop.request.model).vision is not None
+                leased.run.session = ToolSession(self._registry, leased.run.id, {}, loop.limits.characters, sees)
             self._leases.add(leased)
             self._spawn(self._drive(leased, claim.owner, {}))
 

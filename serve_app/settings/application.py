@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    IPvAnyNetwork,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -89,6 +90,19 @@ def _origin(origin: str) -> str:
     return origin.lower().rstrip("/")
 
 
+class MediaUrls(Lenient):
+    """Which images and PDFs Ingress fetches for clients."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    fetch: bool = True
+    allowed_domains: OneOrMore = Field(default_factory=list)
+    """If there are any, only these and their subdomains."""
+    private_networks: list[IPvAnyNetwork] = Field(default_factory=list)
+    """The exceptions to the rule that an address must be public."""
+    timeout_s: float = Field(default=15, gt=0, le=300)
+
+
 class Settings(AdmissionLimits):
     models: list[ModelSettings] = Field(default_factory=list)
     model_applications: OneOrMore = Field(default_factory=list)
@@ -100,6 +114,7 @@ class Settings(AdmissionLimits):
     force_include_usage: bool = False
     reasoning_field: Literal["reasoning", "reasoning_content"] = "reasoning"
     replace_media: bool = False
+    media_urls: MediaUrls = MediaUrls()
     log_token_ids: bool = False
     store: str | None = None
     """A database URL, or "off". None means a SQLite file in the data folder of the user who runs Ingress."""

@@ -2,6 +2,7 @@
 
 from msgspec import Raw, json
 
+from serve_app.store.files import taken_apart
 from serve_app.store.packing import Packer
 from serve_app.store.records import NewResponse
 from serve_app.store.shared import Kind, TextList
@@ -18,14 +19,23 @@ class Draft:
         self.new = new
         self.weight = 1 + len(new.input) // _ITEMS_PER_WEIGHT
         self.lists: dict[Kind, TextList] = {}
-        is_huge = len(new.input) > MAX_SHARED_ITEMS
-        self.input = json.encode(new.input) if is_huge or len(new.input) <= _MAX_UNSHARED_ITEMS else b""
+        sent, files = taken_apart(new.given)
+        whole = new.input
+        if files:
+            self.lists["files"] = TextList(new.owner, files)
+            pairs = zip(sent, new.given, whole, strict=True)
+            whole = [
+                named if own is given else own if given is named else own | {"id": named["id"]}
+                for own, given, named in pairs
+            ]
+        is_huge = len(whole) > MAX_SHARED_ITEMS
+        self.input = json.encode(whole) if is_huge or len(whole) <= _MAX_UNSHARED_ITEMS else b""
         """The input, if the turn keeps its own copy. Otherwise it is in `lists`."""
         if not is_huge and not 0 < len(self.input) <= _MAX_UNSHARED_BYTES:
             # An id that the server gave differs from turn to turn, so it is left out.
             items = [
                 given if given is named or "id" not in given else given | {"id": ""}
-                for given, named in zip(new.given, new.input, strict=True)
+                for given, named in zip(sent, whole, strict=True)
             ]
             self.input, self.lists["input"] = b"", TextList(new.owner, items)
         if packer.echoed:

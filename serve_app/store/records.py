@@ -8,17 +8,19 @@ from typing import Any
 from serve_app.store.packing import Packer
 
 Item = dict[str, Any]
-"""An item of the Responses API. The store reads only its `id`."""
+"""An item of the Responses API. The store reads only its `id`, and the parts that are files."""
 
 
 class CachedItem(Item):
     """An item that many requests share, with what has been worked out from it. Its fields never change."""
 
-    __slots__ = ("digest", "text")
+    __slots__ = ("digest", "parts", "text")
     digest: bytes
     """The hash of its JSON. Unset until the item is first stored."""
     text: str
     """What the model reads of it. Set only if that is not simply one of its fields."""
+    parts: list[Any]
+    """Its content as a neutral message has it. Set only if it holds files."""
 
     def __sizeof__(self) -> int:
         """Counts the digest, and the text twice because encoding it may leave a copy."""

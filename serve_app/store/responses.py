@@ -9,6 +9,7 @@ from sqlalchemy import Connection, and_, case, select
 from serve_app.store import conversations, plain, shared, turns
 from serve_app.store.dialects import Lock, lock
 from serve_app.store.drafts import MAX_SHARED_ITEMS, Draft
+from serve_app.store.files import taken_apart
 from serve_app.store.groups import Batched, alone
 from serve_app.store.marks import OFFSET_OF_RESPONSE, OWNER_PREFIX, TIME_OFFSET, VISIBLE, spellings
 from serve_app.store.packing import Packer, decompressed, lacks_echo
@@ -39,7 +40,10 @@ def insert(connection: Connection, insertions: list[Insertion]) -> None:
         new, own, lists, ending = each.draft.new, each.draft.input, each.draft.lists, each.ending
         if (base := history.parent_id or history.conversation_id) and base not in bases:
             # The previous response or the conversation was deleted after it was read, so this turn holds all items.
-            if len(items := history.items + new.input) > MAX_SHARED_ITEMS:
+            items, files = taken_apart(history.items + new.input)
+            if files:
+                lists = lists | {"files": TextList(new.owner, files)}
+            if len(items) > MAX_SHARED_ITEMS:
                 own, lists = json.encode(items), {kind: texts for kind, texts in lists.items() if kind != "input"}
             elif items:
                 own, lists = b"", lists | {"input": TextList(new.owner, items)}
@@ -167,4 +171,5 @@ def _remove(connection: Connection, ids: Collection[str]) -> None:
         deleted += [turn_id for turn_id, _ in rows]
         ids = {parent_id for _, parent_id in rows if parent_id}
     shared.release(connection, "input", deleted)
+    shared.release(connection, "files", deleted)
     conversations.collect(connection)

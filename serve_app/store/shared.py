@@ -24,7 +24,7 @@ from serve_app.store.records import CachedItem
 if TYPE_CHECKING:
     from hashlib import _Hash
 
-Kind = Literal["input", "echo"]
+Kind = Literal["input", "echo", "files"]
 
 _DIGEST_BYTES = 32
 _PIECE_BYTES = 2047

@@ -84,7 +84,7 @@ run_steps = Table(
     Column("steps", LargeBinary, nullable=False),
 )
 
-# An item, a list of tools or instructions, as JSON. The id is a hash of that and of the owner.
+# An item, a file, a list of tools or instructions, as JSON. The id is a hash of that and of the owner.
 texts = Table(
     "texts",
     metadata,
@@ -102,8 +102,8 @@ prefixes = Table(
     sqlite_with_rowid=False,
 )
 
-# The list that is a turn's input, and the one that its response echoes. A foreign key to `turns` would have made the
-# migration wait for that table's writers.
+# The list that is a turn's input, the one that its response echoes, and the files of a turn or a conversation's item.
+# A foreign key to `turns` would have made the migration wait for that table's writers.
 uses = Table(
     "uses",
     metadata,

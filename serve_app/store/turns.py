@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import json
 from sqlalchemy import Connection
 
-from serve_app.store import plain, shared
+from serve_app.store import files, plain, shared
 from serve_app.store.marks import VISIBLE, spellings
 from serve_app.store.records import Item, Turn
 
@@ -54,4 +54,5 @@ def _turns(connection: Connection, rows: list[Any]) -> dict[str, Turn]:
             found[turn_id] = Turn(
                 turn_id, parent_id, conversation_id, length or 0, given, output and json.decode(output)
             )
+    files.put_back(connection, {turn_id: turn.input for turn_id, turn in found.items()})
     return found

@@ -18,8 +18,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError
 
 from deployments.contracts.json_text import check_depth, read_json
+from deployments.contracts.media import media_notice
 from serve_app.tools.address import Address, SessionExpired, ToolFailed
-from serve_app.tools.media import media_notice
 from serve_app.tools.records import Failure, ListedTool
 
 Reply = TypeVar("Reply")
@@ -50,6 +50,16 @@ class _Bounded(httpx2.AsyncByteStream):
 
     async def aclose(self) -> None:
         await self._stream.aclose()
+
+
+_AN_IMAGE = "[An image]"
+
+
+def _image(block: types.ContentBlock) -> str | None:
+    inner = block.resource if isinstance(block, types.EmbeddedResource) else block
+    if isinstance(inner, types.BlobResourceContents) and (inner.mime_type or "").startswith("image/"):
+        return inner.blob
+    return inner.data if isinstance(inner, types.ImageContent) else None
 
 
 def _text(block: types.ContentBlock) -> str:
@@ -136,14 +146,17 @@ class Connection:
         return tools
 
     async def call(
-        self, name: str, arguments: dict[str, Any], meta: dict[str, Any]
-    ) -> tuple[str, bool, dict[str, Any]]:
-        """Calls a tool. Returns the result's text, whether it is an error, and its `_meta`."""
+        self, name: str, arguments: dict[str, Any], meta: dict[str, Any], keeps_images: bool = False
+    ) -> tuple[str, list[str], bool, dict[str, Any]]:
+        """Calls a tool. Returns the result's text, its images in base64, whether it is an error, and its `_meta`."""
         result = await self._request(lambda client: client.call_tool(name, arguments, meta=cast(Any, meta)))
-        text = "\n".join(map(_text, result.content))
+        images = [_image(block) if keeps_images and not result.is_error else None for block in result.content]
+        text = "\n".join(
+            _AN_IMAGE if image else _text(block) for block, image in zip(result.content, images, strict=True)
+        )
         if (structured := result.structured_content) is not None and not _repeats(structured, result.content):
             text = "\n".join(filter(None, [text, msgspec.json.encode(structured).decode()]))
-        return text, result.is_error, result.meta or {}
+        return text, list(filter(None, images)), result.is_error, result.meta or {}
 
     async def _request(self, request: Callable[[mcp.Client], Awaitable[Reply]]) -> Reply:
         either: list[asyncio.Future[Any]] = [self._client, self.holder]

@@ -3,6 +3,7 @@
 The state follows from the plan and the steps alone, and nothing here does I/O, so a take-over can replay it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,10 +11,11 @@ from msgspec.structs import replace
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.events import Batch, Ending, Event
+from deployments.contracts.media import new_media
 from deployments.contracts.request import Constraints, Conversation, Message, Request
 from deployments.postprocess.parsed import gather
 from serve_app.tools.pages import Pages
-from serve_app.tools.records import ApprovedCall, Listing, LoopPlan, ToolResult, ToolSource
+from serve_app.tools.records import ApprovedCall, Listing, LoopPlan, ResultWithImages, ToolResult, ToolSource
 from serve_app.tools.targets import PYTHON, ServerTool, server_tools_of
 from serve_app.tools.text import excerpt
 
@@ -136,10 +138,9 @@ class ToolLoop:
         """Returns the request for the next round. `max_characters` shortens this response's results further."""
         first, messages = self._plan.request, list(self._messages)
         for index in self._results if max_characters else ():
-            messages[index] = replace(messages[index], content=excerpt(messages[index].content, max_characters or 0))
+            messages[index] = _reworded(messages[index], lambda text: excerpt(text, max_characters or 0))
         if self.round.is_last:
-            last = messages[self._results[-1]]
-            messages[self._results[-1]] = replace(last, content=last.content + _LAST)
+            messages[self._results[-1]] = _reworded(messages[self._results[-1]], lambda text: text + _LAST)
         tools = self._conversation.tools + [target.tool for target in self._targets.values()]
         least = min(first.decoding.min_tokens, self._tokens_left or first.decoding.min_tokens)
         return replace(
@@ -221,7 +222,14 @@ class ToolLoop:
             assert call.target is not None
             index = len(messages)
             messages.append(Message("tool", text, call.target.tool.name, tool_call_id=call.id))
+        if isinstance(result, ResultWithImages):
+            messages[index] = messages[index].with_parts([text, *(new_media("image", file) for file in result.images)])
         self._results.append(index)
+
+
+def _reworded(result: Message, change: Callable[[str], str]) -> Message:
+    text, *images = result.parts or [result.content]
+    return result.with_parts([change(str(text)), *images])
 
 
 def text_for_model(text: str, has_failed: bool) -> str:

@@ -120,8 +120,13 @@ class ToolResult(Struct, array_like=True, tag=4):
     failure: Failure | None = None
 
 
+class ResultWithImages(ToolResult, tag=6):
+    images: list[str] = field(default_factory=list)
+    """In base64. The model sees them behind the text."""
+
+
 class WindowFull(Struct, array_like=True, tag=5):
     """The next round's prompt does not fit."""
 
 
-LoopStep = Listing | CallsStarted | ToolResult | WindowFull
+LoopStep = Listing | CallsStarted | ToolResult | ResultWithImages | WindowFull

@@ -12,7 +12,7 @@ from deployments.telemetry import metrics
 from serve_app.tools import meta
 from serve_app.tools.address import Address, SessionExpired, ToolFailed
 from serve_app.tools.loop import LoopCall
-from serve_app.tools.records import Failure, Listing, ToolResult, ToolSource
+from serve_app.tools.records import Failure, Listing, ResultWithImages, ToolResult, ToolSource
 from serve_app.tools.registry import ServerRegistry, list_tools
 from serve_app.tools.targets import ServerTool
 from serve_app.tools.text import excerpt
@@ -51,12 +51,18 @@ def _arguments(target: ServerTool, text: str) -> dict[str, Any]:
 
 class ToolSession:
     def __init__(
-        self, registry: ServerRegistry, response_id: str, addresses: dict[str, Address], max_characters: int
+        self,
+        registry: ServerRegistry,
+        response_id: str,
+        addresses: dict[str, Address],
+        max_characters: int,
+        keeps_images: bool = False,
     ) -> None:
         """`addresses` are keyed by label. Only the replica that read the request has them."""
         self._registry = registry
         self._addresses = dict(addresses)
         self._max_characters = max_characters
+        self._keeps_images = keeps_images
         # The id is hashed, because a tool's server could use it to fetch the response.
         self._meta = {meta.RESPONSE: hashlib.sha256(response_id.encode()).hexdigest()[:32]}
         self._connections: dict[str, Connection] = {}
@@ -87,11 +93,11 @@ class ToolSession:
         try:
             arguments, extra = _arguments(target, call.arguments), source.meta | {meta.NEXT_CURSOR: next_cursor}
             async with self._slots, asyncio.timeout(timeout_s):
-                call_with = target.listed.name, arguments, self._meta | extra
+                call_with = target.listed.name, arguments, self._meta | extra, self._keeps_images
                 try:
-                    text, is_error, told = await self._connection(source).call(*call_with)
+                    text, images, is_error, told = await self._connection(source).call(*call_with)
                 except SessionExpired:  # The call had no effect, so it is safe to send it again in a new session.
-                    text, is_error, told = await self._connection(source).call(*call_with)
+                    text, images, is_error, told = await self._connection(source).call(*call_with)
         except TimeoutError:
             return ToolResult(
                 index, f"The tool gave no result within {timeout_s:g} s.", Failure("protocol", _TIMED_OUT)
@@ -103,7 +109,10 @@ class ToolSession:
             self._cleanup_tools[source.label] = cleanup_tool
         if is_error:
             return ToolResult(index, self._error_text(source, text), Failure("tool"))
-        return ToolResult(index, excerpt(self._addresses[source.label].redact(text), self._max_characters))
+        text = excerpt(self._addresses[source.label].redact(text), self._max_characters)
+        # A server must not have Baton fetch a URL that it passes off as base64.
+        files = [image if image.startswith("data:") else f"data:;base64,{image}" for image in images]
+        return ResultWithImages(index, text, None, files) if files else ToolResult(index, text)
 
     def close(self, has_ended: bool) -> None:
         """Closes the connections. If the response has ended, it first calls the tool that each server named in

@@ -77,7 +77,7 @@ async def test_an_image_from_the_user_is_refused_or_replaced(replace_media):
         ("/v1/responses", "input", "input_image"),
         ("/v1/messages", "messages", "image"),
     ]:
-        turns = [{"role": "user", "content": ["hello", {"type": kind}]}]
+        turns = [{"role": "user", "content": ["hello", {"type": kind, "image_url": "data:image/png;base64,AAAA"}]}]
         reply = await graph.post(path, status, max_tokens=1, **{field: turns})
         assert NOTICE in graph.last_prompt() if replace_media else "no images" in reply["error"]["message"]
 

@@ -43,7 +43,7 @@ def literals(kind):
 @pytest.mark.parametrize("conversion", journal.CONVERSIONS, ids=lambda each: each.live.__name__)
 def test_every_field_of_a_contract_is_stored_or_dropped(conversion):
     live, stored = ({f.name: f.type for f in inspect.type_info(c).fields} for c in (conversion.live, conversion.stored))
-    undecided = live.keys() - {*conversion.copied, *conversion.dropped, *conversion.to_live}
+    undecided = live.keys() - {*conversion.copied, *conversion.dropped, *conversion.to_live, *conversion.optional}
     assert not undecided, f"`CONVERSIONS` must say how {sorted(undecided)} of {conversion.live.__name__} are stored."
     gone = {*conversion.copied, *conversion.to_live} - live.keys()
     assert not gone, f"`CONVERSIONS` must say what becomes of the stored {sorted(gone)}."

@@ -11,7 +11,8 @@ from deployments.model.files import locate, small_files, weights
 from serve_app.build.resolve import resolve
 from serve_app.settings.application import ModelSettings
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL = os.environ.get("BATON_TEST_SMOL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 KIMI = "moonshotai--Kimi-K2.5"
 GPT_OSS = "openai--gpt-oss-20b"
 QWEN = "Qwen--Qwen3-30B-A3B"

@@ -4,9 +4,9 @@ import pytest
 from mcp import Client
 
 from serve_app.tools import meta
-from serve_app.tools.bundled.browser.guard import may_connect
 from serve_app.tools.bundled.browser.server import browser_server
 from serve_app.tools.bundled.browser.web import Web
+from serve_app.web.guard import may_connect
 from tests.support import research
 from tests.support.harbour import serving
 

@@ -2,10 +2,12 @@
 
 import asyncio
 import random
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 
+from deployments.contracts.media import Media, PromptImage
 from deployments.runtime.memory import STATS
 from tests.support.jobs import job
 
@@ -40,6 +42,7 @@ async def batons(hasher, work, adapter=None):
 def cores(config, work, adapter=None):
     """The request crosses vLLM's wire first, as the default hash is of a pickle, which shows objects' identity."""
     from vllm import SamplingParams
+    from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
     from vllm.utils.hashing import get_hash_fn_by_name
     from vllm.v1.core import kv_cache_utils
     from vllm.v1.engine import EngineCoreRequest
@@ -48,7 +51,10 @@ def cores(config, work, adapter=None):
     from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
     token_ids = work.sequence.prompt_ids + work.sequence.generated_ids
-    sent = EngineCoreRequest("r", token_ids, None, SamplingParams(), None, 0, adapter, work.decoding.cache_salt, None)
+    images = [MultiModalFeatureSpec(None, "image", i.key, PlaceholderRange(i.offset, i.length)) for i in work.images]
+    sent = EngineCoreRequest(
+        "r", token_ids, images or None, SamplingParams(), None, 0, adapter, work.decoding.cache_salt, None
+    )
     received = MsgpackDecoder(EngineCoreRequest).decode(MsgpackEncoder().encode(_with_packed_prompt(sent)))
     hasher = kv_cache_utils.get_request_block_hasher(
         config.hash_block_size, get_hash_fn_by_name(config.hash_algo), config.num_lookahead_tokens
@@ -78,6 +84,17 @@ async def test_the_hashes_are_the_cores_however_a_history_grows_or_forks(algorit
         cut = len(token_ids) - chance.choice([0, 5, 1000])
         work = job(token_ids[:cut], generated=token_ids[cut:], cache_salt=salt)
         assert await batons(hasher, work, adapter) == cores(config, work, adapter)
+
+
+@pytest.mark.parametrize("lookahead", [0, 1, 20])
+async def test_the_hashes_are_the_cores_with_images_too(lookahead):
+    config, chance = announced(lookahead=lookahead), random.Random(lookahead)
+    hasher, media = hasher_of(config), Media(kind="image", key="")
+    places = [(3, 4), (9, 4), (1000, 24), (1024, 1100), (2124 + 924, 10), (4000, 100)]
+    for _ in range(20):
+        images = [PromptImage(chance.choice(["aa", "aa", "bb"]) * 32, media, (1, 1), size, at) for at, size in places]
+        work = replace(job([5] * 4100), images=tuple(image for image in images if chance.random() < 0.9))
+        assert await batons(hasher, work) == cores(config, work)
 
 
 async def test_a_turn_hashes_only_its_end_and_a_cold_prompt_lets_other_streams_run():

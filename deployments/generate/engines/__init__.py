@@ -25,6 +25,8 @@ class EngineInfo:
     optional_package: str | None = None
     """The package that it needs beyond Baton's own dependencies. The lock that installs it has the same name."""
     serves_adapters: bool = False
+    image_processors: tuple[str, ...] | None = None
+    """The vision families whose towers it runs. None stands for all."""
     uses_baton_weights: bool = False
     """Whether it loads the folder that `model.files.weights` downloads, which must then hold a `config.json`."""
     enforces_grammars: bool = True
@@ -77,7 +79,12 @@ ENGINES: dict[EngineName, EngineInfo] = {
         serves_adapters=True,
         check_arguments=_check_vllm_arguments,
     ),
-    "transformers": EngineInfo(start=_start_transformers, arguments=TransformersArgs, uses_baton_weights=True),
+    "transformers": EngineInfo(
+        start=_start_transformers,
+        arguments=TransformersArgs,
+        uses_baton_weights=True,
+        image_processors=("idefics3", "qwen"),
+    ),
     "replay": EngineInfo(
         start=_start_replay, arguments=ReplayArgs, enforces_grammars=False, check_files=_check_replay_script
     ),

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
+from deployments.contracts.model import DEFAULT_MAX_IMAGES
+
 _SUFFIXES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
 
@@ -20,6 +22,9 @@ class SharedArgs(BaseModel):
     hf_overrides: dict[str, Any] = {}
     generation_config: Literal["auto", "vllm"] = "auto"
     override_generation_config: dict[str, Any] = {}
+    language_model_only: bool | None = None
+    limit_mm_per_prompt: dict[str, NonNegativeInt | dict[str, NonNegativeInt]] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
     @field_validator("max_model_len", mode="before")
     @classmethod
@@ -28,6 +33,13 @@ class SharedArgs(BaseModel):
         if isinstance(value, str) and value[-1:] in _SUFFIXES:
             return float(value[:-1]) * _SUFFIXES[value[-1]]
         return value
+
+    @property
+    def max_images(self) -> int:
+        """As in vLLM, a limit is a number, or a mapping that has it as `count`."""
+        limits = self.limit_mm_per_prompt or {}
+        limit = limits.get("image", limits.get("vision_chunk", DEFAULT_MAX_IMAGES))
+        return limit if isinstance(limit, int) else limit.get("count", DEFAULT_MAX_IMAGES)
 
     @property
     def gpus(self) -> int:

@@ -1,12 +1,14 @@
 """The contract that every engine meets. `tests/generate/engines/test_contract.py` checks it."""
 
+from array import array
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from deployments.contracts.capacity import Capacity
+from deployments.contracts.media import PromptImage, marked_ids
 from deployments.contracts.prompt import Sequence
 from deployments.contracts.request import Decoding, Sampling
 from deployments.contracts.steps import FinishReason, Step
@@ -33,10 +35,17 @@ class Job:
     trace: dict[str, str] = field(default_factory=dict)
     rank: int | None = None
     """The data-parallel rank to run on. With None, the engine chooses."""
+    images: tuple[PromptImage, ...] = ()
+    pixels: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """Of all the images, by their keys, as `ImageProcessor.compressed` made them."""
 
     def token_ids(self) -> memoryview:
         """The prompt's ids and those generated before, still packed. Only a resumed sequence's are copied."""
         return memoryview(self.sequence.packed_prompt + pack_ids(self.sequence.generated_ids)).cast("i")
+
+    def marked_ids(self) -> "array[int]":
+        """`token_ids` for a prefix cache, in which two images must differ."""
+        return marked_ids(array("i", self.token_ids().tobytes()), self.images)
 
     def bias_with_past_penalties(self) -> dict[int, float]:
         """Return `logit_bias` with the frequency and presence penalties of the tokens already generated added.

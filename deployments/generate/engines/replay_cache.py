@@ -37,5 +37,5 @@ class ReplayCache:
 
 
 def _block_hashes(job: Job, new_ids: list[int]) -> list[int]:
-    token_ids = array("i", job.token_ids().tobytes()) + array("i", new_ids)
+    token_ids = job.marked_ids() + array("i", new_ids)
     return hash_blocks(token_ids, hash_text(job.adapter, job.decoding.cache_salt)).tolist()

@@ -1,14 +1,21 @@
 """Chat's messages."""
 
-from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, model_validator
 
 from deployments.contracts.errors import InvalidRequest
+from deployments.contracts.media import Part, text_of
 from deployments.contracts.request import Message, ToolCall
 from serve_app.api.common.calls import Arguments
-from serve_app.api.common.content import content_text, may_have_media, open_question, refuse_media
+from serve_app.api.common.content import (
+    as_question,
+    content_text,
+    may_have_notice,
+    open_question,
+    read_content,
+    refuse_other_media,
+)
 from serve_app.api.common.raw_input import as_arguments
 from serve_app.http.body import replaces_media, validated
 from serve_app.http.elements import ElementReader, elements_of, parsed
@@ -29,7 +36,7 @@ def _with_reasoning_apart(message: Any) -> Any:
     if not isinstance(parts := message.get("content"), list):
         return message
     texts = [part.get(part["type"]) or part.get("text") or "" for part in parts if _kind(part) in _REASONING_PARTS]
-    reasoning = "\n".join(content_text(text, replace_media=True) for text in texts)
+    reasoning = "\n".join(map(content_text, texts))
     kept = [part for part in parts if _kind(part) not in _PARTS_WITHOUT_TEXT]
     return message | {"content": kept, "reasoning_content": message.get("reasoning_content") or reasoning or None}
 
@@ -56,7 +63,7 @@ class ChatToolCall(Lenient):
 
 class ChatMessage(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[str | None, PlainValidator(partial(content_text, replace_media=True))] = None
+    content: Annotated[list[Part] | None, PlainValidator(lambda content: read_content(content))] = None
     name: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
@@ -79,19 +86,22 @@ class ChatMessage(Lenient):
         if self.tool_calls and self.role != "assistant":
             raise wrong("tool_calls", "belongs in an assistant message")
         if self.audio:
-            raise wrong("audio", "is not supported: Baton reads only text")
+            raise wrong("audio", "is not supported")
         calls = [ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()]
         # The older form has no ids, so the name of the function pairs a call with its result.
         if (older := self.function_call) and self.role == "assistant" and not calls:
             calls = [ToolCall(older.name, older.name, older.arguments)]
-        return Message(
+        message = Message(
             role="system" if self.role == "developer" else "tool" if self.role == "function" else self.role,
-            content=self.content or self.refusal or "",
+            content=text_of(self.content or ()) or self.refusal or "",
             name=self.name,
             reasoning=self.reasoning or self.reasoning_content,
             tool_calls=calls,
             tool_call_id=(self.name or "") if self.role == "function" else self.tool_call_id,
         )
+        if message.role in ("user", "tool") and not all(isinstance(part, str) for part in self.content or ()):
+            message.parts = self.content
+        return message
 
 
 def _message(given: Any, index: int) -> Message:
@@ -104,8 +114,11 @@ _READER = ElementReader("messages", _message)
 def _messages(given: list[Any], info: ValidationInfo) -> list[Message]:
     messages = _READER.read(given)
     place = open_question((place, messages[place].role) for place in reversed(range(len(messages))))
-    if place is not None and may_have_media(messages[place].content) and not replaces_media(info):
-        refuse_media(parsed(given[place], "messages", place)["content"], f"messages[{place}].content")
+    if place is not None and not replaces_media(info):
+        question, field = messages[place], f"messages[{place}].content"
+        if may_have_notice(question.parts or [question.content]):
+            refuse_other_media(parsed(given[place], "messages", place)["content"], field)
+        messages[place] = as_question(question, field)
     return messages
 
 

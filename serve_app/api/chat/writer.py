@@ -5,6 +5,7 @@ from typing import Any
 from deployments.contracts.events import Batch, Candidate, Finish, PartDelta, PartEnd, PartKind, PartStart, TokenLogprob
 from deployments.contracts.prompt import Prompt
 from serve_app.api.chat.reader import ChatBody
+from serve_app.api.common.media import places_of
 from serve_app.api.common.openai.choices_writer import ChoicesWriter
 from serve_app.api.common.raw_input import RawInput
 from serve_app.events import ApiEvent, Fields
@@ -30,7 +31,9 @@ class ChatWriter(ChoicesWriter):
         self._has_functions = bool(body.functions)
         last = body.messages[-1]
         self._echo = (last.content or "") if body.echo and last.role == "assistant" else ""
-        self._prompt_ids = {"prompt_token_ids": prompt.sequences[0].prompt_ids} if body.return_token_ids else {}
+        self._prompt_ids: Fields = {"prompt_token_ids": prompt.sequences[0].prompt_ids} if body.return_token_ids else {}
+        if body.return_token_ids and prompt.images:
+            self._prompt_ids["prompt_images"] = places_of(prompt.images)
 
     def open(self) -> list[ApiEvent]:
         delta = {"role": "assistant", "content": self._echo}

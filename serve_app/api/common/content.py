@@ -1,34 +1,54 @@
-"""A message's content, which each API gives as a string or as parts. Baton reads only their text."""
+"""A message's content, which each API gives as a string or as parts."""
 
 import json
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
+from msgspec.structs import replace
+
 from deployments.contracts.errors import InvalidRequest
-from serve_app.tools.media import MEDIA, NOTICE_END, media_notice
+from deployments.contracts.media import MEDIA, NOTICE_END, Part, media_notice
+from deployments.contracts.request import Message
+from serve_app.api.common.media import media_in
 
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _BOOKKEEPING = {"id", "call_id", "tool_use_id", "status", "caller", "cache_control", "fingerprint", "signature"}
 _MEDIA_KEYS = {"image_url", "audio_url", "file_data"}
 
 
-def part_text(part: Any, replace_media: bool) -> str:
-    """Returns a part's text. The message of a `ValueError` is worded to follow the name of the content's field."""
+def _type_of(part: dict[str, Any]) -> str:
+    return str(part.get("type") or next((key for key in part if key.startswith(tuple(MEDIA))), "text"))[:40]
+
+
+def part_text(part: Any) -> str:
+    """A part's text, or a notice. The message of a `ValueError` is worded to follow the name of the content's field."""
     if isinstance(part, str):
         return part
     if not isinstance(part, dict):
         raise ValueError("each part must be an object")
-    kind = str(part.get("type") or next((key for key in part if key.startswith(tuple(MEDIA))), "text"))[:40]
-    if kind in _TEXT_KEYS:
+    if (kind := _type_of(part)) in _TEXT_KEYS:
         if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
             raise ValueError(f"a part of the type {kind!r} needs a string in `{_TEXT_KEYS[kind]}`")
         return text
     if not any(medium in kind for medium in MEDIA):
         raise ValueError(f"it has a part of the unknown type {kind!r}")
-    if not replace_media:
-        raise ValueError(f"it has a part of the type {kind!r}, and Baton reads only text: no images, audio or files")
     return media_notice(kind)
+
+
+def read_part(part: Any, index: int, refuses_others: bool = False) -> list[Part]:
+    """Like `part_text`, but an image or a PDF is kept. With `refuses_others`, nothing becomes a notice."""
+    if not isinstance(part, dict) or (kind := _type_of(part)) in _TEXT_KEYS:
+        return [part_text(part)]
+    if found := media_in(part, kind, index):
+        return found
+    notice = part_text(part)
+    if refuses_others:
+        raise ValueError(
+            f"it has a part of the type {kind!r} that cannot be read. Baton takes text, and images and PDFs as "
+            "base64 or a URL: no audio, video, other files or file ids"
+        )
+    return [notice]
 
 
 def parts_of(content: Any) -> list[Any]:
@@ -37,12 +57,24 @@ def parts_of(content: Any) -> list[Any]:
     return [content] if isinstance(content, str) else content
 
 
-def content_text(content: Any, replace_media: bool) -> str:
-    return "\n".join(part_text(part, replace_media) for part in parts_of(content))
+def content_text(content: Any) -> str:
+    return "\n".join(map(part_text, parts_of(content)))
 
 
-def may_have_media(text: str) -> bool:
-    return NOTICE_END in text
+def read_content(content: Any, refuses_others: bool = False) -> list[Part]:
+    return [read for index, part in enumerate(parts_of(content)) for read in read_part(part, index, refuses_others)]
+
+
+def may_have_notice(parts: Iterable[Part]) -> bool:
+    return any(isinstance(part, str) and NOTICE_END in part for part in parts)
+
+
+def as_question(message: Message, field: str) -> Message:
+    """Has the message's media refused by name if they cannot be shown. `field` is that of its content."""
+    if not message.parts:
+        return message
+    parts = [part if isinstance(part, str) else replace(part, param=f"{field}[{part.index}]") for part in message.parts]
+    return replace(message, parts=parts)
 
 
 def _readable(value: Any) -> Any:
@@ -81,8 +113,8 @@ def open_question(roles: Iterable[tuple[int, str]]) -> int | None:
     return last[0] if last[1] == "user" and before[1] != "tool" else None
 
 
-def refuse_media(content: Any, param: str) -> None:
+def refuse_other_media(content: Any, param: str) -> None:
     try:
-        content_text(content, replace_media=False)
+        read_content(content, refuses_others=True)
     except ValueError as error:
         raise InvalidRequest(f"`{param}` is wrong: {error}.", param) from None

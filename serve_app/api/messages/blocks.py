@@ -9,9 +9,10 @@ from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.json_text import check_depth
+from deployments.contracts.media import Part, text_of
 from deployments.contracts.request import Message, ToolCall
 from serve_app.access.sealing import Sealer, is_sealed
-from serve_app.api.common.content import foreign_text, joined, part_text, parts_of
+from serve_app.api.common.content import foreign_text, joined, parts_of, read_part
 from serve_app.api.common.field_types import Effort
 from serve_app.api.messages.tools import ToolChange, declared_tool
 from serve_app.http.body import JsonObject, validated
@@ -72,16 +73,12 @@ class _ToolResult(Lenient):
     status: str = "completed"
 
 
-class ToolResult(Struct):
-    call_id: str
-    text: str
-
-
 class ReadTurn(Struct):
     role: str = "system"
     message: Message | None = None
     """None if the turn has nothing but results, or is a system turn without text."""
-    results: list[ToolResult] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+    """They lack their tools' names, which are in another turn."""
     call_blocks: list[int] = field(default_factory=list)
     """The place of each of the message's calls among the turn's blocks."""
     referenced: dict[str, None] = field(default_factory=dict)
@@ -109,13 +106,13 @@ def _blocks(content: Any, location: Location) -> list[tuple[Any, str, Location]]
 class TurnReader:
     """Reads one turn."""
 
-    def __init__(self, sealer: Sealer, replace_media: bool = True) -> None:
+    def __init__(self, sealer: Sealer, refuses_other_media: bool = False) -> None:
         self._sealer = sealer
-        self._replace_media = replace_media
+        self._refuses_other_media = refuses_other_media
         self._turn = ReadTurn()
 
     def system(self, content: Any, location: Location) -> ReadTurn:
-        texts = [_BILLING_LINE.sub("", self._text(*block, True)) for block in self._own_blocks(content, location)]
+        texts = [_BILLING_LINE.sub("", text_of(self._parts(*block))) for block in self._own_blocks(content, location)]
         if text := "\n".join(filter(None, texts)):
             self._turn.message = Message("system", text)
         return self._turn
@@ -153,21 +150,24 @@ class TurnReader:
         self._turn.tool_changes.append(ToolChange(name, change.type == "tool_addition", declared))
 
     def _user(self, content: Any, location: Location) -> ReadTurn:
-        texts = []
+        parts: list[Part] = []
         for block, kind, at in self._own_blocks(content, location):
             if kind == "tool_result":
-                result = validated(_ToolResult, block, under=at)
-                text = self._texts(result.content, (*at, "content"), replace_media=True)
-                if result.status == "running":
-                    text = f"This call is still running. {text}".rstrip()
-                elif (result.is_error or result.status == "failed") and "error" not in text[:40].lower():
-                    text = f"Error: {text}"
-                self._turn.results.append(ToolResult(result.tool_use_id, text))
+                self._turn.results.append(self._result(validated(_ToolResult, block, under=at), at))
             else:
-                texts.append(self._text(block, kind, at, self._replace_media))
-        if texts or not content:
-            self._turn.message = Message("user", "\n".join(texts))
+                parts += self._parts(block, kind, at)
+        if parts or not content:
+            self._turn.message = Message("user", "").with_parts(parts)
         return self._turn
+
+    def _result(self, result: _ToolResult, location: Location) -> Message:
+        parts = self._all_parts(result.content, (*location, "content"))
+        first, rest = (parts[0], parts[1:]) if parts and isinstance(parts[0], str) else ("", parts)
+        if result.status == "running":
+            parts = [f"This call is still running. {first}".rstrip(), *rest]
+        elif (result.is_error or result.status == "failed") and "error" not in text_of(parts)[:40].lower():
+            parts = [f"Error: {first}", *rest]
+        return Message("tool", "", tool_call_id=result.tool_use_id).with_parts(parts)
 
     def _assistant(self, content: Any, location: Location) -> ReadTurn:
         message = Message("assistant", "")
@@ -185,27 +185,28 @@ class TurnReader:
                 self._turn.call_blocks.append(int(at[-1]))
                 self._turn.referenced[call.name] = None
             else:
-                message.content = joined(message.content, self._text(block, kind, at, True))
+                message.content = joined(message.content, text_of(self._parts(block, kind, at)))
         self._turn.message = message if blocks or self._turn.summary is None else None
         return self._turn
 
-    def _texts(self, content: Any, location: Location, replace_media: bool) -> str:
-        return "\n".join(self._text(*block, replace_media) for block in _blocks(content, location))
+    def _all_parts(self, content: Any, location: Location) -> list[Part]:
+        return [part for block in _blocks(content, location) for part in self._parts(*block)]
 
-    def _text(self, block: Any, kind: str, location: Location, replace_media: bool) -> str:
+    def _parts(self, block: Any, kind: str, location: Location) -> list[Part]:
         if kind == "tool_reference" and isinstance(name := block.get("tool_name"), str):
             self._turn.referenced[name] = None
-            return f"The tool {name} can now be called."
+            return [f"The tool {name} can now be called."]
         source = block.get("source") if kind == "document" else None
         is_readable = isinstance(source, dict) and source.get("type") in ("text", "content")
         if (kind == "search_result" or is_readable) and len(location) < 12:
             content = source.get("data", source.get("content")) if source else block.get("content")
             about = [text for key in ("title", "source", "context") if isinstance(text := block.get(key), str)]
-            return "\n".join([*about, self._texts(content, (*location, "content"), replace_media)])
+            return [*about, *(self._all_parts(content, (*location, "content")) or [""])]
         try:
             if _FOREIGN_BLOCK.fullmatch(kind) or kind in ("thinking", "tool_use", "tool_result"):
                 check_depth(block)
-                return foreign_text(block)
-            return part_text(block, replace_media)
+                return [foreign_text(block)]
+            in_turn = int(location[3]) if location[0] == "messages" else 0
+            return read_part(block, in_turn, self._refuses_other_media)
         except ValueError as error:
             raise wrong(location[:-1], f"is wrong: {error}") from None

@@ -46,7 +46,7 @@ class ClearToolUses(Lenient):
         for place, (turn, position) in answered[: max(len(answered) - self.keep.value, 0)]:
             if (call := messages[turn].tool_calls[position]).name in excluded:
                 continue
-            edited[place], total = replace(messages[place], content=CLEARED), total + 1
+            edited[place], total = replace(messages[place], content=CLEARED, parts=None), total + 1
             if self.clear_tool_inputs is True or call.name in with_input:
                 if edited[turn] is messages[turn]:
                     edited[turn] = replace(messages[turn], tool_calls=list(messages[turn].tool_calls))

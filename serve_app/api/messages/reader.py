@@ -3,13 +3,14 @@
 from functools import partial
 from typing import Annotated, Any, Literal
 
+from msgspec.structs import replace
 from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Conversation, Decoding, Format, Output, Request
 from serve_app.access.sealing import Sealer
 from serve_app.api.common.calls import check_choice, unavailable_note
-from serve_app.api.common.content import may_have_media, open_question
+from serve_app.api.common.content import as_question, may_have_notice, open_question
 from serve_app.api.common.field_types import Effort, StopString, TemplateVariables
 from serve_app.api.common.unsupported import ENGINE_INTERNALS, Unsupported, refuse_unsupported
 from serve_app.api.messages.blocks import ReadTurn, Turn, TurnReader
@@ -168,17 +169,20 @@ class MessagesReader:
         body = validated(CountBody, data)
         return body, self._conversation(body, is_strict=False)
 
-    def _check_question(self, turns: list[ReadTurn], given: list[Any]) -> None:
+    def _mark_question(self, turns: list[ReadTurn], given: list[Any]) -> None:
         roles = ((place, "tool" if turns[place].results else turns[place].role) for place in range(len(turns))[::-1])
         if self._replaces_media or (place := open_question(roles)) is None:
             return
-        if (message := turns[place].message) and may_have_media(message.content):
-            self._new_reader(replace_media=False).turn(parsed(given[place], "messages", place), place)
+        if (message := turns[place].message) is None:
+            return
+        if may_have_notice(message.parts or [message.content]):
+            self._new_reader(refuses_other_media=True).turn(parsed(given[place], "messages", place), place)
+        turns[place] = replace(turns[place], message=as_question(message, f"messages[{place}].content"))
 
     def _conversation(self, body: CountBody, is_strict: bool) -> Conversation:
         transcript = Transcript(self._new_reader().system(body.system, ("system",)).message, is_strict)
-        transcript.add_all(turns := self._turns.read(body.messages))
-        self._check_question(turns, body.messages)
+        self._mark_question(turns := self._turns.read(body.messages), body.messages)
+        transcript.add_all(turns)
         tools = self._tools.read(body.tools)
         body.messages, body.tools = [], []  # They would keep the whole request in memory for as long as its reply runs.
         return body.conversation(transcript, tools)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from deployments.contracts.request import Message
 from serve_app.api.common.content import joined
 from serve_app.api.common.side_calls import summary_text
-from serve_app.api.messages.blocks import Location, ReadTurn, ToolResult, wrong
+from serve_app.api.messages.blocks import Location, ReadTurn, wrong
 from serve_app.api.messages.tools import ToolChange
 
 
@@ -65,10 +65,10 @@ class Transcript:
         for call_id, location in self._unanswered.items() if self._is_strict else ():
             raise wrong(location, f"is the call {call_id[:100]!r}, but no `tool_result` for it follows")
 
-    def _add_result(self, result: ToolResult) -> None:
-        call_id = result.call_id
+    def _add_result(self, result: Message) -> None:
+        call_id = result.tool_call_id or ""
         self._unanswered.pop(call_id, None)
         # Each result is placed right after its call's turn, whatever the client put in between.
-        message = Message("tool", result.text, self._calls.get(call_id), tool_call_id=call_id)
+        message = replace(result, name=self._calls.get(call_id))
         self.messages.insert(self._results_end if call_id in self._calls else len(self.messages), message)
         self._results_end += call_id in self._calls

@@ -1,12 +1,15 @@
 """Converting the Responses API's items to neutral messages."""
 
-from deployments.contracts.request import Message, ToolCall
+from deployments.contracts.media import text_of
+from deployments.contracts.request import Message, Role, ToolCall
 from serve_app.api.common.content import joined
 from serve_app.api.common.raw_input import as_arguments
 from serve_app.api.responses import client_tools, other_items
+from serve_app.api.responses.media import neutral_parts
 from serve_app.api.responses.server_items import SCHEMAS as SERVER_ITEMS
 from serve_app.api.responses.server_items import SERVER_CALLS, outcomes, past_call
 from serve_app.api.responses.tools import flat_name
+from serve_app.store import files
 from serve_app.store.records import CachedItem, Item
 
 _CALLS = ("function_call", "custom_tool_call")
@@ -24,10 +27,24 @@ def _text(item: Item, parts: str | list[Item]) -> str:
     return getattr(item, "text", None) or "\n".join([part["text"] for part in parts])
 
 
+def _input(role: Role, item: Item, parts: str | list[Item]) -> Message:
+    """A message of the client's, or a result."""
+    if type(item) is not CachedItem and files.parts_with_files(item):
+        item = for_cache(item)
+    if neutral := getattr(item, "parts", None):
+        return Message(role, item.text, parts=neutral)  # type: ignore[attr-defined]
+    return Message(role, _text(item, parts))
+
+
 def for_cache(item: Item) -> Item:
     """Adds the text that the model reads of the item, if that would otherwise be put together on every turn."""
     cached, kind = CachedItem(item), item["type"]
-    if kind == "custom_tool_call":
+    if files.parts_with_files(item):
+        field = _TEXT_FIELDS[kind]
+        cached[field] = [CachedItem(part) if files.is_file(part) else part for part in item[field]]
+        cached.parts = neutral_parts(item[field])
+        cached.text = text_of(cached.parts)
+    elif kind == "custom_tool_call":
         cached.text = as_arguments(item["input"])
     elif kind in _TEXT_FIELDS:
         parts = item[_TEXT_FIELDS[kind]] or item.get("summary")
@@ -48,11 +65,13 @@ def role_of(item: Item) -> str:
     return "user" if kind == "agent_message" or role == "user" else "assistant"
 
 
-def _result(item: Item, text: str, names: dict[str, str]) -> Message:
+def _result(item: Item, result: Message, names: dict[str, str]) -> Message:
     if call_id := item.get("call_id"):
-        return Message("tool", text, names.get(call_id) or item.get("name"), tool_call_id=call_id)
+        result.name, result.tool_call_id = names.get(call_id) or item.get("name"), call_id
+        return result
     # Codex reports an event in this form, such as a timer that has fired.
-    return Message("user", f"Output of {flat_name(item.get('namespace'), item.get('name') or 'a tool')}:\n{text}")
+    title = f"Output of {flat_name(item.get('namespace'), item.get('name') or 'a tool')}:"
+    return Message("user", "").with_parts([title, *(result.parts or [result.content])])
 
 
 def _add_other(messages: list[Message], item: Item, turn: Message | None, names: dict[str, str]) -> Message | None:
@@ -62,13 +81,15 @@ def _add_other(messages: list[Message], item: Item, turn: Message | None, names:
     kind, role = item["type"], role_of(item)
     if kind == "agent_message" and messages and (last := messages[-1]).role == "tool":
         # It is no new question, for which some templates would drop the reasoning and with it the cached prefix.
-        last.content = f"{last.content}\n\n{text}"
+        messages[-1] = last.with_parts([*(last.parts or [last.content]), f"\n{text}"])
         return None
     if role != "assistant":
         own = {"call_id": item.get("call_id"), "name": kind.removesuffix("_output")}
         is_result = kind in client_tools.OUTPUTS
         messages.append(
-            _result(own, text, names) if is_result else Message("system" if role == "system" else "user", text)
+            _result(own, Message("tool", text), names)
+            if is_result
+            else Message("system" if role == "system" else "user", text)
         )
         return None
     if turn is None:
@@ -103,10 +124,10 @@ def messages_of(items: list[Item], as_sent: list[Item]) -> list[Message]:  # noq
         kind = item["type"]
         if kind in _OUTPUTS:
             turn = None
-            messages.append(_result(item, _text(item, item["output"]), names))
+            messages.append(_result(item, _input("tool", item, item["output"]), names))
         elif kind == "message" and (role := item.get("role", "assistant")) != "assistant":
             turn = None
-            messages.append(Message("user" if role == "user" else "system", _text(item, item["content"])))
+            messages.append(_input("user" if role == "user" else "system", item, item["content"]))
         elif kind == "message" or kind == "reasoning":
             parts = item["content"] if kind == "message" else item["content"] or item["summary"]
             if not parts and kind == "reasoning":

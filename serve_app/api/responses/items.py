@@ -7,9 +7,10 @@ from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, fie
 from deployments.contracts.errors import InvalidRequest
 from serve_app.access.sealing import Sealer, is_sealed
 from serve_app.api.common.calls import Arguments
-from serve_app.api.common.content import may_have_media, open_question, part_text, parts_of, refuse_media
+from serve_app.api.common.content import may_have_notice, open_question, part_text, parts_of, refuse_other_media
 from serve_app.api.responses import other_items, server_items
 from serve_app.api.responses.history import for_cache, role_of
+from serve_app.api.responses.media import input_parts
 from serve_app.api.responses.tool_updates import check_tools
 from serve_app.http.body import validated
 from serve_app.http.elements import ElementReader, parsed
@@ -22,7 +23,7 @@ Name = Annotated[str, Field(min_length=1)]
 
 def _as_text_parts(content: Any, kind: str) -> list[Item]:
     extra: Item = {"annotations": []} if kind == "output_text" else {}
-    return [{"type": kind, "text": part_text(part, replace_media=True), **extra} for part in parts_of(content)]
+    return [{"type": kind, "text": part_text(part), **extra} for part in parts_of(content)]
 
 
 class _Item(Lenient):
@@ -32,14 +33,14 @@ class _Item(Lenient):
 
 class _Message(_Item):
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[Item] = Field(None, validate_default=True)
+    content: list[Any] = Field(None, validate_default=True)
 
     @field_validator("content", mode="before")
     @classmethod
     def _parts(cls, content: Any, info: ValidationInfo) -> list[Item]:
         if info.data.get("role") == "assistant":
             return _as_text_parts([] if content is None else content, "output_text")
-        return _as_text_parts(content, "input_text")
+        return input_parts(content) if info.data.get("role") == "user" else _as_text_parts(content, "input_text")
 
 
 class _Text(Lenient):
@@ -67,7 +68,7 @@ class _CustomCall(_ClientCall):
 
 
 def _result(output: Any) -> Any:
-    return output if isinstance(output, str) else _as_text_parts(output, "input_text")
+    return output if isinstance(output, str) else input_parts(output)
 
 
 class _CallOutput(_Item):
@@ -110,12 +111,15 @@ class ItemReader:
         Other requests may share the items, so nothing may change them.
         """
         items = self._elements.read(given)
-        place = open_question((place, role_of(items[place])) for place in reversed(range(len(items))))
-        if self._settings.replace_media or place is None or items[place]["type"] != "message":
-            return items
-        if any(may_have_media(part["text"]) for part in items[place]["content"]):
-            refuse_media(parsed(given[place], self._field, place)["content"], f"{self._field}[{place}].content")
+        place = self.question(items)
+        if place is not None and may_have_notice(part.get("text", "") for part in items[place]["content"]):
+            refuse_other_media(parsed(given[place], self._field, place)["content"], f"{self._field}[{place}].content")
         return items
+
+    def question(self, items: list[Item]) -> int | None:
+        """The place of the message whose media is refused if it cannot be shown."""
+        place = open_question((place, role_of(items[place])) for place in reversed(range(len(items))))
+        return None if self._settings.replace_media or place is None or items[place]["type"] != "message" else place
 
     def _item(self, entry: Any, location: tuple[str, int]) -> Item:
         path = field_path(location)

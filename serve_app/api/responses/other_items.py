@@ -87,7 +87,7 @@ def _agent_text(part: Any) -> str:
     """Codex puts a model's message into `encrypted_content`. Only OpenAI's server has really encrypted it."""
     if isinstance(part, dict) and isinstance(text := part.get("encrypted_content"), str):
         return "[This part was encrypted by another server.]" if text.startswith(_FERNET) else text
-    return part_text(part, replace_media=True)
+    return part_text(part)
 
 
 SCHEMAS: dict[str, type[Lenient]] = {

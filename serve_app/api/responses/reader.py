@@ -12,6 +12,7 @@ from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.request import Constraints, Conversation, Message, Request, Sampling, Truncation
 from serve_app.access.sealing import Sealer
 from serve_app.api.common.calls import unavailable_note
+from serve_app.api.common.content import as_question
 from serve_app.api.common.field_types import TemplateVariables
 from serve_app.api.common.openai.fields import COMMON_UNSUPPORTED, MAX_LOGPROBS, SamplingFields
 from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
@@ -24,8 +25,8 @@ from serve_app.api.responses.tool_updates import CHANGING_TOOLS, update_tools
 from serve_app.api.responses.tools import Toolset
 from serve_app.http.body import MAX_TOOLS, validated
 from serve_app.settings.validation import Lenient
+from serve_app.store import files
 from serve_app.store.records import Item, NewResponse
-from serve_app.store.shared import content_hash
 from serve_app.tools.registry import ServerRegistry
 
 UNSUPPORTED: Unsupported = {
@@ -111,6 +112,8 @@ class ParsedRequest:
     body: ResponsesBody
     input: list[Item]
     toolset: Toolset
+    question: int | None = None
+    """Its place in `input`, if it has media that is to be refused when it cannot be shown."""
     constraints: Constraints = field(default_factory=Constraints)
     tool_choice: Any = "auto"
 
@@ -143,6 +146,9 @@ class ParsedRequest:
         messages = messages_of(*in_context(items, as_sent, sealer))
         if not messages and self.wants_reply:
             raise InvalidRequest("`input` is required, and must hold a message.", "input")
+        if self.question is not None:
+            place = next(place for place in reversed(range(len(messages))) if messages[place].role == "user")
+            messages[place] = as_question(messages[place], f"input[{self.question}].content")
         if self.body.reasoning.context == "current_turn":
             messages = _without_earlier_reasoning(messages)
         if self.toolset.unavailable:
@@ -228,7 +234,8 @@ def read_responses(data: dict[str, Any], items: ItemReader, registry: ServerRegi
     if has_store and body.store is not False:  # Here, because a large body is read outside the event loop.
         for item in given:
             if not hasattr(item, "digest"):
-                content_hash(item)
+                files.hash_ahead(item)
     body.input.clear()  # An unparsed element keeps the whole body in memory.
     body.tools.clear()
-    return ParsedRequest(body, given, toolset)
+    place = items.question(given)
+    return ParsedRequest(body, given, toolset, place if place is not None and hasattr(given[place], "parts") else None)

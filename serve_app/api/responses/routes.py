@@ -255,7 +255,8 @@ class ResponseRoutes:
         return LoopPlan(request, known, parsed.toolset.picks, approved, limits)
 
     def _session(self, parsed: ParsedRequest, new: NewResponse, loop: LoopPlan) -> ToolSession:
-        return ToolSession(self._backend.registry, new.id, parsed.toolset.sources.addresses, loop.limits.characters)
+        addresses, sees = parsed.toolset.sources.addresses, self._pipeline.model(loop.request.model).vision is not None
+        return ToolSession(self._backend.registry, new.id, addresses, loop.limits.characters, sees)
 
     async def _conclude_turn(self, run: Run, read: _Read, turn: Turn, error: BatonError | None) -> Outcome:
         response, error = await self._conclude(run, None, error)

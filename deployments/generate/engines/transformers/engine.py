@@ -9,13 +9,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from deployments.contracts.capacity import Capacity
 from deployments.contracts.errors import BatonError, EngineDead
 from deployments.contracts.steps import Step
 from deployments.generate.engines.arguments import TransformersArgs
 from deployments.generate.engines.base import DEAD, EngineLoad, Job
+from deployments.generate.engines.transformers.images import SequenceImages, Tower
 from deployments.generate.engines.transformers.linear import use_onednn
 from deployments.generate.engines.transformers.runners import choose_runner
 from deployments.generate.engines.transformers.scheduler import ScheduledSequence, Scheduler
@@ -31,9 +32,8 @@ def _load(model: Model, args: TransformersArgs) -> PreTrainedModel:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if args.hf_overrides:
         config = type(config).from_dict(model.config.root)
-    network: PreTrainedModel = AutoModelForCausalLM.from_pretrained(
-        folder, config=config, dtype=args.dtype, trust_remote_code=False
-    )
+    kind = AutoModelForImageTextToText if model.spec.vision or config.model_type == "idefics3" else AutoModelForCausalLM
+    network: PreTrainedModel = kind.from_pretrained(folder, config=config, dtype=args.dtype, trust_remote_code=False)
     use_onednn(network)
     return network
 
@@ -55,7 +55,8 @@ class TransformersEngine:
     def __init__(self, model: Model) -> None:
         args = TransformersArgs.model_validate(model.spec.engine_args)
         self._threads = args.num_threads or _default_threads()
-        runner = choose_runner(_load(model, args), args.max_cached_tokens)
+        runner = choose_runner(network := _load(model, args), args.max_cached_tokens)
+        self._tower = Tower(network, model) if model.spec.vision else None
         self._scheduler = Scheduler(runner, args.max_num_seqs, args.max_num_batched_tokens)
         self._matchers = MatcherFactory(model)
         self._loop = asyncio.get_running_loop()
@@ -84,7 +85,7 @@ class TransformersEngine:
     async def run(self, job: Job) -> AsyncIterator[AsyncIterator[Step]]:
         matcher = await asyncio.to_thread(self._matchers.matcher, job.grammar, job) if job.grammar else None
         self.check_health()
-        seq = ScheduledSequence(job, matcher)
+        seq = ScheduledSequence(job, matcher, SequenceImages(self._tower, job) if self._tower and job.images else None)
         outputs = self._outputs[seq] = asyncio.Queue()
         self._arrivals.put(seq)
         try:

@@ -8,6 +8,7 @@ import torch
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
+from deployments.generate.engines.transformers.images import SequenceImages
 from deployments.generate.engines.transformers.kv_cache import KeyValues, PrefixCache
 
 logger = logging.getLogger("ray.serve")
@@ -21,6 +22,20 @@ class Chunk:
     token_ids: list[int]
     logits: int
     """For how many of the last tokens logits are wanted."""
+    images: SequenceImages | None = None
+    start: int = 0
+
+
+def _inputs(model: PreTrainedModel, chunks: list[Chunk]) -> dict[str, torch.Tensor]:
+    """The chunks end to end in one row."""
+    token_ids = torch.tensor([[token_id for chunk in chunks for token_id in chunk.token_ids]])
+    if not any(chunk.images for chunk in chunks):
+        return {"input_ids": token_ids}
+    embeddings = model.get_input_embeddings()(token_ids)
+    for chunk, rows in zip(chunks, embeddings[0].split([len(chunk.token_ids) for chunk in chunks]), strict=True):
+        if chunk.images:
+            chunk.images.fill(rows, chunk.start)
+    return {"inputs_embeds": embeddings}
 
 
 class ModelRunner(Protocol):
@@ -84,15 +99,13 @@ class PackedRunner:
         return state, state.length
 
     def forward(self, chunks: list[Chunk]) -> list[torch.Tensor]:
-        token_ids: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
         for chunk in chunks:
-            token_ids += chunk.token_ids
             positions += range(chunk.state.length, chunk.state.length + len(chunk.token_ids))
-            wanted += range(len(token_ids) - chunk.logits, len(token_ids))
+            wanted += range(len(positions) - chunk.logits, len(positions))
         output = self._model(
-            input_ids=torch.tensor([token_ids]),
+            **_inputs(self._model, chunks),
             position_ids=torch.tensor([positions]),
             logits_to_keep=torch.tensor(wanted, dtype=torch.long),
             use_cache=False,
@@ -118,7 +131,10 @@ class SerialRunner:
     def forward(self, chunks: list[Chunk]) -> list[torch.Tensor]:
         logits = []
         for chunk in chunks:
-            output = self._model(input_ids=torch.tensor([chunk.token_ids]), use_cache=True, **chunk.state)
+            inputs = _inputs(self._model, [chunk])
+            if chunk.images and (positions := chunk.images.positions(chunk.start, len(chunk.token_ids))) is not None:
+                inputs["position_ids"] = positions
+            output = self._model(**inputs, use_cache=True, **chunk.state)
             chunk.state["cache"] = output.cache
             logits.append(output.logits[0, len(chunk.token_ids) - chunk.logits :].float())
         return logits
@@ -136,8 +152,11 @@ def choose_runner(model: PreTrainedModel, max_cached_tokens: int) -> ModelRunner
             raise NotImplementedError("it has layers other than plain attention")
         if not model.is_backend_compatible():
             raise NotImplementedError("its attention cannot be replaced")
+        if hasattr(model.base_model, "get_rope_index"):
+            raise NotImplementedError("its positions have several dimensions")
         AttentionInterface.register("baton_packed", _attend)
-        model.set_attn_implementation("baton_packed")
+        has_tower = hasattr(model.base_model, "get_image_features")
+        model.set_attn_implementation({"text_config": "baton_packed"} if has_tower else "baton_packed")
         runner = PackedRunner(model, max_cached_tokens)
         with torch.inference_mode():
             runner.forward([Chunk(KeyValues(), [0, 0], 1)])

@@ -1,13 +1,16 @@
 """Continuous batching with chunked prefill: decides which tokens go into each forward pass."""
 
 import logging
+from array import array
 from typing import Any
 
 import torch
 
 from deployments.contracts.errors import BatonError
+from deployments.contracts.media import marked_ids
 from deployments.contracts.steps import Score, Step
 from deployments.generate.engines.base import Job
+from deployments.generate.engines.transformers.images import SequenceImages
 from deployments.generate.engines.transformers.runners import Chunk, ModelRunner
 from deployments.generate.engines.transformers.sampler import Sampler, score_tokens
 from deployments.generate.grammar.matcher import Matcher
@@ -20,8 +23,9 @@ _TOKENS_PER_COST = 2048
 class ScheduledSequence:
     """A job and its progress."""
 
-    def __init__(self, job: Job, matcher: Matcher | None = None) -> None:
+    def __init__(self, job: Job, matcher: Matcher | None = None, images: SequenceImages | None = None) -> None:
         self.job = job
+        self._images = images
         self.abandoned = False
         """Set by the event loop's thread when the caller leaves. The sequence is dropped before the next pass."""
         self.token_ids = job.token_ids().tolist()
@@ -35,9 +39,15 @@ class ScheduledSequence:
     def pending(self) -> int:
         return len(self.token_ids) - self.computed
 
+    @property
+    def cache_ids(self) -> list[int]:
+        return marked_ids(array("i", self.token_ids), self.job.images).tolist() if self._images else self.token_ids
+
     def chunk(self, size: int) -> Chunk:
         logits = size if self._prompt_scores is not None else int(size == self.pending)
-        return Chunk(self.state, self.token_ids[self.computed : self.computed + size], logits)
+        return Chunk(
+            self.state, self.token_ids[self.computed : self.computed + size], logits, self._images, self.computed
+        )
 
     def advance(self, size: int, logits: torch.Tensor) -> Step | None:
         """Take the logits of a chunk, and sample a token if prefill is complete. Until then, return None."""
@@ -110,7 +120,7 @@ class Scheduler:
                 continue
             # The last token is never taken from the cache, because its logits are needed. A prompt that is scored needs
             # the logits of every token.
-            reusable = [] if seq.job.score_prompt else seq.token_ids[:-1]
+            reusable = [] if seq.job.score_prompt else seq.cache_ids[:-1]
             seq.state, seq.cached = self._runner.begin(seq.job.decoding.cache_salt, reusable)
             seq.computed = seq.cached
             self._active.append(seq)
@@ -122,6 +132,7 @@ class Scheduler:
             other.pending > 1
             and other.job.sequence.packed_prompt == sequence.packed_prompt
             and other.job.decoding.cache_salt == salt
+            and other.job.images == seq.job.images
             for other in self._active
         )
 
@@ -145,4 +156,4 @@ class Scheduler:
         seq.state = None
 
     def _remember(self, seq: ScheduledSequence) -> None:
-        self._runner.remember(seq.job.decoding.cache_salt, seq.token_ids, seq.state)
+        self._runner.remember(seq.job.decoding.cache_salt, seq.cache_ids, seq.state)

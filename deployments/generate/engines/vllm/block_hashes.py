@@ -6,16 +6,20 @@ gets, so they come from vLLM's own hasher, set up as the engine says when it sta
 
 import asyncio
 import hashlib
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from sys import getsizeof
 from typing import Any
 
 import msgspec
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine import PrefixHashConfig
 
+from deployments.contracts.media import PromptImage
 from deployments.runtime.memory import Cache
 
 SPAN = 1024
@@ -36,8 +40,13 @@ class _Request:
     cache_salt: str | None
     num_tokens: int = 0
     block_hashes: list[bytes] = field(default_factory=list)
-    mm_features: tuple[()] = ()
+    mm_features: list[MultiModalFeatureSpec] = field(default_factory=list)
     prompt_embeds: None = None
+
+
+def _feature(image: PromptImage) -> MultiModalFeatureSpec:
+    fresh_key = image.key.encode().decode()
+    return MultiModalFeatureSpec(None, "image", fresh_key, PlaceholderRange(image.offset, image.length))
 
 
 class BlockHasher:
@@ -56,15 +65,21 @@ class BlockHasher:
         config = configs[0] if configs else None
         return cls(config) if config and configs.count(config) == len(configs) else None
 
-    async def hashes(self, token_ids: memoryview, adapter: LoRARequest | None, salt: str | None) -> list[bytes]:
+    async def hashes(
+        self, token_ids: memoryview, adapter: LoRARequest | None, salt: str | None, images: Sequence[PromptImage] = ()
+    ) -> list[bytes]:
         # vLLM's default hash is of a pickle, which shows whether equal strings are one object. So the hasher gets them
         # freshly decoded, as in the engine's process.
         keys = msgspec.msgpack.encode((adapter, salt))
         request, prefix = _Request(token_ids, token_ids, *_decode_keys(keys)), hashlib.sha256(keys)
-        new_blocks = 0
+        request.mm_features = list(map(_feature, images))
+        new_blocks, unhashed = 0, deque(images)
         # With a draft model, a block's hash also covers some tokens after the block.
         for end in range(self._span + self._config.num_lookahead_tokens, len(token_ids) + 1, self._span):
             prefix.update(token_ids[request.num_tokens : end])
+            while unhashed and unhashed[0].offset < end:
+                image = unhashed.popleft()
+                prefix.update(f"{image.key} {image.offset} {image.length}".encode())
             request.num_tokens = end
             if (span := self._spans.get(key := prefix.digest())) is None:
                 span = self._next_hashes(request)

@@ -53,7 +53,7 @@ def engine_args(spec: ModelSpec, tokenizer: Location) -> AsyncEngineArgs:
         "served_model_name": [spec.name],
         "mm_device_do_normalize": None,  # By what the model supports, as on the command line. The class says True.
         "scheduling_policy": "priority",  # With equal priorities it is first come, first served.
-        "language_model_only": True,  # Baton sends no images, so a vision tower would only take memory.
+        "language_model_only": spec.vision is None,  # A tower that gets no images would only take memory.
     }
     if VllmArgs.model_validate(spec.engine_args).gpus > 1:
         # The replica holds its GPUs already. Left unset, vLLM asks Ray for them if it finds a placement group.
@@ -63,6 +63,8 @@ def engine_args(spec: ModelSpec, tokenizer: Location) -> AsyncEngineArgs:
         if "otlp_traces_endpoint" not in spec.engine_args:
             os.environ["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"] = tracing.protocol()  # vLLM has another default.
     given = {key: _as_field(key, value, known[key]) for key, value in spec.engine_args.items()}
+    if spec.vision:
+        given["limit_mm_per_prompt"] = {"video": 0, "audio": 0} | given.get("limit_mm_per_prompt", {})
     agreed: dict[str, Any] = {
         "model": spec.source.path,
         "revision": spec.source.commit,

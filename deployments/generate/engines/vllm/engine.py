@@ -6,6 +6,7 @@ import tempfile
 import uuid
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 
 from vllm import RequestOutput, envs
@@ -28,6 +29,7 @@ from deployments.generate.engines.vllm.block_hashes import BlockHasher
 from deployments.generate.engines.vllm.config import USAGE_CONTEXT, engine_args, engine_config
 from deployments.generate.engines.vllm.grammars import CheckedGrammars
 from deployments.generate.engines.vllm.handshakes import capacity_of, recorded_handshakes
+from deployments.generate.engines.vllm.images import ImageInputs
 from deployments.generate.engines.vllm.jobs import params_of, step_of
 from deployments.generate.engines.vllm.logs import cause_of_failed_start, configure_logging
 from deployments.generate.engines.vllm.prompts import PackedInputProcessor, prompt_of
@@ -69,6 +71,7 @@ class VllmEngine:
             self._closing = closing.pop_all()
         self._hasher = BlockHasher.for_cores([handshake.prefix_hash_config for handshake in self._handshakes])
         self._grammars = CheckedGrammars(self._llm.model_config, self._llm.tokenizer)
+        self._images = ImageInputs(model, self._llm.renderer) if model.spec.vision else None
 
     def _start(self, model: Model, closing: ExitStack) -> AsyncLLM:
         tokenizer = model.spec.tokenizer
@@ -139,6 +142,8 @@ class VllmEngine:
             if params.prompt_logprobs and self._llm.vllm_config.cache_config.kv_sharing_fast_prefill:
                 raise VLLMValidationError("With kv_sharing_fast_prefill, vLLM cannot score a prompt's tokens.")
             prompt = await prompt_of(job, adapter, hasher=None)
+            if job.images and self._images:
+                prompt |= await self._images.of(job, has_data=False)
             self._llm.input_processor.process_inputs(
                 "check", prompt, params, self._tasks, lora_request=adapter, data_parallel_rank=job.rank
             )
@@ -152,9 +157,12 @@ class VllmEngine:
             # first token.
             with _own_errors():
                 grammar = await self._grammars.check(job.grammar) if job.grammar else None
+                prompt = await prompt_of(job, adapter, self._hasher)
+                if job.images and self._images:
+                    prompt |= await self._images.of(job) | {"mark_sent": partial(self._images.mark_sent, job)}
                 outputs = await self._llm.add_request(
                     request_id,
-                    await prompt_of(job, adapter, self._hasher),
+                    prompt,
                     params_of(job, grammar),
                     lora_request=adapter,
                     trace_headers=job.trace or None,
@@ -163,6 +171,7 @@ class VllmEngine:
                     # The grammar covers the reasoning too. With a `reasoning_parser`, it would begin only after it.
                     reasoning_ended=True,
                 )
+            del prompt  # It would keep the tensors for as long as the reply runs.
             yield self._steps(job, outputs)
         finally:
             if not self._llm.errored:

@@ -7,7 +7,7 @@ from vllm import RequestOutput, SamplingParams
 from vllm.logprobs import Logprob
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
-from deployments.contracts.errors import BatonError, EngineDead
+from deployments.contracts.errors import BatonError, EngineDead, Unavailable
 from deployments.contracts.steps import LOWEST_LOGPROB, FinishReason, Score, Step
 from deployments.generate.engines.base import DEAD, Job
 from deployments.generate.engines.vllm.grammars import ParamsWithCheckedGrammar
@@ -41,6 +41,9 @@ def step_of(job: Job, result: RequestOutput) -> Step:
     if output.finish_reason == "abort":
         # Baton never reads the output of a request that it aborted itself, so this means that the engine got SIGTERM.
         raise EngineDead(DEAD)
+    if output.finish_reason == "error" and job.images:
+        # The engine's process lacked an image that it was thought to have. vLLM has noted that for the next attempt.
+        raise Unavailable("The engine could not read the prompt's images.")
     if output.finish_reason not in _REASONS:
         raise BatonError(f"The engine ended the reply early, with the reason {output.finish_reason!r}.")
     step = Step(

@@ -10,7 +10,7 @@ import trafilatura
 from trafilatura.utils import decode_file
 
 from serve_app.tools.bundled.browser.page import WebPage, escape_markers, host_of, plain_line, wrapped
-from serve_app.tools.bundled.browser.web import Download
+from serve_app.web.download import Download
 
 _LINK = re.compile(r"\[((?:[^\[\]\n\\]|\\.){1,300})\]\(<?(https?://(?:[^\s()<>]|\([^\s()]*\))+)>?\)")
 _MAX_CHARACTERS = 500_000

@@ -12,11 +12,11 @@ from mcp.types import CallToolResult, ToolAnnotations
 
 from serve_app.tools import meta
 from serve_app.tools.bundled.browser.extract import extract
-from serve_app.tools.bundled.browser.guard import is_in_domains
 from serve_app.tools.bundled.browser.page import WebPage, host_of, results_page
 from serve_app.tools.bundled.browser.web import Web
 from serve_app.tools.bundled.hosting import IDLE_S, StatefulServer, meta_value, response_of, tool_result
 from serve_app.tools.bundled.states import States
+from serve_app.web.guard import is_in_domains
 
 _MAX_RESPONSES = 500
 _MAX_VIEWS = 50

@@ -1,4 +1,4 @@
-"""Decides which addresses the browser may connect to, so that a model cannot reach private networks."""
+"""Decides which addresses a download may connect to, so that no client or model can reach private networks."""
 
 from collections.abc import Iterable, Sequence
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address

@@ -1,0 +1,1 @@
+"""Fetching a URL that a client or a model has chosen."""
