@@ -9,7 +9,7 @@
 # `types` lists those that have no entry, because their fields are not read one by one:
 #
 #   as_text    The model reads it as JSON text.
-#   media      It becomes a notice.
+#   media      An image or a PDF is shown to a model that can read it, as `tests/vision` checks. All else becomes a notice.
 #   left_out   A hosted tool that Baton lacks, or a block that has no text. A forced one is said to be unavailable.
 #   plain      It has no field but its type.
 

@@ -9,6 +9,7 @@ from tests.support.cases import OUTPUTS, check_parse
 from tests.support.formats import FORMATS, UNREADABLE, format_folder
 from tests.support.models import KIMI, reference, smol_folder, variant
 from tests.support.server import BATON, ROOT
+from tests.support.vision import image_part, picture, seeing_folder, user
 
 
 def baton(*arguments, stdin="", command=BATON):
@@ -23,6 +24,15 @@ def test_render_needs_neither_ray_nor_torch():
     assert (output["family"], output["stop_token_ids"], output["starts_in_reasoning"]) == ("plain", [2, 9], False)
     imported = {line.split()[-1] for line in result.stderr.splitlines()}
     assert imported & {"jinja2", "ray", "torch"} == {"jinja2"}
+
+
+def test_render_counts_a_picture():
+    output = json.loads(
+        baton("render", seeing_folder(), stdin=json.dumps({"messages": [user(image_part(picture()))]})).stdout
+    )
+    [image] = output["images"]
+    assert (output["prompt"].count("<|image_pad|>"), image["length"]) == (1, 80)
+    assert len(set(output["token_ids"][image["offset"] :][:80])) == 1
 
 
 def test_render_kimi():

@@ -27,6 +27,7 @@ from tests.support.models import (
 from tests.support.published import load_published
 from tests.support.scripted import TEMPLATE
 from tests.support.server import ROOT, Server
+from tests.support.vision import folder_of, photograph
 from tests.support.vllm import RANDOM_WEIGHTS, simulated, two_layers
 
 INSTALLED = ROOT / ".clients"
@@ -40,6 +41,7 @@ HAS_KIMI = has_reference(REFERENCE_MODELS / KIMI)
 def notes(tmp_path_factory):
     path = tmp_path_factory.mktemp("notes") / "notes.txt"
     path.write_text("The lock opens at dawn.\n")
+    path.with_name("admiral.jpg").write_bytes(photograph())
     return path
 
 
@@ -83,7 +85,7 @@ def server(tmp_path_factory, notes, pages, engine):
 
     folder = tmp_path_factory.mktemp("graph")
     models = [
-        scripted("kimi", REFERENCE_MODELS / KIMI, speech.kimi)
+        scripted("kimi", folder_of("kimi") if engine == "replay" else REFERENCE_MODELS / KIMI, speech.kimi)
         if HAS_KIMI
         else scripted("qwen", smol_folder(), speech.qwen, family="qwen3", chat_template=TEMPLATE),
         scripted("gpt-oss", gpt_oss_in(tmp_path_factory.mktemp("gpt-oss")), speech.gpt_oss),

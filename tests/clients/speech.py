@@ -46,4 +46,7 @@ def script(speak, notes):
         says("BREST 12:55", "Corrected."),
         calls("What do my notes say?", 0, "Read", file_path=str(notes)),
         says("The lock opens at dawn", "Be there at dawn."),
+        calls("Read the portrait.", 0, "Read", file_path=str(notes.with_name("admiral.jpg"))),
+        calls("View the portrait.", 0, "view_image", path=str(notes.with_name("admiral.jpg"))),
+        says("<|media_end|>", "An admiral."),
     ]

@@ -7,7 +7,7 @@ import pytest
 from tests.clients import long_session
 from tests.clients.conftest import KEY, QWEN35
 from tests.clients.speech import ANSWER
-from tests.support.models import reference
+from tests.support.models import KIMI, load, reference
 
 QUIET_CODEX = """\
 approval_policy = "never"
@@ -106,6 +106,21 @@ def test_claude_code_answers_from_a_file(documented, run, turns):
     with turns(2):
         result = json.loads(run("bash", "-ec", documented("Claude Code") + command))
     assert (result["is_error"], result["result"]) == (False, "Be there at dawn.")
+
+
+@pytest.mark.parametrize("model", ["kimi"])
+@pytest.mark.parametrize("client", ["Claude Code", "Codex"])
+def test_a_picture_gets_from_the_disk_to_the_model(documented, run, turns, server, tmp_path, model, client):
+    reference(KIMI)
+    with turns(2, warms_up=client == "Codex"):
+        if client == "Codex":
+            answer = codex(run, tmp_path, documented(client), "View the portrait.")[-1]["text"]
+        else:
+            command = f"{QUIET_CLAUDE} claude --allowedTools Read -p 'Read the portrait.'"
+            answer = run("bash", "-ec", documented(client) + command).strip()
+    [prompt] = [line for line in server.requests() if "prompt_ids" in line][-1]["prompt_ids"]
+    placeholder = load(reference(KIMI)).tokenizer.added["<|media_pad|>"]
+    assert (answer, prompt.count(placeholder)) == ("An admiral.", 19 * 22)  # 512 by 600 pixels, in squares of 28.
 
 
 @pytest.mark.parametrize(

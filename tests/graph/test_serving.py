@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
+from io import BytesIO
 from pathlib import Path
 
 import httpx2
@@ -11,16 +12,20 @@ import openai
 import pytest
 import torch
 import yaml
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from PIL import Image
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from tests.support.cases import REQUESTS, check_request
-from tests.support.models import KIMI, REFERENCE_MODELS, SMOL, has_reference, reference, write_script
+from tests.support.models import KIMI, REFERENCE_MODELS, SMOL, SMOL_VLM, has_reference, reference, write_script
 from tests.support.server import Server
+from tests.support.vision import image_block, image_part, input_image, photograph, user
 
+ONE_TILE = {"do_image_splitting": False}
 MODELS = [
     {"source": SMOL, "name": "real", "engine": "transformers", "engine_args": {"dtype": "float32"}},
     {"source": SMOL, "name": "one-slot", "engine": "transformers", "engine_args": {"max_num_seqs": 1}},
     {"source": SMOL, "name": "replay", "engine": "replay", "engine_args": {"step_ms": 5}},
+    {"source": SMOL_VLM, "name": "seeing", "engine": "transformers", "engine_args": {"mm_processor_kwargs": ONE_TILE}},
 ]
 PORT = {"type": "object", "properties": {"port": {"enum": ["Brest", "Cork"]}}, "required": ["port"]}
 TOOLS = [{"type": "function", "function": {"name": "get-tide", "description": "Tide times.", "parameters": PORT}}]
@@ -97,6 +102,37 @@ async def test_greedy_output_equals_transformers_generate(client):
         await streamed_text(ask(client, "real", questions[0], stream=True, **fields))
         == replies[0].choices[0].message.content
     )
+
+
+async def test_a_picture_gets_what_generate_says_on_each_api_and_through_a_kill(server, client, http):
+    photo, question, processor = (
+        photograph(),
+        "Describe the picture.",
+        AutoProcessor.from_pretrained(SMOL_VLM, **ONE_TILE),
+    )
+    text = processor.apply_chat_template([user({"type": "image"}, question)], add_generation_prompt=True)
+    inputs = processor(text=text, images=[Image.open(BytesIO(photo))], return_tensors="pt")
+    network = AutoModelForImageTextToText.from_pretrained(SMOL_VLM, dtype=torch.float32)
+    token_ids = network.generate(**inputs, do_sample=False, max_new_tokens=40, min_new_tokens=40)[0, -40:].tolist()
+    expected, fields = processor.decode(token_ids), {"model": "seeing", "temperature": 0, "min_tokens": 40}
+
+    body = {"input": [user(input_image(photo), question)], "max_output_tokens": 40}
+    assert (await http.post("/v1/responses", json=fields | body)).json()["output"][0]["content"][0]["text"] == expected
+    body = {"messages": [user(image_block(photo), question)], "max_tokens": 40}
+    assert (await http.post("/v1/messages", json=fields | body)).json()["content"][0]["text"] == expected
+
+    [replica], streamed = server.replicas("Generate-seeing"), []
+    async for chunk in await client.chat.completions.create(
+        model="seeing",
+        messages=[user(image_part(photo), question)],
+        max_tokens=40,
+        stream=True,
+        extra_body=fields | {"return_token_ids": True},
+    ):
+        if (new := getattr(chunk.choices[0], "token_ids", None) or []) and not streamed:
+            replica.kill()
+        streamed += new
+    assert (streamed, server.replicas("Generate-seeing") != [replica]) == (token_ids, True)
 
 
 async def test_a_two_round_kimi_tool_loop(client):

@@ -88,7 +88,14 @@ def small_qwen_folder():
     """Qwen3.5's architecture, template and processor at a small size, with no weights."""
     from transformers import Qwen3_5Config
 
-    added, folder = load(folder_of("qwen")).tokenizer.added, variant(_folder(), folder_of("qwen"), config=None)
+    source = folder_of("qwen")
+    added, tokens = load(source).tokenizer.added, json.loads((source / "tokenizer_config.json").read_bytes())
+    # Transformers knows only the added tokens that this file lists.
+    listed = {token_id: {"content": spelling, "special": True} for spelling, token_id in added.items()}
+    tokens["added_tokens_decoder"] = dict(sorted(listed.items())) | {
+        int(token_id): token for token_id, token in tokens["added_tokens_decoder"].items()
+    }
+    folder = variant(_folder(), source, config=None, tokenizer_config=tokens)
     rope = {
         "rope_type": "default",
         "mrope_section": [3, 3, 2],

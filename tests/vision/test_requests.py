@@ -187,6 +187,15 @@ async def test_what_cannot_be_shown_is_named(graph, part, problem):
     assert problem in (await ask(graph, "chat", user(part), status=400))["error"]["message"]
 
 
+async def test_a_requests_own_processor_options_are_refused_with_a_picture(graph):
+    options = {"mm_processor_kwargs": {"max_pixels": 1000}, "status": 400}
+    refusals = [
+        await graph.chat(messages=[user(image_part(ONE))], **options),
+        await graph.respond([user(input_image(ONE))], **options),
+    ]
+    assert [each["error"]["param"] for each in refusals] == ["mm_processor_kwargs"] * 2
+
+
 async def test_the_oldest_images_make_room_in_steps():
     graph, part = LocalGraph(seeing_model(limit_mm_per_prompt={"image": 8})), image_part(ONE)
     error = (await ask(graph, "chat", user(*[part] * 9), status=400))["error"]

@@ -5,12 +5,13 @@ from typing import Any, Literal
 from pydantic import Field
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Constraints, Conversation, Request, Tool
+from deployments.contracts.request import Constraints, Conversation, Request, Tool, media_of
 from serve_app.api.chat.messages import Messages
 from serve_app.api.chat.tool_choice import ToolChoice
 from serve_app.api.chat.tools import Function, Tools
 from serve_app.api.common.calls import check_choice
 from serve_app.api.common.field_types import Effort, TemplateVariables
+from serve_app.api.common.media import refuse_processor_options
 from serve_app.api.common.openai.fields import COMMON_UNSUPPORTED, MAX_LOGPROBS, GenerationFields
 from serve_app.api.common.openai.formats import ResponseFormat
 from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
@@ -127,4 +128,6 @@ def read_chat(data: dict[str, Any], settings: Settings | None = None) -> ChatBod
         data = data | {"messages": [{"role": "user", "content": prompt}]}
     body = validated(ChatBody, data, settings)
     refuse_unsupported(data, UNSUPPORTED)
+    if any(media.param for media in media_of(body.messages[-2:])):
+        refuse_processor_options(data)
     return body

@@ -4,6 +4,7 @@ import re
 from typing import Any, Literal
 
 from deployments.contracts.media import Part, PromptImage, new_media
+from serve_app.api.common.unsupported import refuse_unsupported
 
 _SOURCE_KEYS = ("image_url", "image", "file", "source", "file_data", "file_url", "url", "data", "base64")
 _TYPE_KEYS = ("media_type", "mime_type", "mimeType")
@@ -40,3 +41,8 @@ def media_in(part: dict[str, Any], part_type: str, index: int) -> list[Part] | N
 def places_of(images: list[PromptImage]) -> list[dict[str, Any]]:
     """Where the images stand among a prompt's tokens, for a client."""
     return [{"offset": image.offset, "length": image.length} for image in images]
+
+
+def refuse_processor_options(data: dict[str, Any]) -> None:
+    """For a request whose question has media. Elsewhere these fields are ignored, so that they cannot end a thread."""
+    refuse_unsupported(data, dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs"), ({},)))

@@ -14,6 +14,7 @@ from serve_app.access.sealing import Sealer
 from serve_app.api.common.calls import unavailable_note
 from serve_app.api.common.content import as_question
 from serve_app.api.common.field_types import TemplateVariables
+from serve_app.api.common.media import refuse_processor_options
 from serve_app.api.common.openai.fields import COMMON_UNSUPPORTED, MAX_LOGPROBS, SamplingFields
 from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
 from serve_app.api.responses.compaction import in_context
@@ -237,5 +238,7 @@ def read_responses(data: dict[str, Any], items: ItemReader, registry: ServerRegi
                 files.hash_ahead(item)
     body.input.clear()  # An unparsed element keeps the whole body in memory.
     body.tools.clear()
-    place = items.question(given)
-    return ParsedRequest(body, given, toolset, place if place is not None and hasattr(given[place], "parts") else None)
+    if (place := items.question(given)) is None or not files.parts_with_files(given[place]):
+        return ParsedRequest(body, given, toolset)
+    refuse_processor_options(data)
+    return ParsedRequest(body, given, toolset, place)
