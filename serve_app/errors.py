@@ -19,8 +19,14 @@ class Forbidden(InvalidRequest):
     """The request comes from a page of another site."""
 
 
+class NotPermitted(InvalidRequest):
+    """The caller's key may not use this model, this tool server or this route."""
+
+
 class RateLimited(InvalidRequest):
-    """The caller's key has too many requests at once."""
+    """The caller's key has too many requests at once, or has used up what it may use in a minute."""
+
+    retry_after_s = 1
 
 
 class TooSlow(InvalidRequest):

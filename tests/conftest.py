@@ -44,7 +44,8 @@ def postgres():
 
 
 @pytest.fixture
-def sqlite(tmp_path):
+def sqlite(tmp_path, monkeypatch):
+    monkeypatch.setattr("serve_app.store.reserve.RESERVE_BYTES", 2**10)
     return f"sqlite:///{tmp_path}/data/store.db"
 
 

@@ -3,6 +3,7 @@
 The names of the classes are public: they appear in the request log and as a label of `baton_errors_total`.
 """
 
+import traceback
 from collections.abc import Iterable
 
 
@@ -13,6 +14,8 @@ class BatonError(Exception):
         super().__init__(message, param)
         self.message = message
         self.param = param
+        self.cause = ""
+        """For the request log, if another stage or another error knows more than the client is told."""
 
     def __str__(self) -> str:
         return self.message
@@ -68,6 +71,19 @@ class MissingMedia(BatonError):
     @property
     def keys(self) -> list[str]:
         return self.message.split()
+
+
+def cause_of(error: BaseException) -> str:
+    """What lies behind a failure of the server. Only Baton's own messages are quoted, as others may quote a request."""
+    while not getattr(error, "cause", "") and (inner := error.__cause__ or error.__context__):
+        if not isinstance(inner, Exception):
+            break
+        error = inner
+    if isinstance(error, BatonError):
+        return error.cause or ("" if isinstance(error, InvalidRequest) else f"{type(error).__name__}: {error}")
+    frames = list(traceback.walk_tb(error.__traceback__))[-1:]
+    places = [f" in {frame.f_globals.get('__name__')}, line {number}" for frame, number in frames]
+    return type(error).__name__ + "".join(places)
 
 
 class SettingsError(Exception):

@@ -6,7 +6,7 @@ tokens, so feeding the same tokens to a fresh `Choice` gives the same events.
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from deployments.contracts.steps import Accepted
 
@@ -61,11 +61,29 @@ class PartEnd(Struct, array_like=True, tag=3):
     pass
 
 
+class CheckedCall(Struct):
+    """How a call fits its tool. It holds none of the model's text."""
+
+    id: str
+    name: str
+    """Empty if no such tool was offered."""
+    outcome: str
+    keyword: str = ""
+    """The path in the schema of what a `schema_miss` violates."""
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.outcome not in ("valid", "unchecked", "cut_off")
+
+
 class Finish(Struct, array_like=True, tag=4):
     reason: Ending
     stop: str | int | None
     """The request's own stop string or stop token id, if one ended the reply."""
     usage: Usage
+    calls: list[CheckedCall] = field(default_factory=list)
+    unread_calls: int = 0
+    """How often something began as a call but went out as text. This and `calls` are only for the request log."""
 
 
 Event = Echo | PartStart | PartDelta | PartEnd | Finish
@@ -82,8 +100,10 @@ class Batch(Struct, array_like=True, omit_defaults=True, tag=1):
     """In the batch that has `Finish`: the microseconds that Postprocess spent on the choice.
 
     In a batch without tokens or events, which follows a hold: its length. Such reports may overlap.
-    A field of its own would be sent with every token, and an older Ingress could not read a new kind of item.
+    An older Ingress could not read a new kind of item.
     """
+    prompt_usage: Usage | None = None
+    """In a choice's first batch: the counts of its prompt, which a reply that is cancelled needs as well."""
 
     @property
     def finish(self) -> Finish | None:

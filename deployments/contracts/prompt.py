@@ -49,6 +49,15 @@ class Affinity(Tolerant):
     """The name of the API key. Places in a full KV cache are shared fairly among keys."""
     waited_s: float | None = None
     """How long a replica that was lost had held the prompt already."""
+    weight: float | None = None
+    """The key's claim on an engine, relative to the others'. None unless the server has several keys."""
+    max_sequences: int | None = None
+    """The most sequences that the key may have in an engine at once."""
+
+    @property
+    def tenant(self) -> str | None:
+        """The key, if others must be protected from it."""
+        return self.owner if self.weight else None
 
     @property
     def block_hashes(self) -> "memoryview[int]":

@@ -46,7 +46,7 @@ class Generate(ChannelDeployment):
     async def record_autoscaling_stats(self) -> dict[str, float]:
         demand = self._stage.generator.gate.demand()
         scheduled = {"held": demand.held, "kv_demand": demand.working_set / demand.capacity if demand.capacity else 0}
-        return await super().record_autoscaling_stats() | asdict(self._engine.load()) | scheduled
+        return await super().record_autoscaling_stats() | asdict(self._stage.generator.load()) | scheduled
 
     async def record_routing_stats(self) -> dict[str, Any]:
         return self._stage.recent_prefixes.published()
@@ -63,7 +63,7 @@ class Generate(ChannelDeployment):
         self._engine.close()
 
     def _set_gauges(self) -> None:
-        load = self._engine.load()
+        load = self._stage.generator.load()
         metrics.ENGINE_REQUESTS.labels(self._name, "running").set(load.running)
         metrics.ENGINE_REQUESTS.labels(self._name, "waiting").set(load.waiting)
         metrics.KV_USE.labels(self._name).set(load.kv_use)

@@ -6,6 +6,7 @@ The decisions are those of `deployments.scheduling`. This module gives it the cl
 import asyncio
 import contextvars
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import Step
 from deployments.generate.engines.base import Engine
 from deployments.routing.block_hashes import hash_blocks, hash_text
+from deployments.runtime.lanes import is_full_for
 from deployments.scheduling.conversations import Turn
 from deployments.scheduling.policy import Scheduler
 from deployments.scheduling.ranks import choose_rank
@@ -49,7 +51,8 @@ def _turn(prompt: Prompt) -> Turn:
         hashes = hash_blocks(token_ids, hash_text(prompt.model, prompt.decoding.cache_salt)).tobytes()
     prompts = {id(sequence.packed_prompt): sequence.prompt_length for sequence in prompt.sequences}
     tokens = sum(prompts.values()) + sum(len(sequence.generated_ids) for sequence in prompt.sequences)
-    return Turn(hashes, tokens, affinity.owner, prompt.decoding.priority, affinity.waited_s or 0, affinity.hint)
+    priority, waited_s = prompt.decoding.priority, affinity.waited_s or 0
+    return Turn(hashes, tokens, affinity.owner, priority, waited_s, affinity.hint, weight=affinity.weight or 1)
 
 
 class Gate:
@@ -85,11 +88,13 @@ class Gate:
             scheduler.end(turn, now)
             self._advance_soon()
 
-    def check_room(self, is_admitted: bool) -> None:
+    def check_room(self, is_admitted: bool, tenant: str | None = None) -> None:
         """Refuse a call that has just been held, if it is one too many or the replica is stopping."""
         if not self._is_holding:
             raise _stopping()
-        if len(self._held) > self._spec.max_waiting and not is_admitted:
+        others = Counter(turn.owner for turn in self._held) - Counter([tenant])
+        is_full = is_full_for(tenant, others, self._spec.max_waiting)
+        if len(self._held) > self._spec.max_waiting and is_full and not is_admitted:
             raise Unavailable(f"The model is overloaded: {self._spec.max_waiting} requests wait for its KV cache.")
 
     async def wait(self, ticket: Ticket) -> None:

@@ -3,23 +3,27 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from deployments.contracts.errors import AlreadyDead, EngineDead, InvalidRequest, MissingMedia, Unavailable
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, GenerateItem, Step
-from deployments.generate.engines.base import DEAD, Engine, Job
+from deployments.generate.engines.base import DEAD, Engine, EngineLoad, Job
+from deployments.generate.fair_slots import FairSlots
 from deployments.generate.gate import Gate, Ticket
 from deployments.generate.grammar.cache import GrammarCache
 from deployments.generate.grammar_resume import resume_with_grammar
 from deployments.generate.stop_tokens import end_token_ids, stop_token_ids
 from deployments.model.loading import Model
+from deployments.runtime.lanes import is_full_for
 from deployments.runtime.memory import Cache
+from deployments.runtime.pace import Pace
 
 if TYPE_CHECKING:
     from deployments.generate.grammar.matcher import MatcherFactory
@@ -39,8 +43,9 @@ class Generator:
         self._built = GrammarCache(model)
         self._pixels: Cache[str, bytes] = Cache("pixels")
         self._running: set[asyncio.Timeout] = set()
-        self._unstarted = 0
-        """How many admitted sequences have not produced a token yet. `max_waiting` bounds this."""
+        self._unstarted: Counter[str | None] = Counter()
+        """For each key, how many admitted sequences have not produced a token yet. `max_waiting` bounds this."""
+        self._fair_slots: FairSlots | None = None
         self._steps = 0
         self._is_stalled = False
 
@@ -50,18 +55,18 @@ class Generator:
             self.check_health()
         except EngineDead:
             raise AlreadyDead(DEAD) from None
-        limit = self._model.spec.max_waiting
-        if self._unstarted >= limit and not _was_admitted(prompt):
+        limit, tenant = self._model.spec.max_waiting, prompt.affinity.tenant
+        if is_full_for(tenant, self._unstarted, limit) and not _was_admitted(prompt):
             raise Unavailable(f"The model is overloaded: {limit} requests wait for its engine.")
         unstarted = {sequence.choice for sequence in prompt.sequences}
-        self._unstarted += len(unstarted)
+        self._unstarted[tenant] += len(unstarted)
         ticket: Ticket | None = None
 
         def forward(step: Step) -> None:
             self._steps += 1
             if unstarted and step.choice in unstarted:
                 unstarted.remove(step.choice)
-                self._unstarted -= 1
+                self._unstarted[tenant] -= 1
             if ticket:
                 self.gate.note(ticket, step)
             send(step)
@@ -80,25 +85,35 @@ class Generator:
                 async with asyncio.timeout(None) as scope:
                     self._running.add(scope)
                     try:
-                        await self._run(prompt, jobs, lambda: None if accepted.is_held else send(accepted), forward)
+                        run = self._run_fairly if tenant else self._run
+                        await run(prompt, jobs, lambda: None if accepted.is_held else send(accepted), forward)
                     finally:
                         self._running.remove(scope)
         except TimeoutError:
             raise EngineDead(DEAD) from None
         finally:
-            self._unstarted -= len(unstarted)
+            self._unstarted[tenant] -= len(unstarted)
 
     async def _hold(self, prompt: Prompt, jobs: list[Job], ticket: Ticket, accept: Callable[[], None]) -> None:
         """Accept a prompt that the engine would accept, so that its client gets headers, and wait for its place."""
-        self.gate.check_room(_was_admitted(prompt))
-        for job in {id(job.sequence.packed_prompt): job for job in jobs}.values():
-            await self._engine.check(job)
+        self.gate.check_room(_was_admitted(prompt), tenant := prompt.affinity.tenant)
+        await self._check(jobs)
         accept()
-        self._unstarted -= len(jobs)  # The gate has a limit of its own, so that it keeps no resident's turn out.
+        self._unstarted[tenant] -= len(jobs)  # The gate has its own limit, so that it keeps no resident's turn out.
         try:
             await self.gate.wait(ticket)
         finally:
-            self._unstarted += len(jobs)
+            self._unstarted[tenant] += len(jobs)
+
+    async def _check(self, jobs: list[Job]) -> None:
+        pace = Pace()
+        for job in {id(job.sequence.packed_prompt): job for job in jobs}.values():
+            await self._engine.check(job)
+            await pace.step()
+
+    def load(self) -> EngineLoad:
+        load = self._engine.load()
+        return dataclasses.replace(load, waiting=load.waiting + self._fair_slots.waiting) if self._fair_slots else load
 
     def check_health(self) -> None:
         if self._is_stalled:
@@ -145,20 +160,34 @@ class Generator:
         self, prompt: Prompt, jobs: list[Job], accept: Callable[[], None], send: Callable[[Step], None]
     ) -> None:
         async with AsyncExitStack() as running:
-            streams = [await running.enter_async_context(await self._open(job)) for job in jobs]
+            streams, pace = [], Pace()
+            for job in jobs:
+                streams.append(await running.enter_async_context(await self._open(job)))
+                await pace.step()
             accept()
-            pumps = [_pump(sequence, steps, send) for sequence, steps in zip(prompt.sequences, streams, strict=True)]
-            if len(pumps) == 1:
-                await pumps[0]
-                return
-            tasks = [asyncio.create_task(pump) for pump in pumps]
-            try:
-                await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
-                # The tasks must have stopped reading their streams before the exit stack closes those.
-                await asyncio.gather(*tasks, return_exceptions=True)
+            await _all([partial(_pump, *pair, send) for pair in zip(prompt.sequences, streams, strict=True)])
+
+    async def _run_fairly(
+        self, prompt: Prompt, jobs: list[Job], accept: Callable[[], None], send: Callable[[Step], None]
+    ) -> None:
+        """Each sequence waits for its key's turn. The engine's checks come first, so that the client gets headers."""
+        slots = self._fair_slots = self._fair_slots or FairSlots(self._engine.max_sequences())
+        if must_wait := len(jobs) > 1 or not slots.has_room(prompt.affinity):
+            await self._check(jobs)
+            accept()
+        opening = asyncio.Lock()
+
+        async def run(sequence: Sequence, job: Job) -> None:
+            async with slots.place(prompt.affinity, prompt.decoding.priority) as started, AsyncExitStack() as running:
+                async with opening:
+                    steps = await running.enter_async_context(await self._open(job))
+                    if must_wait:
+                        await asyncio.sleep(0)  # With the lock, other requests get a turn between two sequences.
+                    else:
+                        accept()
+                await _pump(sequence, steps, send, started)
+
+        await _all([partial(run, *pair) for pair in zip(prompt.sequences, jobs, strict=True)])
 
     async def _open(self, job: Job) -> AbstractAsyncContextManager[AsyncIterator[Step]]:
         if (grammar := job.grammar) and job.sequence.generated_ids and not self._engine.resumes_grammars:
@@ -196,7 +225,29 @@ def _job(prompt: Prompt, sequence: Sequence, stop_ids: frozenset[int], grammar: 
     )
 
 
-async def _pump(sequence: Sequence, steps: AsyncIterator[Step], send: Callable[[Step], None]) -> None:
+async def _all(work: list[Callable[[], Coroutine[Any, Any, None]]]) -> None:
+    if len(work) == 1:
+        await work[0]()
+        return
+    tasks = [asyncio.create_task(each()) for each in work]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        # The tasks must have stopped reading their streams before those are closed.
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _pump(
+    sequence: Sequence,
+    steps: AsyncIterator[Step],
+    send: Callable[[Step], None],
+    started: Callable[[], None] | None = None,
+) -> None:
     async for step in steps:
+        if started:
+            started()
+            started = None
         # A limit of 0 asks only for the prompt's scores. Engines cannot do that without drawing a token.
         send(step if sequence.max_tokens else replace(step, token_ids=[], scores=step.scores and [], finish="length"))

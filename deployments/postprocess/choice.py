@@ -12,9 +12,11 @@ from deployments.postprocess.parser import Parser
 from deployments.postprocess.parser.parts import ParsedCall
 
 
-def _spelled_in_stops(model: Model, stops: list[str], is_raw: bool) -> set[int]:
+def spelled_in_stops(model: Model, prompt: Prompt) -> set[int]:
     """The control tokens that a stop string spells. They count as text, unless the parser needs them."""
-    family, text = model.family, "\0".join(stops)
+    if not prompt.output.stop:
+        return set()
+    family, text, is_raw = model.family, "\0".join(prompt.output.stop), prompt.start == "raw"
     needed = () if is_raw else set(family.markers) - (set(family.turn_tokens) if family.layout == "inline" else set())
     return {token for spelling, token in model.control_tokens.items() if spelling in text and spelling not in needed}
 
@@ -22,7 +24,8 @@ def _spelled_in_stops(model: Model, stops: list[str], is_raw: bool) -> set[int]:
 class Choice:
     """The state of one choice. Its output depends only on the prompt and the tokens, so a reply can be resumed."""
 
-    def __init__(self, model: Model, prompt: Prompt, sequence: Sequence) -> None:
+    def __init__(self, model: Model, prompt: Prompt, sequence: Sequence, spelled: set[int] | None = None) -> None:
+        """`spelled` is the result of `spelled_in_stops`, which is the same for all choices."""
         self._tokenizer = model.tokenizer
         self._prompt = prompt
         self._sequence = sequence
@@ -30,7 +33,7 @@ class Choice:
         is_raw = prompt.start == "raw"
         self._controls = {} if is_raw else model.control_spellings
         skipped = model.tokenizer.special_ids if is_raw and prompt.output.skip_special_tokens else frozenset()
-        if prompt.output.stop and (spelled := _spelled_in_stops(model, prompt.output.stop, is_raw)):
+        if spelled := spelled_in_stops(model, prompt) if spelled is None else spelled:
             self._controls = {token: text for token, text in self._controls.items() if token not in spelled}
             skipped -= spelled
         self._detokenizer = Detokenizer(model.tokenizer, skipped)
@@ -49,9 +52,9 @@ class Choice:
     def calls(self) -> list[ParsedCall]:
         return self._parser.parts.calls
 
-    @property
-    def unread_calls(self) -> int:
-        return self._parser.parts.unread_calls
+    def prompt_usage(self) -> Usage | None:
+        """None for a resumed reply, whose caller has had it."""
+        return None if self._sequence.generated_ids else Usage(self._usage.prompt_tokens, self._usage.cached_tokens)
 
     def so_far(self) -> Sequence:
         """The sequence with the tokens generated so far, from which another engine can resume it."""
@@ -111,7 +114,7 @@ class Choice:
         stop: str | int | None = self._parser.parts.stop
         if stop is None and reason == "stop" and token_ids[-1] in self._prompt.decoding.stop_token_ids:
             stop = token_ids[-1]
-        return Finish(ending, stop, self._usage)
+        return Finish(ending, stop, self._usage, unread_calls=self._parser.parts.unread_calls)
 
     def _echo(self, scores: list[Score] | None) -> Echo:
         token_ids = self._sequence.prompt_ids

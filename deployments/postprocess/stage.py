@@ -2,18 +2,14 @@
 
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from deployments.contracts.events import PostprocessItem
 from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Affinity, Prompt
-from deployments.contracts.request import Tool
 from deployments.contracts.steps import GenerateItem
 from deployments.model.cache import ModelCache
 from deployments.model.loading import Model, load_model
-from deployments.postprocess.call_check import check_call
-from deployments.postprocess.parser.parts import ParsedCall
 from deployments.postprocess.reply import Reply
 from deployments.routing.choosers import PrefixChooser, Queues
 from deployments.telemetry import metrics
@@ -60,7 +56,6 @@ class PostprocessStage:
         self._find_generate = find_generate
         self._on_tool_call = on_tool_call
         self._clients: dict[tuple[str | None, str], _GenerateClient] = {}
-        self._checker = ThreadPoolExecutor(1, "call-check")  # No reply waits for its calls to be checked.
         self.server = ChannelServer("Postprocess", {"reply": self._reply}, limits)
 
     def connect(self) -> None:
@@ -77,13 +72,12 @@ class PostprocessStage:
         model = await self._models.get(call.model, call.external_spec)
         reply = Reply(model, prompt, send)
         await reply.run(partial(self._client(model.spec).start, call))
-        if reply.tool_calls:
-            self._checker.submit(self._count, prompt.model, reply.tool_calls, prompt.constraints.callable(prompt.tools))
-
-    def _count(self, model: str, calls: list[ParsedCall], tools: list[Tool]) -> None:
-        for call in calls:
-            outcome, keyword = check_call(call.name, "".join(call.arguments), tools)
-            metrics.TOOL_CALLS.labels(model, outcome).inc()
-            self._on_tool_call(model, outcome)
-            if outcome not in ("valid", "unchecked"):
-                logger.warning("A call of %r by the model %r missed: %s %r", call.name, model, outcome, keyword[:200])
+        for checked in reply.tool_calls:
+            if checked.outcome != "cut_off":
+                metrics.TOOL_CALLS.labels(prompt.model, checked.outcome).inc()
+                self._on_tool_call(prompt.model, checked.outcome)
+            if checked.is_wrong:
+                name, model_name = checked.name, prompt.model
+                logger.warning(
+                    "A call of %r by the model %r missed: %s %r", name, model_name, checked.outcome, checked.keyword
+                )

@@ -23,13 +23,14 @@ from deployments.model.cache import ModelCache
 from deployments.model.loading import Model, load_model
 from deployments.preprocess.preprocessor import Preprocessor
 from deployments.runtime.deadline import deadline
+from deployments.runtime.lanes import Lanes
 from deployments.transport.envelope import Call, pack, unpack
 from deployments.transport.server import ChannelServer, Handler
 from deployments.transport.slots import Limits
 
 Body = TypeVar("Body", bound=Struct)
 
-_INLINE_LIMIT_S = 0.25
+_INLINE_LIMIT_S = 0.1
 
 
 def _prepare(preprocessor: Preprocessor, request: Request) -> Prompt:
@@ -60,6 +61,7 @@ class PreprocessStage:
     ) -> None:
         self._preprocessors = ModelCache(specs, lambda spec: Preprocessor(load(spec)))
         self._inline = asyncio.Lock()
+        self._inline_lanes, self._thread_lanes = Lanes(1), Lanes(2)
         handlers = {
             "prepare": self._handler(Request, _prepare),
             "tokenize": self._handler(TokenizeRequest, _tokenize),
@@ -76,19 +78,21 @@ class PreprocessStage:
                 with deadline(limit_s):
                     return pack(method(preprocessor, unpack(call.body, body_type)))
 
-            await self._run(work, len(call.body), send)
+            await self._run(work, len(call.body), call.tenant, send)
 
         return handle
 
-    async def _run(self, work: Callable[[float], Raw], size: int, send: Callable[[Raw], None]) -> None:
+    async def _run(
+        self, work: Callable[[float], Raw], size: int, tenant: str | None, send: Callable[[Raw], None]
+    ) -> None:
         """A small call runs on the event loop, which is cheaper. If it proves slow, it starts again in a thread."""
         if size <= SMALL_CALL_BYTES:
-            async with self._inline:
+            async with self._inline_lanes.of(tenant), self._inline:
                 await asyncio.sleep(0)  # With the lock, this lets results and heartbeats leave between two calls.
                 with suppress(TimeoutError):
                     send(work(_INLINE_LIMIT_S))
                     return
         try:
-            send(await asyncio.to_thread(work, limit_s := 20 + size // 100_000))
+            send(await self._thread_lanes.in_thread(tenant, work, limit_s := 20 + size // 100_000))
         except TimeoutError:
             raise InvalidRequest(f"Preparing the prompt was cut off after {limit_s} s.") from None

@@ -2,10 +2,13 @@
 
 import gc
 import logging
+import sys
 from typing import Any
 
 _YOUNG_OBJECTS = 20_000
 """The collector's first threshold. At Python's default of 700, it would run hundreds of times a second."""
+_SWITCH_S = 0.001
+"""While a thread works on a large request, the event loop waits this long after each of its system calls."""
 _ACCESS = "serve_access_log"
 
 
@@ -14,6 +17,7 @@ def tune_process() -> None:
     gc.collect()
     gc.freeze()  # Otherwise each full collection walks all of Ray's, torch's and vLLM's objects while streams wait.
     gc.set_threshold(_YOUNG_OBJECTS)
+    sys.setswitchinterval(_SWITCH_S)
     skip_dropped_access_records(logging.getLogger("ray.serve"))
 
 

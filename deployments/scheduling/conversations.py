@@ -29,6 +29,7 @@ class Conversation:
     idle_since: float = 0
     waiting_since: float | None = None
     """Set if its last turn was cancelled while held, so that a client's retry keeps its position."""
+    weight: float = 1
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +46,8 @@ class Turn:
     """The hash of the client's name for its conversation, if it gave one."""
     generated: int = 0
     """The caller adds to this as tokens arrive."""
+    weight: float = 1
+    """Its owner's claim, relative to the other keys'."""
     conversation: Conversation = field(init=False)
     shared: int = field(init=False, default=0)
     """The tokens that repeat its conversation's last prompt."""

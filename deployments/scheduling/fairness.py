@@ -8,19 +8,20 @@ from deployments.scheduling.conversations import Conversation, Turn
 
 
 class Shares:
-    """Keys share the places equally. A higher priority takes more, but leaves each key half of its equal share."""
+    """Keys share the places by their weights. A higher priority takes more, but leaves each key half of its share."""
 
     def __init__(self, residents: Mapping[Conversation, float], held: Collection[Turn]) -> None:
         """`residents` has the time when each got its place."""
         self._residents = residents
         self._places = Counter(conversation.owner for conversation in residents)
-        owners = self._places.keys() | {turn.owner for turn in held}
-        self._assured = max(len(residents) // (2 * len(owners) or 1), 1)
+        self._weights = {each.owner: each.weight for each in residents} | {turn.owner: turn.weight for turn in held}
+        total = 2 * sum(self._weights.values())
+        self._assured = {owner: max(len(residents) * weight // total, 1) for owner, weight in self._weights.items()}
 
-    def order(self, turn: Turn) -> tuple[bool, int, int, float]:
+    def order(self, turn: Turn) -> tuple[bool, int, float, float]:
         """The held turn with the lowest value is next."""
         places = self._places[turn.owner]
-        return places >= self._assured, turn.priority, places, turn.deadline
+        return places >= self._assured[turn.owner], turn.priority, places / self._weights[turn.owner], turn.deadline
 
     def first_to_leave(self, now: float) -> list[Conversation]:
         """Of the residents with the weakest claim, the half that have had their places longest, in that order.
@@ -39,17 +40,17 @@ class Shares:
     def remove(self, resident: Conversation) -> None:
         self._places[resident.owner] -= 1
 
-    def _excess(self, resident: Conversation) -> tuple[bool, int, int]:
+    def _excess(self, resident: Conversation) -> tuple[bool, int, float]:
         places = self._places[resident.owner]
-        return places > self._assured, resident.priority, places
+        return places > self._assured[resident.owner], resident.priority, places / self._weights[resident.owner]
 
     def _outranks(self, turn: Turn, resident: Conversation) -> bool:
         """Whether a turn may take a resident's place at once. The resident then cannot take it back."""
         if turn.owner == resident.owner:
             return turn.priority < resident.priority
         own, others = self._places[turn.owner], self._places[resident.owner]
-        if others <= self._assured:
+        if others <= self._assured[resident.owner]:
             return False
         if turn.priority == resident.priority:
-            return own + 1 < others
-        return turn.priority < resident.priority or own < self._assured
+            return (own + 1) / self._weights[turn.owner] <= (others - 1) / self._weights[resident.owner]
+        return turn.priority < resident.priority or own < self._assured[turn.owner]

@@ -196,6 +196,7 @@ class Scheduler:
                 self._prefilling[turn] = None
         conversation.hashes, conversation.tokens = turn.hashes, turn.tokens
         conversation.owner, conversation.priority, conversation.hint = turn.owner, turn.priority, turn.hint
+        conversation.weight = turn.weight
         self.conversations.remember(conversation)
         cache.start(turn, placed_at)
 

@@ -40,6 +40,8 @@ class Call(Tolerant, kw_only=True):
     """The caller's span, as W3C headers."""
     request_id: str = ""
     """The id in Ingress's request log, for the callee's own log."""
+    tenant: str | None = None
+    """The name of the API key, if the server has several."""
 
     def take_body(self, kind: type[Body]) -> Body:
         """Unpack the body and let go of it, since it holds its whole frame in memory for as long as the call runs."""
@@ -59,17 +61,20 @@ class CallFailure(Tolerant):
     """The error's class and then its base classes, so that an older caller finds one that it knows."""
     message: str
     param: str | None = None
+    cause: str = ""
 
     @classmethod
     def of(cls, error: BatonError) -> "CallFailure":
         classes = [kind.__name__ for kind in type(error).__mro__ if issubclass(kind, BatonError)]
         # An error can quote a template's text, and MessagePack cannot carry half a surrogate pair.
         message, param = (text and text.encode(errors="replace").decode() for text in (error.message, error.param))
-        return cls(classes, message or "", param)
+        return cls(classes, message or "", param, error.cause)
 
     def error(self) -> BatonError:
         known = (ERRORS_BY_NAME[name] for name in self.classes if name in ERRORS_BY_NAME)
-        return next(known, BatonError)(self.message, self.param)
+        error = next(known, BatonError)(self.message, self.param)
+        error.cause = self.cause
+        return error
 
 
 class CalleeFrame(Struct, Generic[Item], array_like=True):
@@ -96,6 +101,7 @@ def new_call(
     external_spec: bytes | None,
     trace: dict[str, str],
     request_id: str = "",
+    tenant: str | None = None,
 ) -> Call:
     return Call(
         version=VERSION,
@@ -105,6 +111,7 @@ def new_call(
         external_spec=external_spec,
         trace=trace,
         request_id=request_id,
+        tenant=tenant,
     )
 
 

@@ -16,6 +16,7 @@ from deployments.contracts.errors import (
     Lost,
     Poisonous,
     Unavailable,
+    cause_of,
 )
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import Accepted
@@ -90,15 +91,16 @@ class ResumableCall(Generic[Item]):
         elif not self._remainder().sequences:
             self._finish(None)
         elif self._count_loss(error):
-            self._finish(
-                Poisonous("The request was stopped, because one replica after another was lost while running it.")
-            )
+            stopped = Poisonous("The request was stopped, because one replica after another was lost while running it.")
+            stopped.cause = cause_of(error or stopped)
+            self._finish(stopped)
         else:
             loop = asyncio.get_running_loop()
             if self._was_accepted and not self._deadline:  # Before that, Ingress's `start_timeout_s` bounds the wait.
                 late = Abandoned(
                     f"The reply's replica was lost, and no other took it over within {self._timeout_s:g} s."
                 )
+                late.cause = cause_of(error or late)
                 self._deadline = loop.call_later(self._timeout_s, self._finish, late)
             self._retry = loop.call_later(self._wait_s * random.uniform(0.5, 1.5), self._start_again)
             self._wait_s = min(2 * self._wait_s, LONGEST_WAIT_S)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from deployments.contracts.capacity import Demand
-from deployments.contracts.errors import BatonError, Unavailable
+from deployments.contracts.errors import BatonError, InvalidRequest, Unavailable, cause_of
 from deployments.telemetry import tracing
 from deployments.transport.connection import FramedConnection
 from deployments.transport.envelope import VERSION, Call, CalleeFrame, CallerFrame, CallFailure, encode, incompatible
@@ -50,7 +50,7 @@ class ChannelServer:
         self.is_lingering = False
         self._demand = demand
         self._report_at = 0.0
-        self._stage = stage
+        self.stage = stage
         self._handlers = handlers
 
     def accept(self) -> asyncio.Protocol:
@@ -88,11 +88,11 @@ class ChannelServer:
 
     async def run(self, call: Call, send: Callable[[Any], None]) -> None:
         if call.version > VERSION:
-            raise incompatible(f"it has version {call.version}, and {self._stage} reads up to {VERSION}")
+            raise incompatible(f"it has version {call.version}, and {self.stage} reads up to {VERSION}")
         if (handler := self._handlers.get(call.method)) is None:
-            raise incompatible(f"{self._stage} has no method `{call.method}`")
+            raise incompatible(f"{self.stage} has no method `{call.method}`")
         async with self.slots:
-            with tracing.span(self._stage, call.trace) as call.trace:
+            with tracing.span(self.stage, call.trace) as call.trace:
                 await handler(call, send)
 
     def _announce_drain(self, is_lingering: bool) -> None:
@@ -166,13 +166,16 @@ class _Caller(FramedConnection):
             await self._server.run(call, partial(self._send, call.id))
             error = None
         except BatonError as failure:
+            if not isinstance(failure, InvalidRequest):
+                failure.cause = failure.cause or f"{self._server.stage}: {cause_of(failure)}"
             # A traceback's frames would hold the call's body in a reference cycle, here and below.
             error = failure.with_traceback(None)
         except asyncio.CancelledError as cancelled:
             cancelled.__traceback__ = None
             raise
-        except Exception:
+        except Exception as fault:
             error = _internal_error(f"The request {call.request_id} for {call.model!r} failed.")
+            error.cause = f"{self._server.stage}: {cause_of(fault)}"
         finally:
             if self._tasks.pop(call.id, None):
                 self._queued.ended.append((call.id, CallFailure.of(error) if error else None))

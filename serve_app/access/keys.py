@@ -83,7 +83,9 @@ class Keys:
         except OSError as error:
             raise SettingsError(f"The file of API keys {self._file} cannot be read: {error.strerror}.") from None
         given = [line.strip() for line in lines if line.strip() and not line.lstrip().startswith("#")]
-        return _by_digest(given + self._entries)
+        names = _by_digest(given + self._entries)
+        self.are_several = len(set(names.values())) > 1  # A name has two secrets while it is rotated.
+        return names
 
     def name(self, secret: str) -> str | None:
         """The name of the key with this secret, if any. The time taken reveals nothing about the match."""

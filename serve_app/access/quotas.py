@@ -11,6 +11,7 @@ import msgspec
 
 from deployments.contracts.errors import Unavailable
 from deployments.runtime.kv_store import KeyValueStore, folder
+from deployments.runtime.lanes import is_over_share
 from serve_app.errors import RateLimited
 
 RENEW_S = 3
@@ -37,11 +38,16 @@ class Quotas:
         self._changed = asyncio.Event()
         self._publishing = asyncio.Lock()
 
-    async def take(self, name: str) -> None:
+    def limit(self, name: str) -> int | None:
+        return self.limits.get(name, self.limits.get("*"))
+
+    async def take(self, name: str, is_shared: bool = False) -> None:
         """Count a request of the key `name` until `release` is called, or raise if that would exceed a limit."""
         if self._total >= self.max_requests:
             raise Unavailable(f"The server is overloaded: it has {self.max_requests} requests (`max_requests`).")
-        limit = self.limits.get(name, self.limits.get("*"))
+        if is_shared and is_over_share(self._held[name], self._total, self.max_requests):
+            raise RateLimited("This key has its share of the requests that the server can run at once.")
+        limit = self.limit(name)
         # Retry briefly, since another replica's count may include a request that has just ended or that raced this one.
         for attempt in range(3):
             if attempt:
@@ -57,7 +63,7 @@ class Quotas:
                 self.release(name)
                 raise
             self.release(name)
-        raise RateLimited(f"This key may have {limit} requests at once.")
+        raise RateLimited(f"This key may have {limit} requests at once. Each of a request's choices counts.")
 
     def hold(self, name: str) -> None:
         """Count a request without checking the limits."""
@@ -67,6 +73,12 @@ class Quotas:
     def release(self, name: str) -> None:
         self._total -= 1
         self._held[name] -= 1
+        if self.limits:
+            self._changed.set()
+
+    def add_choices(self, name: str, count: int) -> None:
+        """A request's further choices count against its key as requests do. A negative count releases them."""
+        self._held[name] += count
         if self.limits:
             self._changed.set()
 

@@ -12,8 +12,11 @@ from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from deployments.contracts.errors import SettingsError, Unavailable
 
 SEALING_KEYS = "BATON_SEALING_KEYS"
+UNOPENED = "was changed, belongs to another API key, or was sealed with a key that this server lacks"
 
 _PREFIX = "baton1."
+"""Of a blob that belongs to no API key, and opens for any."""
+_OWNED_PREFIX = "baton2."
 _SHORTEST_KEY = 16
 
 
@@ -25,18 +28,27 @@ def _cipher(secret: str) -> AESSIV:
 
 def is_sealed(blob: str) -> bool:
     """Whether Baton made this blob. Clients also send back blobs that other servers gave them."""
-    return blob.startswith(_PREFIX)
+    return blob.startswith((_PREFIX, _OWNED_PREFIX))
 
 
 class Sealer:
     """Encrypts with the first key, and decrypts with any. The operator's keys come before the one in the store."""
 
-    def __init__(self, secrets: Sequence[str], stored: Callable[[], str | None] | None = None) -> None:
-        """`stored` returns the store's key, or None until the store has been reached."""
+    def __init__(
+        self, secrets: Sequence[str], stored: Callable[[], str | None] | None = None, owner: Callable[[], str] = str
+    ) -> None:
+        """`stored` returns the store's key, or None until the store has been reached.
+
+        `owner` returns the name of the caller's API key. What is sealed for one name opens for no other.
+        """
         if any(len(secret) < _SHORTEST_KEY for secret in secrets):
             raise SettingsError(f"Each key in {SEALING_KEYS} needs at least {_SHORTEST_KEY} characters.")
         self._secrets = secrets
         self._stored = stored
+        self._owner = owner
+
+    def of(self, owner: str) -> "Sealer":
+        return Sealer(self._secrets, self._stored, lambda: owner)
 
     @property
     def has_key(self) -> bool:
@@ -49,13 +61,15 @@ class Sealer:
         """Encrypt the text, or return None if there is no key."""
         if not (keys := self._keys()):
             return None
-        return _PREFIX + base64.urlsafe_b64encode(_cipher(keys[0]).encrypt(text.encode(), None)).decode()
+        prefix, bound = (_OWNED_PREFIX, [owner.encode()]) if (owner := self._owner()) else (_PREFIX, None)
+        return prefix + base64.urlsafe_b64encode(_cipher(keys[0]).encrypt(text.encode(), bound)).decode()
 
     def open(self, blob: str) -> str | None:
         """Decrypt the blob, or return None if no key fits."""
+        bound = [self._owner().encode()] if blob.startswith(_OWNED_PREFIX) else None
         for key in self._keys():
             with suppress(InvalidTag, ValueError):
-                return _cipher(key).decrypt(base64.urlsafe_b64decode(blob.removeprefix(_PREFIX)), None).decode()
+                return _cipher(key).decrypt(base64.urlsafe_b64decode(blob.partition(".")[2]), bound).decode()
         if self._stored and not self._stored():
             raise Unavailable("The key that opens sealed reasoning is in the response store, which is unavailable.")
         return None

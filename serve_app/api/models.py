@@ -9,9 +9,9 @@ from starlette.routing import BaseRoute, Route
 
 from deployments.contracts.model import ModelSpec
 from deployments.families import FAMILIES
-from serve_app.discovery.catalogue import Catalogue
 from serve_app.discovery.status import ClusterStatus
 from serve_app.http.replies import Json
+from serve_app.pipeline.client import Pipeline
 
 _CODEX_INSTRUCTIONS = """\
 You are a coding agent that works in the user's terminal and repository.
@@ -61,8 +61,9 @@ def _catalogue_entry(name: str, spec: ModelSpec, priority: int) -> dict[str, Any
 
 
 class ModelRoutes:
-    def __init__(self, catalogue: Catalogue, cluster: ClusterStatus) -> None:
-        self._catalogue = catalogue
+    def __init__(self, pipeline: Pipeline, cluster: ClusterStatus) -> None:
+        self._pipeline = pipeline
+        self._catalogue = pipeline.catalogue
         self._cluster = cluster
         self._started = datetime.now(UTC).replace(microsecond=0)
 
@@ -71,7 +72,7 @@ class ModelRoutes:
 
     async def list_all(self, http: Request) -> Response:
         await self._cluster.refresh()
-        names = self._catalogue.names
+        names = {name: spec for name, spec in self._catalogue.names.items() if self._pipeline.may_use(spec)}
         cards = [self._card(name, spec) for name, spec in names.items()]
         page = {"object": "list", "data": cards, "has_more": False}
         page |= {"first_id": next(iter(names), None), "last_id": next(reversed(names), None)}
@@ -84,7 +85,7 @@ class ModelRoutes:
     async def retrieve(self, http: Request) -> Response:
         name = http.path_params["name"]
         await self._cluster.refresh()
-        spec = self._catalogue.find(name)
+        spec = self._pipeline.model(name)
         return Json(self._card(name or spec.name, spec))
 
     def _card(self, name: str, spec: ModelSpec) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
@@ -17,6 +18,8 @@ from serve_app.http.replies import Json
 from serve_app.pipeline.client import Pipeline
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient
+
+MAX_DETOKENIZED = 2**20
 
 
 class _TokenizeFields(Lenient):
@@ -39,7 +42,7 @@ class TokenizeChat(_TokenizeFields, ConversationFields):
 
 class DetokenizeBody(Lenient):
     model: str | None = None
-    tokens: list[int]
+    tokens: list[int] = Field(max_length=MAX_DETOKENIZED)
     return_pieces: bool = False
 
 

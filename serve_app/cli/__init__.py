@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -55,6 +56,8 @@ def _parser() -> argparse.ArgumentParser:
         "--api-key", dest="api_keys", action="append", metavar="[NAME=]SECRET", help="require a key (repeatable)"
     )
     serve.add_argument("--api-key-file", metavar="FILE", help="one key a line; changes apply within seconds")
+    serve.add_argument("--request-log", metavar="FILE", help="for one JSON line a request (default: Ingress's log)")
+    serve.add_argument("--record", choices=["all", "problems"], help="keep whole requests for `baton explain`")
     serve.add_argument("--allow-keyless", action="store_true", default=None, help="serve beyond loopback without a key")
     serve.add_argument("--cors-origin", dest="cors_origins", action="append", metavar="ORIGIN", help="(repeatable)")
     serve.add_argument("--host", help="default: 127.0.0.1")
@@ -74,6 +77,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     add_model_options(parse)
     parse.add_argument("--chunk", type=_positive, metavar="N", help="feed N characters at a time (default: all)")
+
+    _add_usage(commands.add_parser("usage", help="print a running server's usage by key and model"))
+    _add_explain(commands.add_parser("explain", help="show a recorded request's prompt, raw output and parse"))
+
+    replay = commands.add_parser("replay", help="parse a replay script's replies again, and fail if a call is wrong")
+    replay.add_argument("script", type=Path, metavar="FILE", help="as `baton explain --script` writes it")
+    replay.add_argument("--model", metavar="MODEL", help="a hub id or a folder (default: the one in the script)")
+    add_model_options(replay)
 
     _add_plan(commands.add_parser("plan", help="say how many replicas a number of agents needs"))
     _add_tools(commands.add_parser("tools", help="run a bundled MCP server"))
@@ -106,6 +117,29 @@ def _url(text: str) -> str:
     if not re.match("https?://[^/]", text):
         raise argparse.ArgumentTypeError("it must be an http or https URL")
     return text
+
+
+def _add_server(parser: argparse.ArgumentParser) -> None:
+    url = os.environ.get("BATON_URL") or "http://127.0.0.1:8000"
+    parser.add_argument("--url", type=_url, default=url, help="default: $BATON_URL, or http://127.0.0.1:8000")
+    parser.add_argument("--api-key", metavar="SECRET", help="default: $BATON_API_KEY")
+    parser.add_argument("--key", metavar="NAME", help="look only at this key's requests")
+
+
+def _add_usage(parser: argparse.ArgumentParser) -> None:
+    _add_server(parser)
+    parser.add_argument("--start", metavar="TIME", help="such as 2027-01-01, in UTC (default: 31 days before the end)")
+    parser.add_argument("--end", metavar="TIME", help="not included (default: now)")
+    parser.add_argument("--model", metavar="NAME", help="look only at this model")
+    parser.add_argument("--by", default="key,model", help="any of hour, day, key and model (default: key,model)")
+    parser.add_argument("--csv", action="store_true", help="print CSV instead of a table")
+
+
+def _add_explain(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="ID", help="of the reply, the request, an item or a call")
+    _add_server(parser)
+    parser.add_argument("--script", type=Path, metavar="FILE", help="write a replay script of the reply")
+    parser.add_argument("--full", action="store_true", help="show all of a long prompt, not just its ends")
 
 
 def _add_tools(parser: argparse.ArgumentParser) -> None:

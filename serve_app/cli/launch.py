@@ -33,6 +33,7 @@ from serve_app.cli.cluster import has_gpu_device
 from serve_app.cli.serve_config import IMPORT_PATH, MODEL_IMPORT_PATH
 from serve_app.http.origins import refuse_exposure
 from serve_app.settings.application import AdmissionLimits, ModelSettings, checked, no_such_setting, read_settings
+from serve_app.settings.store import default_url
 from serve_app.store.database import Database
 
 _PROXY_START_S = 60
@@ -101,8 +102,13 @@ class Launch:
     def open_stores(self) -> None:
         """A replica starts while its database is down. Here, that is more likely a wrong URL."""
         for app in self._config.applications:
-            if app.import_path == IMPORT_PATH and (url := read_settings(app.args).store) not in (None, "off"):
-                asyncio.run(_try_store(url))
+            if app.import_path == IMPORT_PATH and (url := read_settings(app.args).store) != "off":
+                try:
+                    asyncio.run(_try_store(url or default_url()))
+                except SettingsError as error:
+                    if url:
+                        raise
+                    self._say(f"{error} Until it can, requests that need it get a 503.")
 
     def fetch_models(self) -> None:
         """Check the settings and download the files here, where the user sees progress and errors."""

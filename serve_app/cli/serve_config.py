@@ -19,6 +19,8 @@ def serve_config(options: argparse.Namespace) -> dict[str, Any]:
         key: getattr(options, key)
         for key in ("force_include_usage", "replace_media", "store", "allow_keyless", "cors_origins", "cache_mib")
     }
+    shared["request_log"] = options.request_log and str(Path(options.request_log).expanduser().absolute())
+    shared["recorder"] = options.record and {"all": {"sample": 1}, "problems": {"problems": True}}[options.record]
     if options.config is None:
         args = {"models": [model], **shared}
         config = {"applications": [{"name": "baton", "import_path": IMPORT_PATH, "args": args}]}

@@ -1,10 +1,14 @@
 """Tracking the running requests, to drop clients that have stopped reading and to drain the replica."""
 
 import asyncio
+from collections import Counter
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.contracts.errors import Unavailable
+from deployments.runtime.lanes import is_over_share
+from serve_app.errors import RateLimited
+from serve_app.http.auth import tenant_in
 from serve_app.http.errors import error_response
 from serve_app.http.sending import WriteTracker
 
@@ -24,7 +28,7 @@ class ActiveRequests:
         self._is_closed = False
         self._running: set[WriteTracker] = set()
         self.max_sockets = 1
-        self._sockets = 0
+        self._sockets: Counter[str | None] = Counter()
         self._sockets_closing = asyncio.Event()
 
     def close_sockets(self) -> None:
@@ -34,7 +38,7 @@ class ActiveRequests:
         """Refuse new requests from now on, and return once the others have ended."""
         self._is_closed = True
         self.close_sockets()
-        while self._running or self._sockets:  # noqa: ASYNC110 (an event would cost every request something)
+        while self._running or self._sockets.total():  # noqa: ASYNC110 (an event would cost every request something)
             await asyncio.sleep(0.1)
 
     async def drop_blocked(self) -> None:
@@ -48,17 +52,23 @@ class ActiveRequests:
 
     def middleware(self, app: ASGIApp) -> ASGIApp:
         async def socket(scope: Scope, receive: Receive, send: Send) -> None:
-            if self._sockets_closing.is_set() or self._sockets >= self.max_sockets:
+            total, tenant = self._sockets.total(), tenant_in(scope)
+            if tenant and is_over_share(self._sockets[tenant], total, self.max_sockets):
+                await error_response(scope, RateLimited("This key has its share of the WebSockets."))(
+                    scope, receive, send
+                )
+                return
+            if self._sockets_closing.is_set() or total >= self.max_sockets:
                 full = f"The server is overloaded: it has {self.max_sockets} WebSockets."
                 refusal = Unavailable("The server is shutting down." if self._sockets_closing.is_set() else full)
                 await error_response(scope, refusal)(scope, receive, send)
                 return
             scope[_CLOSING] = self._sockets_closing
-            self._sockets += 1
+            self._sockets[tenant] += 1
             try:
                 await app(scope, receive, send)
             finally:
-                self._sockets -= 1
+                self._sockets[tenant] -= 1
 
         async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http":

@@ -11,6 +11,7 @@ from serve_app.http.paths import route_path
 from serve_app.telemetry import request_log
 
 _OWNER = "baton.owner"
+_TENANT = "baton.tenant"
 
 
 def owner(http: Request) -> str:
@@ -20,6 +21,11 @@ def owner(http: Request) -> str:
 def owner_in(scope: Scope) -> str:
     name: str = scope.get(_OWNER, ANYONE)
     return name
+
+
+def tenant_in(scope: Scope) -> str | None:
+    """The key's name, if the server has other keys."""
+    return scope.get(_TENANT)
 
 
 def _secrets(scope: Scope) -> list[str]:
@@ -38,7 +44,7 @@ def require_key(app: ASGIApp, keys: Keys) -> ASGIApp:
                 refusal = Unauthorized("The API key is not valid." if secrets else missing)
                 await error_response(scope, refusal)(scope, receive, send)
                 return
-            scope[_OWNER] = names[0]
+            scope[_OWNER], scope[_TENANT] = names[0], names[0] if keys.are_several else None
             request_log.note_key(names[0])
         await app(scope, receive, send)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+from collections import Counter
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, TypeVar
@@ -12,11 +13,14 @@ from starlette.requests import ClientDisconnect, Request
 
 from deployments.contracts.errors import InvalidRequest, RequestTooLarge, Unavailable
 from deployments.contracts.json_text import check_depth, read_json
-from serve_app.errors import TooSlow
+from deployments.runtime.lanes import Lanes, is_over_share
+from serve_app.errors import RateLimited, TooSlow
+from serve_app.http.auth import tenant_in
 from serve_app.http.elements import with_raw_elements
 from serve_app.http.headers import header
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import field_path, problem
+from serve_app.telemetry import request_log
 
 Body = TypeVar("Body", bound=BaseModel)
 Result = TypeVar("Result")
@@ -24,16 +28,24 @@ Result = TypeVar("Result")
 MAX_BODY_BYTES = 32 * 2**20
 MAX_ARRIVING_BYTES = 512 * 2**20
 MAX_BRACKETS = 1_000_000
+MAX_COMMAS = 2_000_000
 MAX_SCHEMA_BYTES = 2**20
 MAX_TOOLS = 2048
 BODY_TIMEOUT_S = 120
 _INLINE_BYTES = 256 * 2**10
+_SHARED_INLINE_BYTES = 8 * 2**10
+"""For one of several keys. A body of tiny messages takes a millisecond for each kilobyte."""
 _ONE_THREAD_BYTES = 2 * 2**20
 _PARSED_WHOLE_BYTES = 8 * 2**10
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"{[,"))
 
 _one_thread = ThreadPoolExecutor(1, "body")
 """Agents' bodies take turns in it, because every further thread makes the streams wait longer for the GIL."""
+_lanes = Lanes(1)
+_arriving: Counter[str | None] = Counter()
+"""By key, the size of the bodies that this process is receiving or parsing."""
+OVERRIDES = "baton.overrides"
+"""In a scope: fields that replace the body's own."""
 
 
 def _bounded(value: dict[str, Any]) -> dict[str, Any]:
@@ -51,16 +63,18 @@ JsonObject = Annotated[dict[str, Any], AfterValidator(_not_too_deep)]
 Schema = Annotated[JsonObject, AfterValidator(_bounded)]
 
 
-class _Arriving:
-    size = 0
-    """The total size of the bodies that this process is receiving or parsing."""
-
-
 def _too_large() -> RequestTooLarge:
     return RequestTooLarge(f"The request body is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB.")
 
 
-async def _receive(request: Request, raw: bytearray) -> None:
+def _check_room(tenant: str | None) -> None:
+    if tenant and is_over_share(_arriving[tenant], _arriving.total(), MAX_ARRIVING_BYTES):
+        raise RateLimited("This key has its share of the large requests that the server can read at once.")
+    if _arriving.total() > MAX_ARRIVING_BYTES:
+        raise Unavailable("The server is overloaded with large requests.")
+
+
+async def _receive(request: Request, raw: bytearray, tenant: str | None) -> None:
     if (declared := header(request.scope, b"content-length") or "").isdecimal() and int(declared[:20]) > MAX_BODY_BYTES:
         raise _too_large()
     try:
@@ -71,35 +85,47 @@ async def _receive(request: Request, raw: bytearray) -> None:
                     raise ClientDisconnect
                 chunk, has_more = message.get("body", b""), message.get("more_body", False)
                 raw += chunk
-                _Arriving.size += len(chunk)
+                _arriving[tenant] += len(chunk)
                 if len(raw) > MAX_BODY_BYTES:
                     raise _too_large()
-                if _Arriving.size > MAX_ARRIVING_BYTES and len(raw) > _INLINE_BYTES:
-                    raise Unavailable("The server is overloaded with large requests.")
+                if len(raw) > _INLINE_BYTES:
+                    _check_room(tenant)
     except TimeoutError:
         raise TooSlow(f"The request body did not arrive within {BODY_TIMEOUT_S} s.") from None
 
 
 async def read_body(
-    request: Request, read: Callable[[dict[str, Any]], Result], may_be_empty: bool = False, arrays: Collection[str] = ()
+    request: Request,
+    read: Callable[[dict[str, Any]], Result],
+    may_be_empty: bool = False,
+    arrays: Collection[str] = (),
+    is_kept: bool = False,
 ) -> Result:
     """Pass the body's JSON object to `read`, whatever its content type. A large one is read in a thread.
 
     The elements of the fields in `arrays` may be left unparsed, so `read` must pass them to an `ElementReader`.
+    A body that `is_kept` in the store without ever being a prompt counts as one token for every four bytes.
     """
-    raw = bytearray()
+    raw, tenant = bytearray(), tenant_in(request.scope)
 
     def work() -> Result:
-        return read({} if may_be_empty and not raw else json_object(raw, arrays))
+        data = {} if may_be_empty and not raw else json_object(raw, arrays)
+        if (entry := request_log.current.get()) and entry.capture:
+            entry.capture.body = raw
+        return read(data | overrides if (overrides := request.scope.get(OVERRIDES)) else data)
 
     try:
-        await _receive(request, raw)
+        await _receive(request, raw, tenant)
+        if is_kept:
+            await request_log.reserve(len(raw) // 4)
+        if tenant and len(raw) > _SHARED_INLINE_BYTES:
+            return await _lanes.in_thread(tenant, work)
         if len(raw) <= _INLINE_BYTES:
             return work()
         threads = _one_thread if len(raw) <= _ONE_THREAD_BYTES else None  # A huge body must not hold up the others.
         return await asyncio.get_running_loop().run_in_executor(threads, contextvars.copy_context().run, work)
     finally:
-        _Arriving.size -= len(raw)
+        _arriving[tenant] -= len(raw)
 
 
 def json_object(raw: bytes | bytearray, arrays: Collection[str] = ()) -> dict[str, Any]:
@@ -111,6 +137,8 @@ def json_object(raw: bytes | bytearray, arrays: Collection[str] = ()) -> dict[st
     commas = structure.count(b",")
     if len(structure) - commas > MAX_BRACKETS:
         raise RequestTooLarge(f"The request body has more than the limit of {MAX_BRACKETS:,} opening brackets.")
+    if commas > MAX_COMMAS:  # Parsing keeps all other threads waiting, for a time that grows with the values.
+        raise RequestTooLarge(f"The request body has more than the limit of {MAX_COMMAS:,} commas.")
     # An element that is left unparsed takes as much as an empty object, so the same limit applies to their number.
     may_split = arrays and len(raw) > _PARSED_WHOLE_BYTES and commas <= MAX_BRACKETS
     if may_split and (split := with_raw_elements(raw, arrays)) is not None:

@@ -16,6 +16,7 @@ from pydantic import GetPydanticSchema, SkipValidation
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.json_text import read_json
 from deployments.runtime.memory import Cache, size_of
+from serve_app.telemetry import request_log
 
 Converted = TypeVar("Converted")
 
@@ -64,12 +65,12 @@ class ElementReader(Generic[Converted]):
         self._cache: Cache[bytes, Converted] = Cache(cache_name)
 
     def read(self, elements: list[Any]) -> list[Converted]:
-        results = []
+        results, owner = [], request_log.key().encode()  # An element may hold what only one key can open.
         for index, element in enumerate(elements):
             if type(element) is not Raw:  # A small body is parsed whole, and leaves nothing in the cache.
                 results.append(self._convert(element, index))
                 continue
-            key = sha256(element).digest() + (index.to_bytes(4) if self._by_position else b"")
+            key = sha256(element).digest() + (index.to_bytes(4) if self._by_position else b"") + owner
             if (result := self._cache.get(key)) is None:
                 result = self._convert(parsed(element, self._field, index), index)
                 self._cache.put(key, result, size_of(result, is_sent=True))

@@ -6,7 +6,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from deployments.contracts.errors import BatonError, ModelNotFound, Poisonous
-from serve_app.errors import Starting, TooSlow
+from serve_app.errors import RateLimited, Starting, TooSlow
 from serve_app.http import anthropic_errors as anthropic
 from serve_app.http import openai_errors as openai
 from serve_app.http.headers import header
@@ -15,7 +15,7 @@ from serve_app.http.replies import Json
 from serve_app.http.statuses import error_status
 from serve_app.telemetry import request_log
 
-_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 _OWN_HEADERS: dict[type, dict[str, str]] = {
     Starting: {"retry-after": "10"},
     Poisonous: {"x-should-retry": "false"},
@@ -31,6 +31,8 @@ def error_response(
         status = 400  # On these routes a 404 means that a stored response is missing.
     status = status or error_status(error)
     headers = headers or _OWN_HEADERS.get(type(error)) or _HEADERS.get(status)
+    if isinstance(error, RateLimited):
+        headers = {"retry-after": str(error.retry_after_s)}
     request_log.note_error(error)
     if path.startswith("/v1/messages") or (
         path.startswith("/v1/models") and header(scope, b"anthropic-version") is not None

@@ -10,7 +10,7 @@ from deployments.contracts.errors import (
     RequestTooLarge,
     Unavailable,
 )
-from serve_app.errors import Forbidden, PreviousResponseNotFound, RateLimited, SocketEnding, Unauthorized
+from serve_app.errors import Forbidden, NotPermitted, PreviousResponseNotFound, RateLimited, SocketEnding, Unauthorized
 
 _KINDS: dict[type, tuple[str, str | None]] = {
     InvalidRequest: ("invalid_request_error", None),
@@ -19,6 +19,7 @@ _KINDS: dict[type, tuple[str, str | None]] = {
     SocketEnding: ("invalid_request_error", "websocket_connection_limit_reached"),
     Unauthorized: ("invalid_request_error", "invalid_api_key"),
     Forbidden: ("invalid_request_error", "origin_not_allowed"),
+    NotPermitted: ("invalid_request_error", "permission_denied"),
     ModelNotFound: ("invalid_request_error", "model_not_found"),
     RequestTooLarge: ("invalid_request_error", "request_too_large"),
     RateLimited: ("rate_limit_error", "rate_limit_exceeded"),

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from deployments.contracts.errors import SettingsError
 from serve_app.access.keys import API_KEYS, API_KEYS_FILE, Keys
 from serve_app.errors import Forbidden
+from serve_app.http import rate_headers
 from serve_app.http.errors import error_response
 from serve_app.http.headers import header
 from serve_app.settings.application import Settings
@@ -49,7 +50,7 @@ def check_origin(app: ASGIApp, allowed: list[str], is_private: bool) -> ASGIApp:
     the origin must also be a loopback name.
     """
     if allowed:
-        exposed = ["retry-after", "request-id", "x-request-id"]
+        exposed = ["retry-after", "request-id", "x-request-id", *rate_headers.NAMES]
         app = CORSMiddleware(app, allowed, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:

@@ -2,12 +2,16 @@
 
 from starlette.types import Scope
 
+API_PATHS = {
+    "chat": "/v1/chat/completions",
+    "completions": "/v1/completions",
+    "responses": "/v1/responses",
+    "messages": "/v1/messages",
+}
 GENERATING_APIS = {
-    "/v1/chat/completions": "chat",
-    "/v1/completions": "completions",
-    "/v1/responses": "responses",
+    **{path: api for api, path in API_PATHS.items()},
+    **{f"/inspect/{api}": api for api in API_PATHS},
     "/v1/responses/compact": "responses",
-    "/v1/messages": "messages",
 }
 """The paths that run a model, each with its `api` label in the metrics."""
 

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from typing import Any, ClassVar, Protocol
+from collections.abc import Awaitable, Callable
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from deployments.contracts.errors import BatonError
+from deployments.contracts.errors import BatonError, cause_of
 from deployments.contracts.events import Batch, Finish, PartDelta
 from deployments.contracts.prompt import Prompt
 from serve_app.events import KEEP_ALIVE_S, ApiEvent, Fields, encode_json
@@ -45,8 +46,27 @@ class Writer(Protocol):
         """Folds the events from `open` and `write` into the body of an unstreamed reply."""
 
 
-async def respond(pipeline: Pipeline, prompt: Prompt, writer: Writer, stream: bool) -> Response:
-    return StreamedReply(pipeline, prompt, writer) if stream else await _collected_reply(pipeline, prompt, writer)
+class Keeper(NamedTuple):
+    """Stores a whole reply before the client hears of its end."""
+
+    writer: Writer
+    """One that has written nothing, for a reply that is streamed."""
+    save: Callable[[Fields], Awaitable[None]]
+
+
+async def respond(
+    pipeline: Pipeline, prompt: Prompt, writer: Writer, stream: bool, keeper: Keeper | None = None
+) -> Response:
+    if stream:
+        return StreamedReply(pipeline, prompt, writer, keeper)
+    batches: list[Batch] = []
+    async with pipeline.reply(prompt) as reply:
+        while (more := await reply.take()) is not None:
+            batches += more
+    body = await _collected(pipeline, prompt, writer, batches)
+    if keeper:
+        await keeper.save(body)
+    return Json(body)
 
 
 def finished_reply(writer: Writer, finish: Finish, stream: bool) -> Response:
@@ -77,17 +97,12 @@ def _coalesced(batches: list[Batch]) -> list[Batch]:
     return [batch for batch, _ in groups]
 
 
-async def _collected_reply(pipeline: Pipeline, prompt: Prompt, writer: Writer) -> Response:
-    batches: list[Batch] = []
-    async with pipeline.reply(prompt) as reply:
-        while (more := await reply.take()) is not None:
-            batches += more
-
-    def collect() -> Response:
-        return Json(writer.collect(writer.open() + writer.write(_coalesced(batches))))
+async def _collected(pipeline: Pipeline, prompt: Prompt, writer: Writer, batches: list[Batch]) -> Fields:
+    def collect() -> Fields:
+        return writer.collect(writer.open() + writer.write(_coalesced(batches)))
 
     is_large = len(batches) > _MAX_INLINE_BATCHES or prompt.decoding.logprobs is not None
-    return await asyncio.to_thread(collect) if is_large else collect()
+    return await pipeline.in_thread(collect) if is_large else collect()
 
 
 class StreamedReply(Response):
@@ -96,7 +111,8 @@ class StreamedReply(Response):
     Serve cancels the task when the client disconnects, and that cancels the generation.
     """
 
-    def __init__(self, pipeline: Pipeline, prompt: Prompt, writer: Writer) -> None:
+    def __init__(self, pipeline: Pipeline, prompt: Prompt, writer: Writer, keeper: Keeper | None) -> None:
+        self._keeper = keeper
         self._pipeline = pipeline
         self._prompt = prompt
         self._writer = writer
@@ -114,9 +130,10 @@ class StreamedReply(Response):
                 await asyncio.create_task(self._forward(reply, stream))
             except BatonError as failure:
                 error = failure
-            except Exception:
+            except Exception as fault:
                 logger.exception("A request failed.")
                 error = BatonError("The server failed while writing the reply.")
+                error.cause = cause_of(fault)
             finally:
                 if self._timer is not None:
                     self._timer.cancel()
@@ -125,7 +142,7 @@ class StreamedReply(Response):
 
     async def _forward(self, reply: ReplyStream, stream: EventStream) -> None:
         self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_S, self._tick, reply)
-        events = self._writer.open()
+        events, kept = self._writer.open(), list[Batch]()
         while True:
             if self._keep_alive_due:
                 self._keep_alive_due = False
@@ -134,8 +151,12 @@ class StreamedReply(Response):
                 self._sent = True
                 await stream.send(events)
             if (batches := await reply.take()) is None:
-                return
+                break
             events = self._writer.write(batches)
+            if self._keeper:
+                kept += batches
+        if self._keeper:
+            await self._keeper.save(await _collected(self._pipeline, self._prompt, self._keeper.writer, kept))
 
     def _tick(self, reply: ReplyStream) -> None:
         if not self._sent:

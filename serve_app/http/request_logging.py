@@ -6,12 +6,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.http.headers import header
 from serve_app.http.paths import GENERATING_APIS, route_path
-from serve_app.telemetry.request_log import UPGRADED, Line, logging_as
+from serve_app.telemetry.request_log import UPGRADED, Destination, Line, logging_as
 
 
-def log_requests(app: ASGIApp, with_ids: bool) -> ASGIApp:
-    """`with_ids` adds the token ids of the prompt and the reply to each line."""
-
+def log_requests(app: ASGIApp, destination: Destination) -> ASGIApp:
     async def logged(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or (path := route_path(scope)) in ("/health", "/metrics"):
             await app(scope, receive, send)
@@ -34,7 +32,7 @@ def log_requests(app: ASGIApp, with_ids: bool) -> ASGIApp:
                 line.status = UPGRADED
             await send(message)
 
-        with logging_as(line, GENERATING_APIS.get(path, "other"), parent, with_ids):
+        with logging_as(line, GENERATING_APIS.get(path, "other"), parent, destination):
             await app(scope, receive, watch)
 
     return logged

@@ -1,12 +1,13 @@
 """The HTTP status of each class of error, which is the same in every API."""
 
 from deployments.contracts.errors import BatonError, InvalidRequest, ModelNotFound, RequestTooLarge, Unavailable
-from serve_app.errors import Forbidden, NotFound, RateLimited, TooSlow, Unauthorized
+from serve_app.errors import Forbidden, NotFound, NotPermitted, RateLimited, TooSlow, Unauthorized
 
 _STATUSES: dict[type, int] = {
     InvalidRequest: 400,
     Unauthorized: 401,
     Forbidden: 403,
+    NotPermitted: 403,
     NotFound: 404,
     ModelNotFound: 404,
     TooSlow: 408,

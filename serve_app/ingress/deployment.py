@@ -24,7 +24,7 @@ from serve_app.ingress.placement import refuse_several_nodes
 from serve_app.ingress.services import Services
 from serve_app.ingress.socket_protocol import use_own_protocol
 from serve_app.settings.application import Settings
-from serve_app.settings.store import default_url, sqlite_file
+from serve_app.settings.store import default_url, spool_folder, sqlite_file
 from serve_app.store.database import Database
 
 logger = logging.getLogger("ray.serve")
@@ -72,6 +72,7 @@ class Ingress:
             sealing_keys=listed(SEALING_KEYS),
             kv_store=RayKeyValueStore(),
             serve_details=serve_details,
+            spool_folder=spool_folder(settings.store or default_url()),
         )
         await self._services.cluster.refresh(timeout_s=30)
         tracing.provider()

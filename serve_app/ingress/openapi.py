@@ -9,21 +9,33 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from serve_app.api.chat.reader import ChatBody
+from serve_app.api.chat.stored import MetadataBody
 from serve_app.api.completions.reader import CompletionsBody
 from serve_app.api.messages.reader import CountBody, MessagesBody
 from serve_app.api.responses.conversations import ConversationBody
 from serve_app.api.responses.reader import ResponsesBody
 from serve_app.api.tokens import DetokenizeBody, TokenizeChat, TokenizeText
+from serve_app.http.paths import API_PATHS
 
 _PAGE = {"after": "string", "order": "string", "limit": "integer"}
 _QUERIES = {
     "GET /v1/responses/{id}": {"stream": "boolean", "starting_after": "integer"},
     "GET /v1/responses/{id}/input_items": _PAGE,
     "GET /v1/conversations/{id}/items": _PAGE,
+    "GET /v1/chat/completions": _PAGE | {"model": "string"},
+    "GET /v1/chat/completions/{id}/messages": _PAGE,
+    "GET /v1/usage": dict.fromkeys(("start", "end", "key", "model", "by", "format"), "string"),
+    "GET /v1/recordings": {"key": "string", "id": "string", "before": "number", "limit": "integer"},
+    **{f"POST /inspect/{api}": {"generate": "boolean"} for api in API_PATHS},
 }
 _TEXTS = {"GET /": "text/html", "GET /metrics": "text/plain"}
 OPERATIONS: dict[str, tuple[str, *tuple[type[BaseModel], ...]]] = {
     "POST /v1/chat/completions": ("OpenAI Chat Completions", ChatBody),
+    "GET /v1/chat/completions": ("List the stored chat completions",),
+    "GET /v1/chat/completions/{id}": ("Retrieve a stored chat completion",),
+    "POST /v1/chat/completions/{id}": ("Set a stored chat completion's metadata", MetadataBody),
+    "DELETE /v1/chat/completions/{id}": ("Delete a stored chat completion",),
+    "GET /v1/chat/completions/{id}/messages": ("List a stored chat completion's messages",),
     "POST /v1/completions": ("OpenAI Completions", CompletionsBody),
     "POST /v1/responses": ("Create a response", ResponsesBody),
     "POST /v1/responses/input_tokens": ("Count a response's prompt", ResponsesBody),
@@ -46,6 +58,15 @@ OPERATIONS: dict[str, tuple[str, *tuple[type[BaseModel], ...]]] = {
     "GET /v1/models/{name}": ("Retrieve a model",),
     "POST /tokenize": ("From text or messages to token ids", TokenizeText, TokenizeChat),
     "POST /detokenize": ("From token ids to text", DetokenizeBody),
+    "POST /inspect/chat": ("A Chat request's prompt, raw output and parse", ChatBody),
+    "POST /inspect/completions": ("The same for Completions", CompletionsBody),
+    "POST /inspect/responses": ("The same for Responses", ResponsesBody),
+    "POST /inspect/messages": ("The same for Messages", MessagesBody),
+    "GET /v1/usage": ("Tokens by key, model and hour",),
+    "GET /v1/recordings": ("List the recorded requests",),
+    "GET /v1/recordings/{id}": ("Retrieve a recorded request by any of its ids",),
+    "DELETE /v1/recordings/{id}": ("Delete the recordings with this id",),
+    "GET /status": ("The models, the replicas, the caches and the latest failures",),
     "GET /health": ("Whether requests can be served",),
     "GET /metrics": ("The whole graph's metrics, for Prometheus",),
     "GET /openapi.json": ("This description",),
@@ -89,6 +110,7 @@ def description() -> dict[str, Any]:
     for key, (summary, *bodies) in OPERATIONS.items():
         method, path = key.split()
         can_stream = "stream" in _QUERIES.get(key, ()) or any("stream" in body.model_fields for body in bodies)
+        can_stream &= not path.startswith("/inspect")
         given = [references[body, "validation"] for body in bodies]
         paths.setdefault(path, {})[method.lower()] = _operation(key, summary, given, can_stream)
     keys = {

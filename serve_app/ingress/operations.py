@@ -9,8 +9,10 @@ from starlette.routing import BaseRoute, Route
 
 from deployments.contracts.errors import Unavailable
 from serve_app import inspector
+from serve_app.http.auth import owner
 from serve_app.http.replies import Json
 from serve_app.ingress import openapi
+from serve_app.ingress.cluster_view import cluster_view
 from serve_app.ingress.services import Services
 
 
@@ -20,8 +22,13 @@ def operation_routes(services: Services) -> list[BaseRoute]:
             raise Unavailable("The server is starting.")
         return Json({"status": "ok"})
 
-    async def metrics(_: Request) -> Response:
-        return Response(await services.aggregator.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    async def metrics(http: Request) -> Response:
+        policies = services.access.policies
+        key = policies.readable(owner(http), None) if policies.has_admin else None
+        return Response(await services.aggregator.text(key), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def status(http: Request) -> Response:
+        return Json(await cluster_view(services, owner(http)))
 
     async def describe(http: Request) -> Response:
         return Json(
@@ -32,4 +39,10 @@ def operation_routes(services: Services) -> list[BaseRoute]:
         page, policy = inspector.page()
         return Response(page, media_type="text/html", headers={"content-security-policy": policy})
 
-    return [Route("/health", health), Route("/metrics", metrics), Route("/openapi.json", describe), Route("/", inspect)]
+    return [
+        Route("/health", health),
+        Route("/metrics", metrics),
+        Route("/status", status),
+        Route("/openapi.json", describe),
+        Route("/", inspect),
+    ]

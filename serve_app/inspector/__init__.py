@@ -1,9 +1,12 @@
-"""The inspector: a web page that shows a reply's prompt, raw output and timings. It uses only the public routes."""
+"""The inspector: a web page that shows prompts, raw outputs and the cluster. It uses only the public routes."""
 
 import base64
 import hashlib
 from functools import cache
 from importlib.resources import files
+
+_SCRIPTS = ("page.js", "server.js", "inspection.js", "chat.js", "request.js", "cluster.js", "start.js")
+"""They share one scope."""
 
 
 def _allowed(source: str) -> str:
@@ -13,7 +16,10 @@ def _allowed(source: str) -> str:
 @cache
 def page() -> tuple[str, str]:
     """The page, and a content security policy under which nothing else can run or load."""
-    html, style, script = ((files(__name__) / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
+    html, style, *scripts = (
+        (files(__name__) / name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS)
+    )
+    script = "\n".join(scripts)
     html = html.replace("<style></style>", f"<style>{style}</style>").replace(
         "<script></script>", f"<script>{script}</script>"
     )

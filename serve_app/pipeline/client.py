@@ -1,50 +1,66 @@
 """The stages behind Ingress, as one object for the APIs to call."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import TypeGuard, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from deployments.contracts.calls import Detokenized, DetokenizeRequest, Method, Pixels, PixelsRequest, TokenizeRequest
 from deployments.contracts.errors import MissingMedia, Unavailable
-from deployments.contracts.events import PostprocessItem
+from deployments.contracts.events import PostprocessItem, Usage
 from deployments.contracts.media import Sources
+from deployments.contracts.model import ModelSpec
 from deployments.contracts.prompt import Prompt, Tokenized
 from deployments.contracts.request import Conversation, Input, Request, media_of
+from deployments.runtime.lanes import Lanes, is_over_share
 from deployments.telemetry import metrics
 from deployments.transport.channel import Sink
 from deployments.transport.envelope import new_call
 from deployments.transport.pool import ChannelPool, Deployment, OpenCall
 from deployments.transport.resumable import Cancellable, ResumableCall
+from serve_app.access.control import Access
 from serve_app.discovery.catalogue import Catalogue
-from serve_app.errors import Starting
+from serve_app.errors import NotPermitted, RateLimited, Starting
 from serve_app.pipeline.media import for_model, supplier, with_sources
 from serve_app.pipeline.media_urls import MediaFetcher
+from serve_app.pipeline.meter import Meter
 from serve_app.pipeline.pixels import CallWithImages
 from serve_app.pipeline.preprocess import PreprocessClient, conversation_key
 from serve_app.pipeline.stream import ReplyStream
 from serve_app.settings.application import MediaUrls
 from serve_app.telemetry import request_log
+from serve_app.telemetry.capture import PromptReady, Round
 
 Result = TypeVar("Result", bound=Struct)
+Computed = TypeVar("Computed")
+Charge = Callable[[str, str, int, Usage], None]
+"""Takes a key's name, a model's, a number of requests and their tokens."""
 
 
 class Pipeline:
     def __init__(
-        self, catalogue: Catalogue, preprocess: Deployment, postprocess: Deployment, media_urls: MediaUrls
+        self,
+        catalogue: Catalogue,
+        preprocess: Deployment,
+        postprocess: Deployment,
+        media_urls: MediaUrls,
+        access: Access,
+        charge: Charge,
     ) -> None:
+        self._access = access
+        self._charge = charge
+        self._lanes = Lanes(1)
         self._fetcher = MediaFetcher(media_urls)
         self.catalogue = catalogue
-        self.model = catalogue.find
         self.start_timeout_s: float | None = None
         self.max_queued = 1
         """How many requests may wait for a replica of one model, so that a starting model cannot fill this Ingress."""
-        self._queued: Counter[str] = Counter()
+        self._queued: dict[str, Counter[str | None]] = defaultdict(Counter)
         self._preprocess = PreprocessClient(preprocess)
         self._postprocess: ChannelPool[PostprocessItem] = ChannelPool(postprocess, PostprocessItem)
 
@@ -52,7 +68,27 @@ class Pipeline:
         self._preprocess.pool.start()
         self._postprocess.start()
 
+    def model(self, name: str | None) -> ModelSpec:
+        """The model of this name, if the current request's key may use it."""
+        if not self.may_use(spec := self.catalogue.find(name)):
+            raise NotPermitted(f"This key may not use the model {spec.name!r}.", "model")
+        return spec
+
+    def may_use(self, spec: ModelSpec) -> bool:
+        return self._access.policies.may_use_model(request_log.key(), spec.name)
+
+    async def in_thread(self, work: Callable[..., Computed], *arguments: Any) -> Computed:
+        """For work that grows with a request. It waits only for that of its own key."""
+        return await self._lanes.in_thread(self._tenant(), work, *arguments)
+
     async def prepare(self, request: Request) -> Prompt:
+        if (decoding := self._access.policies.confined(request_log.key(), request.decoding)) is not request.decoding:
+            request = replace(request, decoding=decoding)
+        prompt = await self._prepare(request)
+        await request_log.reserve(sum(sequence.prompt_length for sequence in prompt.sequences[:: request.n]))
+        return prompt
+
+    async def _prepare(self, request: Request) -> Prompt:
         if not _has_media(item := request.inputs[0]):
             return await self._call_preprocess("prepare", request.model, request, Prompt)
         prompt, sources = await self._call_with_media(
@@ -66,48 +102,80 @@ class Pipeline:
             return TokenizeRequest(given, add_special_tokens, spellings)
 
         if _has_media(item):
-            return (await self._call_with_media("tokenize", model, item, body, Tokenized))[0]
-        return await self._call_preprocess("tokenize", model, body(item), Tokenized)
+            tokenized, _ = await self._call_with_media("tokenize", model, item, body, Tokenized)
+        else:
+            tokenized = await self._call_preprocess("tokenize", model, body(item), Tokenized)
+        await request_log.reserve(len(tokenized.token_ids))
+        return tokenized
 
     async def detokenize(self, model: str, token_ids: list[int], with_pieces: bool) -> Detokenized:
+        await request_log.reserve(len(token_ids))
         return await self._call_preprocess("detokenize", model, DetokenizeRequest(token_ids, with_pieces), Detokenized)
 
     @asynccontextmanager
-    async def reply(self, prompt: Prompt, waits_for_start: bool = False) -> AsyncIterator[ReplyStream]:
+    async def reply(
+        self, prompt: Prompt, waits_for_start: bool = False, has_output: bool = True
+    ) -> AsyncIterator[ReplyStream]:
         """The block is entered once the engine has accepted the prompt. Leaving it early cancels the generation.
 
         With `waits_for_start`, as for a background response, neither `max_queued` nor `start_timeout_s` applies.
+        Without `has_output`, the tokens are thrown away and not charged.
         """
-        if key := request_log.key():
-            prompt = replace(prompt, affinity=replace(prompt.affinity, owner=key))
+        key, tenant, quotas = request_log.key(), self._tenant(), self._access.quotas
+        if key:
+            weight = self._access.policies.of(key).weight if tenant else None
+            affinity = replace(prompt.affinity, owner=key, weight=weight, max_sequences=quotas.limit(key))
+            prompt = replace(prompt, affinity=affinity)
         if sources := prompt.sources:
             prompt = replace(prompt, sources=None)
         model = prompt.model
         external_spec, trace = self.catalogue.external_spec(model), request_log.trace()
         request_id = request_log.request_id() or ""
         request_log.enter("queue", model)
-        if self._queued[model] >= self.max_queued and not waits_for_start:
-            raise Unavailable(f"The model is overloaded: {self.max_queued} requests wait for a replica.")
+        captured = _captured(prompt)
+        if not waits_for_start:
+            self._check_queue(model, tenant)
 
         def start(rest: Prompt, sink: Sink[PostprocessItem]) -> OpenCall[PostprocessItem]:
             attempt = new_call("reply", model, rest.without_repeats(), external_spec, trace, request_id)
             return self._postprocess.open(attempt, sink)
 
-        reply = ReplyStream(prompt, lambda: call.cancel())
+        meter = Meter(prompt, partial(self._charge_request, request_log.current.get(), model), has_output)
+        reply = ReplyStream(prompt, lambda: call.cancel(), meter, captured)
         timeout_s = self.catalogue.bases[model].resume_timeout_s
         begin: Callable[[Prompt, Sink[PostprocessItem]], Cancellable] = start
         if sources:
             begin = partial(CallWithImages, start, reply.remainder, partial(self._pixels, prompt, sources))
         call: ResumableCall[PostprocessItem] = ResumableCall(begin, reply.remainder, reply, timeout_s)
+        if more_choices := len(prompt.sequences) - 1:
+            quotas.add_choices(key, more_choices)
         try:
             await self._wait_for_acceptance(reply, model, None if waits_for_start else self.start_timeout_s)
             yield reply
         finally:
             call.cancel()
+            reply.close()
+            if more_choices:
+                quotas.add_choices(key, -more_choices)
             request_log.enter("ingress")
 
+    def _tenant(self) -> str | None:
+        return self._access.policies.tenant(request_log.key())
+
+    def _charge_request(self, entry: request_log.Entry | None, model: str, usage: Usage) -> None:
+        """A background response may run on several replicas, so it is charged when its end is stored."""
+        if entry and entry.line.method != request_log.BACKGROUND:
+            self._charge(entry.line.key, model, int(not entry.is_charged), usage)
+            entry.is_charged = True
+
+    def _check_queue(self, model: str, tenant: str | None) -> None:
+        if (total := self._queued[model].total()) >= self.max_queued:
+            raise Unavailable(f"The model is overloaded: {self.max_queued} requests wait for a replica.")
+        if tenant and is_over_share(self._queued[model][tenant], total, self.max_queued):
+            raise RateLimited("This key has its share of the requests that may wait for a replica of this model.")
+
     async def _wait_for_acceptance(self, reply: ReplyStream, model: str, timeout_s: float | None) -> None:
-        self._queued[model] += 1
+        self._queued[model][tenant := self._tenant()] += 1
         try:
             with metrics.QUEUED.labels(model).track_inprogress():
                 async with asyncio.timeout(timeout_s):
@@ -115,7 +183,7 @@ class Pipeline:
         except TimeoutError:
             raise Starting(f"No replica of {model!r} was ready within {timeout_s:g} s. One is starting.") from None
         finally:
-            self._queued[model] -= 1
+            self._queued[model][tenant] -= 1
 
     async def _call_with_media(
         self,
@@ -139,7 +207,8 @@ class Pipeline:
         def call(keys: Collection[str]) -> Awaitable[Pixels]:
             supplied = supplier(sources.files, keys)
             body = PixelsRequest([replace(i, media=supplied(i.media)) for i in prompt.images if i.key in wanted])
-            packed = new_call("pixels", prompt.model, body, self.catalogue.external_spec(prompt.model), {}, "")
+            external_spec = self.catalogue.external_spec(prompt.model)
+            packed = new_call("pixels", prompt.model, body, external_spec, {}, "", prompt.affinity.tenant)
             return self._preprocess.call(packed, body, Pixels, sources.route)
 
         return (await _supplying(call, sources.files)).by_key
@@ -148,12 +217,23 @@ class Pipeline:
         self, method: Method, model: str, body: Struct, result_type: type[Result], route: int | None = None
     ) -> Result:
         external_spec = self.catalogue.external_spec(model)
-        call = new_call(method, model, body, external_spec, request_log.trace(), request_log.request_id() or "")
+        call = new_call(
+            method, model, body, external_spec, request_log.trace(), request_log.request_id() or "", self._tenant()
+        )
         request_log.enter("preprocess", model)
         try:
             return await self._preprocess.call(call, body, result_type, route)
         finally:
             request_log.enter("ingress")
+
+
+def _captured(prompt: Prompt) -> Round | None:
+    if (entry := request_log.current.get()) is None or entry.capture is None:
+        return None
+    entry.capture.rounds.append(captured := Round(prompt))
+    if not entry.capture.generates:
+        raise PromptReady("Only the prompt was asked for.")
+    return captured
 
 
 def _has_media(item: Input) -> TypeGuard[Conversation]:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec import Raw, Struct
 
 from deployments.contracts.calls import SMALL_CALL_BYTES, TokenizeRequest
-from deployments.contracts.errors import BatonError, Lost, Unavailable
+from deployments.contracts.errors import BatonError, Lost, Unavailable, cause_of
 from deployments.contracts.request import Conversation, Message, Request, media_of
 from deployments.routing.block_hashes import hash_text
 from deployments.routing.choosers import by_key
@@ -65,6 +65,7 @@ class PreprocessClient:
         if route is None and len(call.body) > SMALL_CALL_BYTES:
             route = conversation_key(body)
         choose = partial(by_key, key=route)
+        failure = Unavailable("No replica could prepare the prompt.")
         with suppress(TimeoutError):
             async with asyncio.timeout(TIMEOUT_S):
                 for _ in range(ATTEMPTS):
@@ -79,4 +80,5 @@ class PreprocessClient:
                     if not isinstance(result, Lost):
                         raise result
                     logger.warning("A call to Preprocess failed: %s", result)
-        raise Unavailable("No replica could prepare the prompt.")
+                    failure.cause = cause_of(result)
+        raise failure

@@ -12,7 +12,9 @@ from deployments.contracts.events import Batch, PostprocessItem
 from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import Accepted
 from deployments.transport.remainder import remainder
+from serve_app.pipeline.meter import Meter
 from serve_app.telemetry import request_log
+from serve_app.telemetry.capture import Round
 
 MAX_BACKLOG = 100_000
 """How many tokens and log-probabilities may wait for a client. No back-pressure reaches the engine."""
@@ -21,13 +23,19 @@ MAX_BACKLOG = 100_000
 class ReplyStream:
     """One request's batches of events, gathered until its writer takes them."""
 
-    def __init__(self, prompt: Prompt, cancel: Callable[[], None]) -> None:
+    def __init__(self, prompt: Prompt, cancel: Callable[[], None], meter: Meter, captured: Round | None) -> None:
         self._prompt = prompt
         self._cancel = cancel
         self._token_ids = {sequence.choice: list(sequence.generated_ids) for sequence in prompt.sequences}
         """The tokens so far of each choice that has not ended."""
         self._batches: list[Batch] = []
         self._backlog = 0
+        self._meter = meter
+        self._captured = captured
+        self._arrived_tokens = self._taken_tokens = 0
+        self._with_usage: list[Batch] = []
+        """Those of the batches that begin or end a choice."""
+        self._cached: dict[int, int] = {}
         self._began: float | None = None
         self._accepted = self._was_held = False
         self._ended = False
@@ -59,16 +67,32 @@ class ReplyStream:
         else:
             self._batches.append(item)
             self._token_ids[item.choice] += item.token_ids
-            if finish := item.finish:
-                del self._token_ids[item.choice]
+            self._arrived_tokens += len(item.token_ids)
+            if (finish := item.finish) or item.prompt_usage:
+                self._add_usage(item)
+            if self._captured:
+                self._captured.add(item)
             if self._log:
                 self._log.add_batch(item, finish)
             self._backlog += len(item.token_ids) + (sum(1 + len(e.top) for e in item.logprobs) if item.logprobs else 0)
             if self._backlog > MAX_BACKLOG:
-                self._batches.clear()
+                self._batches, self._with_usage, self._arrived_tokens = [], [], self._taken_tokens
                 self._cancel()
                 self.end(Unavailable("The reply was cancelled, because the client did not read it."))
         self.wake()
+
+    def _add_usage(self, batch: Batch) -> None:
+        self._with_usage.append(batch)
+        if batch.prompt_usage:
+            self._cached[batch.choice] = batch.prompt_usage.cached_tokens
+        if finish := batch.finish:
+            del self._token_ids[batch.choice]
+            # A Postprocess replica that took the reply over does not know this.
+            finish.usage.cached_tokens = self._cached.pop(batch.choice, finish.usage.cached_tokens)
+
+    def close(self) -> None:
+        """Charges for the choices that have not ended."""
+        self._meter.settle(self._taken_tokens)
 
     def end(self, error: BatonError | None) -> None:
         self._ended, self._error = True, error
@@ -94,6 +118,10 @@ class ReplyStream:
         if not self._batches and not self._ended:
             await self._change()
         batches, self._batches, self._backlog = self._batches, [], 0
+        self._taken_tokens = self._arrived_tokens
+        if self._with_usage:
+            self._meter.add(self._with_usage, self._taken_tokens)
+            self._with_usage = []
         if batches or not self._ended:
             return batches
         if self._error is not None:

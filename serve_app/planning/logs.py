@@ -20,7 +20,8 @@ MAX_REQUESTS = 500_000
 class _JsonRecord(msgspec.Struct):
     """A line of a replica whose `logging_config` has the JSON encoding."""
 
-    message: str
+    message: str | None = None
+    """None in the file of `request_log`, whose lines are the requests themselves."""
 
 
 def _requests(files: Iterable[Path]) -> Iterator[Line]:
@@ -30,7 +31,8 @@ def _requests(files: Iterable[Path]) -> Iterator[Line]:
                 for text in texts:
                     with suppress(msgspec.DecodeError):  # A log has other lines too, and its last may be cut off.
                         message = msgspec.json.decode(text, type=_JsonRecord).message if text[0] == "{" else text
-                        line = msgspec.json.decode("{" + message.partition("request {")[2], type=Line)
+                        own = text if message is None else "{" + message.partition("request {")[2]
+                        line = msgspec.json.decode(own, type=Line)
                         line.prompt_ids = line.output_ids = []
                         yield line
         except OSError as error:

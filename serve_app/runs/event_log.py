@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from serve_app.events import EncodedEvent
 from serve_app.store import responses
-from serve_app.store.database import Database, StoreDown
+from serve_app.store.database import Database
+from serve_app.store.errors import StoreError
 from serve_app.store.records import EventBatches
 
 POLL_S = 0.1
@@ -83,7 +84,7 @@ class EventLogPoller:
             self._woken.clear()
             self._is_idle = False
             followers = [follower for follower in self._followers if not follower.result.done()]
-            with suppress(StoreDown):
+            with suppress(StoreError):
                 for start in range(0, len(followers), _IDS_PER_QUERY):
                     await self._serve(followers[start : start + _IDS_PER_QUERY])
 

@@ -9,6 +9,7 @@ from `tools.records` never cross a process, so they are stored as they are, unde
 
 A class that is encoded as an object can gain a field, because an older release ignores it. Give it the default
 `msgspec.UNSET`, and list it as `optional` in its conversion, so that a run which does not use it is stored as before.
+One that is encoded as an array can gain a last element through a subclass, as `StoredFirstBatch` does.
 """
 
 from typing import Any, Literal
@@ -176,6 +177,7 @@ class StoredPlan(Struct):
     client_tools: dict[str, ClientTool] = field(default_factory=dict, name="callees")
     conversation_input: list[dict[str, Any]] = field(default_factory=list)
     loop: StoredLoopPlan | None = None
+    owner: str | UnsetType = UNSET
 
 
 class StoredCandidate(Struct, array_like=True):
@@ -234,4 +236,10 @@ class StoredBatch(Struct, array_like=True, omit_defaults=True, tag=1):
     work_us: int = 0
 
 
-StoredStep = StoredAccepted | StoredBatch | LoopStep
+class StoredFirstBatch(StoredBatch, tag=1):
+    """Only a choice's first batch is written with this element. Every batch is read as this class."""
+
+    prompt_usage: StoredUsage | None = None
+
+
+StoredStep = StoredAccepted | StoredFirstBatch | LoopStep

@@ -47,7 +47,7 @@ class Conversion:
 
 
 CONVERSIONS = (
-    Conversion(Plan, format_1.StoredPlan),
+    Conversion(Plan, format_1.StoredPlan, optional=("owner",)),
     Conversion(LoopPlan, format_1.StoredLoopPlan),
     # What is dropped describes one call to the stages. Without its routing hashes, a prompt goes to any replica.
     Conversion(
@@ -77,12 +77,12 @@ CONVERSIONS = (
     Conversion(request.Output, format_1.StoredOutput),
     Conversion(request.Truncation, format_1.StoredTruncation),
     Conversion(Accepted, format_1.StoredAccepted, dropped=("replica", "is_held", "conversation", "shared_tokens")),
-    Conversion(Batch, StoredBatch),
+    Conversion(Batch, format_1.StoredFirstBatch),
     Conversion(events.Echo, format_1.StoredEcho),
     Conversion(events.PartStart, format_1.StoredPartStart),
     Conversion(PartDelta, StoredPartDelta),
     Conversion(events.PartEnd, format_1.StoredPartEnd),
-    Conversion(events.Finish, format_1.StoredFinish),
+    Conversion(events.Finish, format_1.StoredFinish, dropped=("calls", "unread_calls")),
     Conversion(events.Usage, format_1.StoredUsage),
     Conversion(events.TokenLogprob, format_1.StoredTokenLogprob),
     Conversion(events.Candidate, format_1.StoredCandidate),
@@ -109,12 +109,13 @@ def _convert(value: Any, rules: _Rules) -> Any:
 
 
 def _stored_step(step: RunStep) -> Any:
+    if type(step) is not Batch or step.prompt_usage:
+        return _convert(step, _TO_STORED)
     # Nearly every step is one token of plain text, which skips the general conversion.
-    if type(step) is Batch and step.logprobs is None and len(step.events) == 1:
-        delta = step.events[0]
-        if type(delta) is PartDelta:
-            return StoredBatch(step.choice, step.token_ids, [StoredPartDelta(delta.text)], None, step.work_us)
-    return _convert(step, _TO_STORED)
+    if step.logprobs is None and len(step.events) == 1 and type(delta := step.events[0]) is PartDelta:
+        return StoredBatch(step.choice, step.token_ids, [StoredPartDelta(delta.text)], None, step.work_us)
+    stored_events, logprobs = _convert(step.events, _TO_STORED), _convert(step.logprobs, _TO_STORED)
+    return StoredBatch(step.choice, step.token_ids, stored_events, logprobs, step.work_us)
 
 
 def encode_plan(plan: Plan) -> bytes:
@@ -124,6 +125,16 @@ def encode_plan(plan: Plan) -> bytes:
 def decode_plan(data: bytes) -> Plan:
     plan: Plan = _convert(msgspec.json.decode(data, type=format_1.StoredPlan), _TO_LIVE)
     return plan
+
+
+def stored_prompt(prompt: Prompt) -> format_1.StoredPrompt:
+    stored: format_1.StoredPrompt = _convert(prompt, _TO_STORED)
+    return stored
+
+
+def live_prompt(stored: format_1.StoredPrompt) -> Prompt:
+    prompt: Prompt = _convert(stored, _TO_LIVE)
+    return prompt
 
 
 def encode_steps(steps: list[RunStep]) -> bytes:

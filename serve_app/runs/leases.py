@@ -10,7 +10,8 @@ from typing import Any
 from deployments.contracts.errors import BatonError
 from serve_app.runs.run import Run, Stopped
 from serve_app.store import runs
-from serve_app.store.database import Database, StoreDown
+from serve_app.store.database import Database
+from serve_app.store.errors import StoreError
 from serve_app.store.records import Checkpoint, Lease, Progress
 
 TICK_S = 0.1
@@ -32,6 +33,7 @@ class LeasedRun:
 
     run: Run
     lease: Lease
+    owner: str
     unsaved: list[Checkpoint] = field(default_factory=list)
 
     def progress(self) -> Progress:
@@ -84,7 +86,7 @@ class LeaseKeeper:
             has_checkpoints = any(progress.checkpoints for _, progress in batch)
             if (batch or self.ending) and (has_checkpoints or time.monotonic() - renewed_at >= QUIET_S):
                 renewed_at = time.monotonic()
-                with suppress(StoreDown):  # Generation continues, and the next tick saves its events.
+                with suppress(StoreError):  # Generation continues, and the next tick saves its events.
                     await self._advance(batch)
                     if has_checkpoints:
                         self._on_saved()

@@ -4,24 +4,29 @@ import asyncio
 import contextvars
 import logging
 import time
+import uuid
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from deployments.contracts.errors import BatonError, Unavailable
-from serve_app.access.quotas import Quotas
+from serve_app.access.control import Access
 from serve_app.pipeline.client import Pipeline
 from serve_app.runs.event_log import EventLogPoller
 from serve_app.runs.journal import model_key
 from serve_app.runs.leases import GONE, LeasedRun, LeaseKeeper
 from serve_app.runs.run import HandedOver, Run, Stopped
 from serve_app.runs.writer import WriterFactory
-from serve_app.store import responses, runs
-from serve_app.store.database import Database, StoreDown
+from serve_app.store import completions, responses, runs
+from serve_app.store.database import Database
 from serve_app.store.drafts import Draft
+from serve_app.store.errors import StoreError
 from serve_app.store.files import parts_with_files
 from serve_app.store.records import Claim, Lease, NewResponse
-from serve_app.telemetry import request_log
+from serve_app.store.usage import UsageRow, this_hour
+from serve_app.telemetry import by_key, request_log
+from serve_app.telemetry.capture import Capture
 from serve_app.tools.registry import ServerRegistry
 from serve_app.tools.session import ToolSession
 
@@ -53,7 +58,13 @@ class RunManager:
         make_writer: WriterFactory,
         registry: ServerRegistry,
         keep_s: float,
+        access: Access,
+        log: request_log.Destination,
     ) -> None:
+        self._access = access
+        self._log = log
+        self._writer_id = uuid.uuid4().hex
+        """Of this replica's rows of usage for background runs."""
         self.poller = EventLogPoller(database)
         self.keep_s = keep_s
         self._database = database
@@ -81,22 +92,25 @@ class RunManager:
             self._leases.drop(leased)
             leased.run.stop(HandedOver(GONE))
         if handed:
-            with suppress(StoreDown):
+            with suppress(StoreError):
                 await self._database.write(runs.release, [leased.progress() for leased in handed])
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=FOREGROUND_TIMEOUT_S)
         for task in self._tasks:
             task.cancel()
 
-    async def begin(self, run: Run, new: NewResponse, quotas: Quotas | None = None) -> LeasedRun:
+    async def begin(self, run: Run, new: NewResponse) -> LeasedRun:
         """Stores the response as running.
 
         A background run then continues in a task of its own, and counts against its owner's quota until it ends.
         """
-        trace = request_log.trace()
+        parent = request_log.current.get()
+        capture = None
+        if parent and run.is_background:
+            capture, parent.capture = parent.capture, None
 
         async def begin() -> LeasedRun:
-            leased = LeasedRun(run, Lease(run.id))
+            leased = LeasedRun(run, Lease(run.id), new.owner)
             model = self._key_of(run, new) if run.is_background else None
             assert run.packer is not None
             draft, body = Draft(new, run.packer), run.packer.body(run.plan.envelope, has_ended=False)
@@ -104,10 +118,7 @@ class RunManager:
             leased.unsaved.clear()
             self._leases.add(leased)
             if run.is_background:
-                driving = self._spawn(self._drive(leased, new.owner, trace))
-                if quotas:
-                    quotas.hold(new.owner)
-                    driving.add_done_callback(lambda _: quotas.release(new.owner))
+                self._start(leased, parent, capture)
             return leased
 
         # If a foreground client leaves here, the lease is never renewed, and the sweep ends the response.
@@ -126,7 +137,7 @@ class RunManager:
         async def cancel() -> None:
             if claim := await self._database.write(runs.claim, response_id, LEASE_S, lapsed=False):
                 self.abandon(response_id)
-                ending = self.end(LeasedRun(await self._restore(claim), claim.lease), None)
+                ending = self.end(LeasedRun(await self._restore(claim), claim.lease, claim.owner), None)
                 await asyncio.wait([ending], timeout=FOREGROUND_TIMEOUT_S)
 
         if not self._leases.is_ending(response_id):  # Otherwise its final record is already waiting for the store.
@@ -142,7 +153,7 @@ class RunManager:
         self.poller.wake()
 
     def _key_of(self, run: Run, new: NewResponse) -> str:
-        spec = self._pipeline.model(run.plan.envelope["model"])
+        spec = self._pipeline.catalogue.find(run.plan.envelope["model"])
         may_get_images = spec.vision is not None and run.loop is not None
         return model_key(spec, may_get_images or any(map(parts_with_files, new.history.items + new.given)))
 
@@ -152,11 +163,21 @@ class RunManager:
         task.add_done_callback(self._tasks.remove)
         return task
 
-    async def _drive(self, leased: LeasedRun, owner: str, trace: dict[str, str]) -> None:
+    def _start(self, leased: LeasedRun, parent: request_log.Entry | None, capture: Capture | None) -> None:
+        self._access.quotas.hold(leased.owner)
+        driving = self._spawn(self._drive(leased, parent, capture))
+        driving.add_done_callback(lambda _: self._access.quotas.release(leased.owner))
+
+    async def _drive(self, leased: LeasedRun, parent: request_log.Entry | None, capture: Capture | None) -> None:
+        """`parent` is the request that began the run, unless another replica did."""
         line = request_log.Line(
-            id=leased.run.id, method=request_log.BACKGROUND, path="/v1/responses", key=owner, status=200
+            id=leased.run.id, method=request_log.BACKGROUND, path="/v1/responses", key=leased.owner, status=200
         )
-        with request_log.logging_as(line, "responses", trace):
+        line.reply_id, line.other_ids = leased.run.id, [parent.line.id] if parent else []
+        with request_log.logging_as(line, "responses", parent.trace if parent else {}, self._log) as entry:
+            entry.capture, entry.allowance = capture, self._access.rates.allowance(leased.owner)
+            if entry.allowance and leased.run.plan.prompt:  # The request has counted these.
+                entry.allowance.tokens = leased.run.plan.prompt.sequences[0].prompt_length
             try:
                 error = await self._generate(leased.run)
             finally:
@@ -186,16 +207,22 @@ class RunManager:
         if run.is_background:
             run.writer.close(response, error)
         progress, ending = leased.progress(), run.final_record(response, self.keep_s)
+        if run.is_background and (usages := run.writer.usages()):
+            requests = int(run.plan.envelope["usage"] is None)  # Otherwise its compaction has counted it.
+            row = UsageRow(this_hour(), leased.owner, response["model"], self._writer_id, requests)
+            ending = replace(ending, charge=row.plus(*usages))
         deadline = time.monotonic() + FOREGROUND_TIMEOUT_S
         while True:
             try:
                 if await self._database.write(runs.end, (progress, ending)):
                     if run.is_background:
                         self.poller.wake()
+                    if charge := ending.charge:
+                        by_key.count_tokens(charge.key, charge.model, charge.usage)
                     return response, error
                 error = Stopped(GONE)
                 break
-            except StoreDown as failure:
+            except StoreError as failure:
                 # A background run keeps trying. If it gave up, another replica would generate its last tokens again.
                 if not run.is_background and time.monotonic() > deadline:
                     error = failure
@@ -213,9 +240,10 @@ class RunManager:
                 for response_id in lapsed:
                     if claim := await self._database.write(runs.claim, response_id, LEASE_S, lapsed=True):
                         await self._take_over(claim)
-                if time.monotonic() - purged_at >= PURGE_S and not await self._database.write(responses.purge):
-                    purged_at = time.monotonic()
-            except StoreDown:
+                if time.monotonic() - purged_at >= PURGE_S:
+                    has_more = [await self._database.write(kind.purge) for kind in (responses, completions)]
+                    purged_at = purged_at if any(has_more) else time.monotonic()
+            except StoreError:
                 await self._wait_out_outage(has_failed=True)
             await asyncio.sleep(SWEEP_S)
 
@@ -230,14 +258,14 @@ class RunManager:
             try:
                 await self._database.write(runs.probe)
                 break
-            except StoreDown:
+            except StoreError:
                 has_failed = True
                 await asyncio.sleep(SWEEP_S)
         if has_failed or time.monotonic() - started > SWEEP_S / 2:
             await asyncio.sleep(2 * SWEEP_S)
 
     async def _take_over(self, claim: Claim) -> None:
-        leased = LeasedRun(await self._restore(claim), claim.lease)
+        leased = LeasedRun(await self._restore(claim), claim.lease, claim.owner)
         if leased.run.plan.prompt is None:
             self.end(leased, BatonError("The replica that ran this response is gone."))
         elif claim.model not in self._model_keys:
@@ -247,10 +275,10 @@ class RunManager:
         else:
             logger.info("Taking over %s after %d tokens.", leased.run.id, leased.run.token_count)
             if loop := leased.run.plan.loop:
-                sees = self._pipeline.model(loop.request.model).vision is not None
+                sees = self._pipeline.catalogue.find(loop.request.model).vision is not None
                 leased.run.session = ToolSession(self._registry, leased.run.id, {}, loop.limits.characters, sees)
             self._leases.add(leased)
-            self._spawn(self._drive(leased, claim.owner, {}))
+            self._start(leased, None, self._log.capture(claim.owner))
 
     async def _restore(self, claim: Claim) -> Run:
         return await asyncio.to_thread(Run.restored, claim, self._make_writer)

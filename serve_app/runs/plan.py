@@ -25,3 +25,5 @@ class Plan(Struct):
     conversation_input: list[Item] = field(default_factory=list)
     """The input items that join the conversation when the response ends."""
     loop: LoopPlan | None = None
+    owner: str = ""
+    """The API key for which the reasoning is sealed."""

@@ -211,7 +211,7 @@ class Run:
     async def _generate(self, pipeline: Pipeline, prompt: Prompt, flush: Flush) -> None:
         if self._round_ids:
             prompt = replace(prompt, sequences=[replace(prompt.sequences[0], generated_ids=list(self._round_ids))])
-        max_hold_s = pipeline.model(prompt.model).max_hold_s
+        max_hold_s = pipeline.catalogue.find(prompt.model).max_hold_s
         async with pipeline.reply(prompt, waits_for_start=self.is_background) as reply:
             self.max_hold_s = max_hold_s
             self._apply(Accepted())

@@ -48,6 +48,9 @@ class RunWriter(Protocol):
     def end_without_reply(self, usage: Usage) -> None:
         """Ends a response whose request wanted no reply. Such a run is never in the background."""
 
+    def usages(self) -> list[Usage]:
+        """Of each round so far, also of one that has not ended."""
+
     def final(self, error: BatonError | None = None) -> Fields:
         """Returns the response object as it would be if it ended now."""
 

@@ -25,6 +25,7 @@ from deployments.contracts.model import DEFAULT_MAX_HOLD_S, EngineName
 from deployments.runtime.memory import DEFAULT_CACHE_MIB
 from serve_app.settings.family import family_setting
 from serve_app.settings.scaling import CacheSize, EngineAutoscaling, Stages, StageSettings
+from serve_app.settings.sharing import KeyPolicy, RecorderSettings
 from serve_app.settings.store import normal_url
 from serve_app.settings.tools import ServerSettings, checked_url, one_server_each
 from serve_app.settings.validation import Lenient, field_path, problem
@@ -75,11 +76,14 @@ class ModelSettings(StageSettings):
 
 
 class AdmissionLimits(Lenient):
-    """Bounds on the load that Ingress admits. They can also be set in its `user_config`, which needs no restart."""
+    """What Ingress admits and records. These can also be set in its `user_config`, which needs no restart."""
 
     model_config = ConfigDict(extra="forbid")
 
     key_limits: dict[str, NonNegativeInt] = Field(default_factory=dict)
+    keys: dict[str, KeyPolicy] = Field(default_factory=dict)
+    """By the name of the API key, or `*`."""
+    recorder: RecorderSettings = RecorderSettings()
     max_requests: int = Field(2000, ge=1, le=4000)
     start_timeout_s: PositiveFloat = 120
 
@@ -116,6 +120,8 @@ class Settings(AdmissionLimits):
     replace_media: bool = False
     media_urls: MediaUrls = MediaUrls()
     log_token_ids: bool = False
+    request_log: str | None = Field(None, min_length=1)
+    """A file for the request log. None leaves its lines in the replica's own log."""
     store: str | None = None
     """A database URL, or "off". None means a SQLite file in the data folder of the user who runs Ingress."""
     response_ttl_days: float = Field(30, gt=0, le=365_000)
@@ -146,6 +152,8 @@ class Settings(AdmissionLimits):
     def _has_models(self) -> Self:
         if not self.models and not self.model_applications:
             raise ValueError("it needs `models` or `model_applications`")
+        if self.recorder.is_on and self.store == "off":
+            raise ValueError("`recorder` needs the store, which is off")
         return self
 
 

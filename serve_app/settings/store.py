@@ -1,5 +1,6 @@
 """Validates the URL in the `store` setting, and hides its password. This module imports no database library."""
 
+import hashlib
 import re
 from pathlib import Path
 from urllib.parse import unquote
@@ -24,6 +25,11 @@ def normal_url(url: str) -> str:
 
 def default_url() -> str:
     return f"{_SQLITE}{platformdirs.user_data_path('baton') / 'store.db'}"
+
+
+def spool_folder(url: str) -> Path:
+    """Where this machine's replicas note the usage that the store at `url` does not have yet."""
+    return platformdirs.user_data_path("baton") / "usage" / hashlib.sha256(shown(url).encode()).hexdigest()[:16]
 
 
 def sqlite_file(url: str) -> Path | None:

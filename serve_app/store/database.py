@@ -1,19 +1,28 @@
 """Handing reads and writes to the store's threads, and tracking whether the database is reachable."""
 
 import asyncio
+import errno
 import logging
-import sqlite3
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy import Connection
-from sqlalchemy.exc import SQLAlchemyError
 
-from deployments.contracts.errors import SettingsError, Unavailable
+from deployments.contracts.errors import SettingsError
 from serve_app.settings.store import censored, shown, sqlite_file
+from serve_app.store import reserve
+from serve_app.store.errors import (
+    StoreDown,
+    StoreError,
+    as_store_error,
+    is_from_database,
+    is_full,
+    is_unwritable,
+)
 from serve_app.store.groups import ALONE, Job, cause_of
 from serve_app.store.migrate import migrate
 from serve_app.store.postgresql.refusals import is_final
+from serve_app.store.runs import probe
 from serve_app.store.workers import Workers
 
 logger = logging.getLogger("ray.serve")
@@ -29,20 +38,9 @@ _OPENING_TIMEOUT_S = 60
 _READERS = 4
 
 
-class StoreDown(Unavailable):
-    def __init__(self) -> None:
-        super().__init__("The response store is unavailable. Requests with `store: false` do not need it.")
-
-
-def _is_from_database(error: Exception) -> bool:
-    """In a running replica a `SettingsError` counts too, for example after a password change."""
-    is_from_psycopg = type(error).__module__.startswith("psycopg")  # It is imported only if it is used.
-    return is_from_psycopg or isinstance(error, SQLAlchemyError | sqlite3.Error | OSError | SettingsError)
-
-
-def _is_about_values(error: Exception) -> bool:
-    """Whether the database refused the values of one job, which says nothing about the next."""
-    return any(kind.__name__ in ("DataError", "IntegrityError") for kind in type(error).__mro__)
+def _may_pass(error: BaseException) -> bool:
+    """Whether a disk is read-only or full. A missing permission is more likely a wrong path."""
+    return is_unwritable(error) or is_full(error) or getattr(error, "errno", 0) in (errno.EROFS, errno.ENOSPC)
 
 
 def _nothing(_: Connection) -> None:
@@ -52,7 +50,7 @@ def _nothing(_: Connection) -> None:
 class Database:
     """The store's connections, each with a thread. A write is made even if its caller is cancelled.
 
-    Every failure of the database is raised as `StoreDown`.
+    Every failure of the database is raised as a `StoreError`.
     """
 
     def __init__(self, url: str) -> None:
@@ -64,7 +62,8 @@ class Database:
         # SQLite has one writer at a time anyway.
         self._lone_writer = self._writer if sqlite_file(url) else Workers(url, 1, writes=True)
         self._opening: asyncio.Future[dict[str, str]] | None = None
-        self._is_down = False
+        self._is_down = self._is_unwritable = False
+        self._outage = self._last_refusal = ""
 
     async def open(self) -> None:
         """Connects and migrates.
@@ -74,12 +73,15 @@ class Database:
         try:
             await self._opened(_OPENING_TIMEOUT_S)
         except Exception as error:
-            if not _is_from_database(error) and not isinstance(error, ValueError):
+            if not is_from_database(error) and not isinstance(error, ValueError):
                 raise
-            self._is_down = True
+            self._is_down, self._outage = True, self._reason(error)
             cause = cause_of(error)
             is_refused = is_final(getattr(cause, "sqlstate", None), str(cause))
             is_wrong = sqlite_file(self.url) or is_refused or isinstance(error, SettingsError | ValueError)
+            if _may_pass(cause):
+                is_wrong = False
+                self._reconnect()
             message = f"The store {shown(self.url)} cannot be used: {self._reason(error)}."
             raise (SettingsError if is_wrong else ConnectionError)(message) from None
 
@@ -90,10 +92,14 @@ class Database:
     async def admit(self) -> None:
         """Call this before generating a reply that must be stored. It waits for a backlog of writes to clear.
 
-        Raises `StoreDown` if the latest job failed. The run manager's sweep makes one every second.
+        Raises `StoreDown` if the latest job met an outage. The run manager's sweep makes one every second.
         """
+        if self._is_unwritable:
+            await self.write(probe)
         if self._is_down:
-            raise StoreDown
+            error = StoreDown()
+            error.cause = self._outage
+            raise error
         if self._writer.delay_s > MAX_DELAY_S:
             await self.write(_nothing)
 
@@ -122,19 +128,48 @@ class Database:
         try:
             if not self.facts:
                 await self._opened(TIMEOUT_S)
-            workers.submit(job)
-            result = await job.future
+            result = await self._submitted(workers, job)
         except Exception as error:
-            if not _is_from_database(error) and self.facts:
+            if not is_from_database(error) and self.facts:
                 raise
-            if not self._is_down:
-                logger.error("The store %s failed: %s", shown(self.url), self._reason(error))
-            self._is_down = self._is_down or not _is_about_values(error)
-            raise StoreDown from None
-        if self._is_down:
+            raise self._failure(error) from None
+        # A database that can only be read is still down.
+        if self._is_down and (workers is not self._readers or not self._is_unwritable):
             logger.warning("The store %s is back.", shown(self.url))
-        self._is_down = False
+            self._is_down = self._is_unwritable = False
         return result
+
+    async def _submitted(self, workers: Workers, job: Job) -> Any:
+        workers.submit(job)
+        try:
+            return await job.future
+        except Exception as error:
+            if not (is_full(cause_of(error)) and (file := sqlite_file(self.url)) and reserve.spend(file)):
+                raise
+        workers.submit(again := Job(job.work, job.args, job.kwargs, job.timeout_s))  # SQLite has committed nothing.
+        return await again.future
+
+    def _failure(self, error: Exception) -> StoreError:
+        cause = cause_of(error)
+        failure = as_store_error(cause) if self.facts else StoreDown()
+        # A database may quote the values that it refuses on further lines.
+        failure.cause = f"{type(cause).__name__}: {self._reason(error).splitlines()[0]}"
+        if not isinstance(failure, StoreDown):
+            if failure.cause != self._last_refusal:
+                logger.error("The store %s refused a job: %s", shown(self.url), failure.cause)
+            self._last_refusal = failure.cause
+            return failure
+        if not self._is_down:
+            logger.error("The store %s failed: %s", shown(self.url), self._reason(error))
+        self._is_down, self._outage = True, failure.cause
+        if is_unwritable(cause):
+            self._is_unwritable = True
+            self._reconnect()
+        return failure
+
+    def _reconnect(self) -> None:
+        for workers in (self._readers, self._writer, self._lone_writer):
+            workers.reconnect()
 
     def _reason(self, error: Exception) -> str:
         if isinstance(error, ValueError):  # It may quote a part of the URL, which may be the password.

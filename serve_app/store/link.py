@@ -5,11 +5,13 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, StaticPool, create_engine, event
 
 from serve_app.settings.store import sqlite_file
+from serve_app.store import reserve
 from serve_app.store.dialects import create_file
 
 IDLE_LIMIT_MS = 10_000
@@ -30,6 +32,8 @@ class Link:
         self.is_sqlite = self._file is not None
         self._driver: Any = None
         self._is_interrupted = False
+        self._is_confined = False
+        """Whether the SQLite file may not grow."""
         self._closing = threading.Lock()
 
     @property
@@ -80,11 +84,12 @@ class Link:
 
     def begin(self) -> None:
         """Begins a write transaction. Without one, each statement commits by itself."""
-        if not self.is_sqlite:
+        if not self._file:
             # The idle limit stops a frozen replica from keeping its runs locked against the one that takes them over.
             # It is set per transaction, because behind a pooler the session goes to another client next.
             self.execute(f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = {IDLE_LIMIT_MS}")
             return
+        self._mind_reserve(self._file)
         self.note("BEGIN IMMEDIATE")
         version = None
         while not self._is_interrupted:
@@ -100,6 +105,16 @@ class Link:
                 before, version = version, self._cursor.execute("PRAGMA data_version").fetchall()
                 self.progress += before is not None and version != before
         raise TimeoutError("it stays locked")
+
+    def _mind_reserve(self, file: Path) -> None:
+        if reserve.may_grow(file):
+            if self._is_confined:
+                raise ConnectionResetError("the disk has room again")  # The jobs then get a new connection.
+        elif not self._is_confined:
+            # The limit becomes the present size. Overwriting what is deleted would take as much room in the journal.
+            for pragma in ("max_page_count = 1", "secure_delete = FAST"):
+                self._cursor.execute(f"PRAGMA {pragma}").fetchall()
+            self._is_confined = True
 
     def roll_back(self) -> None:
         try:

@@ -6,14 +6,14 @@ this must raise `oldest_reader` in the `facts` table, and older releases then re
 
 from pathlib import Path
 
-from sqlalchemy import Connection, inspect, select, text
+from sqlalchemy import Connection, false, inspect, select, text
 
 from deployments.contracts.errors import SettingsError
 from serve_app.store.dialects import Lock, lock
 from serve_app.store.groups import alone
 from serve_app.store.tables import facts
 
-FORMAT = 2
+FORMAT = 3
 """The newest revision in `migrations/versions`."""
 
 
@@ -30,6 +30,7 @@ def migrate(connection: Connection) -> dict[str, str]:
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
         command.upgrade(settings, str(FORMAT))
+    connection.execute(facts.update().where(false()).values(value=""))  # This fails if nothing can be written.
     known = {row.name: row.value for row in connection.execute(select(facts))}
     if int(known["oldest_reader"]) > FORMAT:
         raise SettingsError(f"it has format {found}, which only a newer release of Baton can use")

@@ -6,6 +6,7 @@ from sys import getsizeof
 from typing import Any
 
 from serve_app.store.packing import Packer
+from serve_app.store.usage import UsageRow
 
 Item = dict[str, Any]
 """An item of the Responses API. The store reads only its `id`, and the parts that are files."""
@@ -102,6 +103,8 @@ class FinalRecord:
     keep_s: float
     conversation_id: str | None = None
     conversation_items: list[Item] = field(default_factory=list)
+    charge: UsageRow | None = None
+    """A background run's usage, which is added in the same transaction."""
 
 
 @dataclass(frozen=True)

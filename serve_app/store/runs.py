@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, Double, and_, false, func, literal_column, or_, select, update
 
-from serve_app.store import plain, responses
+from serve_app.store import plain, responses, usage
 from serve_app.store.dialects import Now
 from serve_app.store.drafts import Draft
 from serve_app.store.groups import Batched, alone, urgent
-from serve_app.store.marks import OFFSET_OF_RUN, OWNER_PREFIX, TIME_OFFSET
+from serve_app.store.marks import OFFSET_OF_RUN, OWNER_PREFIX, TIME_OFFSET, spellings
 from serve_app.store.records import Checkpoint, Claim, FinalRecord, Lease, Progress, StoredResponse
 from serve_app.store.tables import event_batches, run_steps, runs
 
@@ -81,6 +81,7 @@ def _end(connection: Connection, ended: list[tuple[Progress, FinalRecord]]) -> l
     held = [(progress, ending) for progress, ending in ended if progress.lease.token in tokens]
     responses.finish(connection, {progress.lease.response_id: ending for progress, ending in held})
     _insert_events(connection, [progress for progress, _ in held])
+    usage.add(connection, [ending.charge for _, ending in held if ending.charge])
     # An earlier attempt may have been committed without its caller hearing of it.
     query = "SELECT body, output FROM responses JOIN turns ON turns.id = responses.id WHERE responses.id = ?"
     return [
@@ -103,6 +104,11 @@ def free(connection: Connection, models: Collection[str], abandoned_s: float) ->
     is_ours = or_(runs.c.model.is_(None), runs.c.model.in_(models))
     is_free = or_(and_(runs.c.lease_until <= _NOW, is_ours), runs.c.lease_until <= _NOW - abandoned_s)
     return list(connection.scalars(select(runs.c.response_id).where(is_free).limit(_CLAIMS_PER_SWEEP)))
+
+
+def is_in_background(connection: Connection, owner: str, response_id: str) -> bool:
+    query = "SELECT 1 FROM responses WHERE id = ? AND owner IN (?, ?) AND background AND expires_at IS NULL"
+    return bool(plain.rows(connection, query, response_id, *spellings(owner)))
 
 
 def probe(connection: Connection) -> None:

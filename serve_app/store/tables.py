@@ -1,7 +1,7 @@
 """The tables as the newest migration leaves them. JSON is kept as bytes, since PostgreSQL's text cannot hold NUL."""
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Integer, LargeBinary, MetaData, Table, Text
-from sqlalchemy.schema import UniqueConstraint
+from sqlalchemy.schema import Index, UniqueConstraint
 
 metadata = MetaData()
 
@@ -111,4 +111,54 @@ uses = Table(
     Column("kind", Text, primary_key=True),
     Column("prefix_id", ForeignKey("prefixes.id"), nullable=False, index=True),
     sqlite_with_rowid=False,
+)
+
+# Each writer has rows of its own, so that replicas never wait for each other here. Readers add them up.
+usage = Table(
+    "usage",
+    metadata,
+    Column("hour", BigInteger, primary_key=True),  # Its start, in seconds since the epoch.
+    Column("owner", Text, primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("writer", Text, primary_key=True),
+    Column("requests", BigInteger, nullable=False),
+    Column("prompt_tokens", BigInteger, nullable=False),
+    Column("cached_tokens", BigInteger, nullable=False),
+    Column("output_tokens", BigInteger, nullable=False),
+    Column("reasoning_tokens", BigInteger, nullable=False),
+)
+
+recordings = Table(
+    "recordings",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("at", Double, nullable=False, index=True),
+    Column("size", BigInteger, nullable=False),
+    Column("summary", LargeBinary, nullable=False),
+    Column("data", LargeBinary, nullable=False),  # Compressed with zlib.
+    Index("ix_recordings_owner", "owner", "at", "size"),
+)
+
+# Every id by which a client may know a recorded request, as a hash, since a client chooses some of them.
+recording_ids = Table(
+    "recording_ids",
+    metadata,
+    Column("known_as", Text, primary_key=True),
+    Column("recording_id", ForeignKey("recordings.id", ondelete="CASCADE"), primary_key=True, index=True),
+    sqlite_with_rowid=False,
+)
+
+# Chat completions with `store: true`. Their messages are a list in `uses`.
+completions = Table(
+    "completions",
+    metadata,
+    Column("id", Text, primary_key=True),  # A hash of the owner and of the id that the client knows.
+    Column("owner", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("expires_at", Double, nullable=False, index=True),
+    Column("model", Text, nullable=False),
+    Column("metadata", Text, nullable=False),  # One hash for each pair, by which lists are filtered.
+    Column("body", LargeBinary, nullable=False),
+    Index("ix_completions_owner", "owner", "created_at"),
 )

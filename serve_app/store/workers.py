@@ -80,6 +80,14 @@ class Workers:
         for worker in workers:
             await asyncio.to_thread(worker.thread.join, 2)
 
+    def reconnect(self) -> None:
+        """Closes the idle connections. In one process, SQLite's stay read-only for as long as any of them is."""
+        with self._changed:
+            for worker in self._workers:
+                worker.is_stopped = not worker.jobs and not self._queue
+            self._workers = [worker for worker in self._workers if not worker.is_stopped]
+            self._changed.notify_all()
+
     def _work(self, worker: _Worker, loop: asyncio.AbstractEventLoop) -> None:
         while self._take(worker):
             started, is_crowded = time.monotonic(), len(worker.jobs) > 1

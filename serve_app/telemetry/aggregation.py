@@ -78,21 +78,27 @@ class MetricsAggregator:
         self._cluster = cluster
         self._reporter = reporter
 
-    async def text(self) -> bytes:
-        """Returns the metrics in Prometheus's text format.
+    async def text(self, key: str | None = None) -> bytes:
+        """Returns the metrics in Prometheus's text format. With a `key`, those of other keys are left out."""
+        families = await self.families()
+        for family in families if key is not None else ():
+            family.samples = [sample for sample in family.samples if sample[1].get("key", key) == key]
+        return await asyncio.to_thread(generate_latest, _Fixed(families, list(self._states())))
+
+    async def families(self) -> list[MetricFamily]:
+        """The sums over all replicas.
 
         This replica's own share is also read back from the key-value store. Otherwise the next scrape, on another
         replica, could show a counter going down.
         """
         await asyncio.gather(self._reporter.report(), self._cluster.refresh())
         found = [await self._kv_store.read(reports_of(application)) for application in self._cluster.applications()]
-        states = list(self._states())
 
-        def write() -> bytes:
+        def add() -> list[MetricFamily]:
             reports = {key: report for each in found for key, report in _current(each)[1].items()}
-            return generate_latest(_Fixed(_added(reports, time.time() - LIVE_S), states))
+            return _added(reports, time.time() - LIVE_S)
 
-        return await asyncio.to_thread(write)
+        return await asyncio.to_thread(add)
 
     async def keep_small(self) -> None:
         while True:

@@ -1,28 +1,33 @@
 """Recording each request: one JSON log line, its share of the metrics, and a span."""
 
 import asyncio
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from time import monotonic, time
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
-from deployments.contracts.errors import BatonError
-from deployments.contracts.events import Batch, Finish
+from deployments.contracts.errors import BatonError, InvalidRequest, cause_of
+from deployments.contracts.events import Batch, CheckedCall, Finish
 from deployments.contracts.prompt import Prompt
+from deployments.contracts.request import Sampling
 from deployments.contracts.steps import Accepted
 from deployments.telemetry import metrics, tracing
+from serve_app.access.rates import Allowance
+from serve_app.telemetry import by_key
+from serve_app.telemetry.capture import Capture
 
-logger = logging.getLogger("ray.serve")
-
+UNKNOWN_FAULT = "The server failed on this request."
 CLIENT_LEFT = 499
 UPGRADED = 101
 BACKGROUND = "RUN"
 """The `method` in the log line of a background run, which has no HTTP request."""
+
+MAX_LISTED = 256
+"""How many ids, finish reasons and calls a line lists. Wrong calls have as many places again."""
 
 _UNCOUNTED_TOKENS = 64
 """How far the counter of output tokens may lag behind a running reply."""
@@ -36,6 +41,9 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The fields of a request's log line."""
 
     id: str
+    reply_id: str = ""
+    other_ids: list[str] = msgspec.field(default_factory=list)
+    """What else the client was given or could quote, such as the ids of items."""
     at: float = 0
     """The request's arrival, in seconds since the epoch."""
     method: str
@@ -44,7 +52,16 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     status: int = 0
     error: str = ""
     """The error's class. Its message is not logged, because it can quote the request."""
+    cause: str = ""
+    """What lay behind a failure of the server, from the stage in which it began."""
     model: str = ""
+    sampling: dict[str, float] = msgspec.field(default_factory=dict)
+    """As the engine got it, with the model's defaults."""
+    seed: int | None = None
+    priority: int = 0
+    finish_reasons: list[str] = msgspec.field(default_factory=list)
+    calls: list[CheckedCall] = msgspec.field(default_factory=list)
+    parse_failures: int = 0
     replica: str = ""
     """The Generate replica that accepted the request."""
     conversation: str = ""
@@ -62,6 +79,24 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     prompt_ids: list[list[int]] = msgspec.field(default_factory=list)
     output_ids: list[list[int]] = msgspec.field(default_factory=list)
 
+    @property
+    def problem(self) -> str:
+        """What went wrong, in a word, or nothing."""
+        wrong = next((call.outcome for call in self.calls if call.is_wrong), "")
+        return self.error or wrong or ("parse_failure" if self.parse_failures else "")
+
+
+class Destination(Protocol):
+    """Where the requests of one Ingress go when they end."""
+
+    with_ids: bool
+    """Whether a line has the token ids of the prompt and the reply."""
+
+    def capture(self, key: str) -> Capture | None:
+        """For a generating request of this key, if it may be recorded."""
+
+    def write(self, line: Line, api: str, capture: Capture | None) -> None: ...
+
 
 class Entry:
     """Collects a running request's log line and metrics.
@@ -69,11 +104,16 @@ class Entry:
     A request may generate several replies, as a tool loop does, but only one at a time.
     """
 
-    def __init__(self, line: Line, with_ids: bool, trace: tracing.Carrier) -> None:
+    def __init__(self, line: Line, destination: Destination, trace: tracing.Carrier) -> None:
         self.line = line
         line.at = round(time(), 3)
         self.trace = trace
-        self._with_ids = with_ids
+        self.destination = destination
+        self.capture: Capture | None = None
+        self.allowance: Allowance | None = None
+        self.is_charged = False
+        """Whether the usage has this request among its count."""
+        self._with_ids = destination.with_ids
         self._started = self._stage_began = self._hold_ended = monotonic()
         self._stage = "ingress"
         self._seconds: dict[str, float] = {}
@@ -97,6 +137,9 @@ class Entry:
         self.line.replica = accepted.replica
         if not self.line.prompt_tokens:
             self.line.conversation, self.line.shared_tokens = accepted.conversation, accepted.shared_tokens
+        self.line.sampling = {name: getattr(prompt.sampling, name) for name in Sampling.__struct_fields__}
+        self.line.sampling["max_tokens"] = prompt.sequences[0].max_tokens
+        self.line.seed, self.line.priority = prompt.sequences[0].seed, prompt.decoding.priority
         if self._with_ids:
             self._first_choice = len(self.line.prompt_ids)
             self.line.prompt_ids += [sequence.prompt_ids for sequence in prompt.sequences]
@@ -141,10 +184,22 @@ class Entry:
             _token_counter(line.model, "cached").inc(cached)
             _token_counter(line.model, "reasoning").inc(finish.usage.reasoning_tokens)
             self._seconds["postprocess"] = self._seconds.get("postprocess", 0) + batch.work_us / 1e6
+            self._add_ending(finish)
         if self._with_ids:
             line.output_ids[self._first_choice + batch.choice] += batch.token_ids
 
+    def _add_ending(self, finish: Finish) -> None:
+        line = self.line
+        line.parse_failures += finish.unread_calls
+        if len(line.finish_reasons) < MAX_LISTED:
+            line.finish_reasons.append(finish.reason)
+        for call in finish.calls:
+            if len(line.calls) < MAX_LISTED * (1 + call.is_wrong):
+                line.calls.append(call)
+
     def _count_tokens(self) -> None:
+        if self.allowance:
+            self.allowance.count(self.line.prompt_tokens + self.line.output_tokens)
         _token_counter(self.line.model, "output").inc(self.line.output_tokens - self._counted_tokens)
         self._counted_tokens = self.line.output_tokens
 
@@ -154,6 +209,7 @@ class Entry:
         line.trace_id = self.trace.get("traceparent", "")[3:35]
         if line.method != BACKGROUND:
             _request_counter(api, line.model, line.status).inc()
+            by_key.count_request(line.key, line.status)
         if line.error:
             metrics.ERRORS.labels(api, line.model, line.error).inc()
         if line.prompt_tokens:
@@ -162,7 +218,7 @@ class Entry:
             metrics.DURATION.labels(api, line.model).observe(seconds)
             for stage, spent in self._seconds.items():
                 metrics.STAGE.labels(line.model, stage).observe(spent)
-        logger.info("request %s", msgspec.json.encode(line).decode())
+        self.destination.write(line, api, self.capture)
 
 
 current: ContextVar[Entry | None] = ContextVar("request_log", default=None)
@@ -190,6 +246,25 @@ def enter(stage: str, model: str | None = None) -> None:
 def note_error(error: BatonError | None) -> None:
     if error is not None and (entry := current.get()):
         entry.line.error = type(error).__name__
+        entry.line.cause = "" if isinstance(error, InvalidRequest) else cause_of(error)[:500]
+        if entry.capture:
+            entry.capture.error = error.message
+
+
+def note_id(given: str, *, is_reply: bool = False) -> str:
+    """Notes an id that the client will see, and returns it."""
+    if entry := current.get():
+        if is_reply:
+            entry.line.reply_id = given
+        elif len(entry.line.other_ids) < MAX_LISTED:
+            entry.line.other_ids.append(given)
+    return given
+
+
+async def reserve(tokens: int) -> None:
+    """Counts tokens against the key's limit per minute before the work is done, or raises `RateLimited`."""
+    if (entry := current.get()) and entry.allowance:
+        await entry.allowance.reserve(tokens)
 
 
 def note_key(name: str) -> None:
@@ -198,14 +273,19 @@ def note_key(name: str) -> None:
 
 
 @contextmanager
-def logging_as(line: Line, api: str, parent: tracing.Carrier, with_ids: bool = False) -> Iterator[None]:
+def logging_as(line: Line, api: str, parent: tracing.Carrier, destination: Destination) -> Iterator[Entry]:
     attributes: dict[str, Any] = {}
     with tracing.span("Ingress", parent, attributes) as own:
-        token = current.set(entry := Entry(line, with_ids, own))
+        token = current.set(entry := Entry(line, destination, own))
         try:
-            yield
+            yield entry
         except asyncio.CancelledError:
             line.status = UPGRADED if line.status == UPGRADED else CLIENT_LEFT
+            raise
+        except Exception as fault:
+            if not line.error:
+                note_error(BatonError(UNKNOWN_FAULT))
+                line.cause = cause_of(fault)[:500]
             raise
         finally:
             current.reset(token)

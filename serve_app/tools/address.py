@@ -37,7 +37,7 @@ class Address:
 
     def redact(self, text: str) -> str:
         """Removes this address's credentials from a text that the server returned."""
-        named = list(self.headers.items())
+        named = [*self.headers.items(), *self.env.items()]
         if self.url:
             parts = split_url(self.url)
             named += [

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import re
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from deployments.contracts.errors import InvalidRequest
+from serve_app.errors import NotPermitted
 from serve_app.settings.application import Settings, checked
 from serve_app.settings.tools import ServerSettings, split_url
 from serve_app.tools.address import Address, ToolFailed
@@ -43,8 +45,10 @@ async def list_tools(connection: "Connection") -> list[ListedTool]:
 
 
 class ServerRegistry:
-    def __init__(self, settings: Settings) -> None:
-        self.built_in = {kind: label for label, server in settings.mcp_servers.items() for kind in server.serves}
+    def __init__(self, settings: Settings, may_use: Callable[[str], bool] = lambda _: True) -> None:
+        """`may_use` says whether the current request's key may use a label or an entry of `mcp_allowed_urls`."""
+        self._may_use = may_use
+        self._built_in = {kind: label for label, server in settings.mcp_servers.items() for kind in server.serves}
         self.timeout_s = settings.tool_timeout_s
         self._settings = settings
         self._servers: dict[str, Address] = {}
@@ -61,6 +65,11 @@ class ServerRegistry:
         if self._servers or settings.mcp_allowed_urls:
             import serve_app.tools.connection  # noqa: F401 (it takes a second, which no request should wait for)
 
+    @property
+    def built_in(self) -> dict[str, str]:
+        """The label of the server for each hosted tool. Agents declare these unasked, so a forbidden one is absent."""
+        return {kind: label for kind, label in self._built_in.items() if self._may_use(label)}
+
     def limits(self, calls: int | None, window: int) -> LoopLimits:
         # A result with as many characters as the window has tokens fills about a quarter of the window.
         return LoopLimits(self._settings.max_tool_rounds, calls, min(self._settings.max_tool_output, window))
@@ -73,16 +82,21 @@ class ServerRegistry:
         name = next((name for name, known in self._servers.items() if known.url == url), None) if url else label
         if url and label in self._servers and self._servers[label].url == url:
             name = label
+        forbidden = NotPermitted(f"This key may not use the server of `{param}`.", param)
         if name in self._servers:
+            if not self._may_use(name):
+                raise forbidden
             address = self._servers[name]
             if headers and address.command:
                 raise InvalidRequest(f"`{param}` names a server that takes no headers.", f"{param}.headers")
             return None if headers else name, replace(address, headers=headers | address.headers)
         if not url:
             raise InvalidRequest(f"No MCP server is configured as {label[:100]!r}.", f"{param}.server_label")
-        if not any(is_under(url, prefix) for prefix in self._settings.mcp_allowed_urls):
+        if not (prefixes := [prefix for prefix in self._settings.mcp_allowed_urls if is_under(url, prefix)]):
             message = f"`{param}.server_url` is not among this server's `mcp_servers` or `mcp_allowed_urls`."
             raise InvalidRequest(message, f"{param}.server_url")
+        if not any(map(self._may_use, prefixes)):
+            raise forbidden
         return url if url in self._settings.mcp_allowed_urls and not headers else None, Address(url, headers=headers)
 
     def address(self, name: str | None) -> Address | None:

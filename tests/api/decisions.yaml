@@ -23,15 +23,15 @@ chat:
       presence_penalty priority prompt_cache_key reasoning_effort repetition_penalty request_id response_format
       return_token_ids return_tokens_as_token_ids seed session_id skip_special_tokens stop stop_token_ids stream
       stream_options structured_outputs temperature thinking_token_budget tool_choice tools top_k top_logprobs top_p
-      truncate_prompt_tokens truncation_side
+      truncate_prompt_tokens truncation_side metadata store
     refused: >-
       audio bad_words chat_template ec_transfer_params kv_transfer_params length_penalty logprob_token_ids mm_payload
       modalities moderation prompt_logprobs repetition_detection return_mm_kwargs return_prompt_text
       return_token_offsets return_weight_versions routed_experts_prompt_start use_beam_search vllm_xargs watermarking
       web_search_options
     ignored: >-
-      media_io_kwargs metadata mm_processor_kwargs prediction prompt_cache_options prompt_cache_retention
-      safety_identifier service_tier spaces_between_special_tokens store stream_interval user verbosity
+      media_io_kwargs mm_processor_kwargs prediction prompt_cache_options prompt_cache_retention
+      safety_identifier service_tier spaces_between_special_tokens stream_interval user verbosity
   types: {media: file image_url input_audio, plain: json_object}
   messages: {honoured: content function_call name refusal role tool_call_id tool_calls, refused: audio}
   text: {honoured: text}

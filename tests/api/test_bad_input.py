@@ -106,7 +106,7 @@ async def test_a_body_over_the_limit(graph, monkeypatch):
     assert "1 MiB" in (await graph.chat("a" * 2**20, status=413))["error"]["message"]
 
 
-@pytest.mark.parametrize(("method", "path", "status"), [("POST", "/v1/nothing", 404), ("GET", CHAT, 405)])
+@pytest.mark.parametrize(("method", "path", "status"), [("POST", "/v1/nothing", 404), ("PUT", CHAT, 405)])
 async def test_a_wrong_route(graph, method, path, status):
     response = await graph.http.request(method, path)
     assert response.status_code == status

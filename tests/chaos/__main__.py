@@ -7,7 +7,8 @@ import tempfile
 from pathlib import Path
 
 from serve_app.settings.environment import NO_OUTSIDE_CONTACTS
-from tests.chaos import fuzzers, scenarios
+from tests.chaos import accounting, fuzzers, neighbours, scenarios
+from tests.chaos.commons import commons
 
 ON_THE_GRAPH = {
     "10 SIGKILLs of Generate, 5 of Postprocess and 3 of Preprocess": (scenarios.kills, 10, 5, 3),
@@ -19,6 +20,9 @@ ON_THE_GRAPH = {
     "SIGKILL of SmolLM2's only replica inside a constrained call": (scenarios.real_weights, 2),
     "320 clients at `max_requests: 32`": (scenarios.overload, 2, 32, 15, 1.25),
     "20,000 requests, a tenth of which leave": (scenarios.soak, 20_000),
+}
+WITH_SEVERAL_KEYS = {f"Another key: {title}": row for title, row in neighbours.ROWS.items()} | {
+    "Usage, with two SIGKILLs of every stage": (accounting.usage, 24, 2),
 }
 FUZZERS = {
     "Ten minutes of schemathesis on the routes": fuzzers.routes,
@@ -40,6 +44,11 @@ async def main(folder):
     print("| Fault | Result | Met |\n| --- | --- | --- |")
     if rows := chosen(ON_THE_GRAPH):
         async with scenarios.arena(folder, users=48, verses=32, agents=16, history=85_000) as arena:
+            for title, (scenario, *arguments) in rows.items():
+                await row(title, scenario(arena, *arguments))
+    if rows := chosen(WITH_SEVERAL_KEYS):
+        (own := folder / "commons").mkdir()
+        async with commons(own) as arena:
             for title, (scenario, *arguments) in rows.items():
                 await row(title, scenario(arena, *arguments))
     await asyncio.gather(*(row(title, fuzzer(folder, 600)) for title, fuzzer in chosen(FUZZERS).items()))

@@ -105,10 +105,13 @@ async def stream(http, path, body, heard=None):
     return heard
 
 
-def session(url):
+def session(url, key=None):
     # A new connection for each request, since the proxy may close an idle one just as it is used again.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
-    return aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout(600), read_bufsize=2**20)
+    headers = {"x-api-key": key} if key else {}
+    return aiohttp.ClientSession(
+        url, connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(600), read_bufsize=2**20
+    )
 
 
 @dataclass

@@ -9,7 +9,7 @@ import pytest
 
 from deployments.contracts.errors import SettingsError
 from serve_app.access.keys import Keys
-from serve_app.telemetry import request_log
+from serve_app.recording import destination
 from tests.support.local import LocalGraph
 from tests.support.models import load
 from tests.support.scripted import scripted_model
@@ -94,7 +94,7 @@ async def test_an_image_in_a_tool_result_is_always_replaced():
 
 
 async def test_each_request_logs_one_line_without_its_text(guarded, caplog, monkeypatch):
-    monkeypatch.setattr(request_log, "logger", logging.getLogger(__name__))
+    monkeypatch.setattr(destination, "logger", logging.getLogger(__name__))
     caplog.set_level(logging.INFO, __name__)
     await guarded.chat(status=401)
     guarded.http.headers["x-api-key"] = "high-water"

@@ -20,7 +20,7 @@ async def test_bodies_are_bounded_in_time_and_together(monkeypatch):
             yield b" "
 
     replies = await asyncio.gather(*(graph.http.post("/tokenize", content=drip()) for _ in range(2)))
-    assert (sorted(reply.status_code for reply in replies), body._Arriving.size) == ([408, 503], 0)
+    assert (sorted(reply.status_code for reply in replies), body._arriving.total()) == ([408, 503], 0)
     declared = await graph.http.post("/tokenize", content=drip(), headers={"content-length": str(2**40)})
     assert declared.status_code == 413
 

@@ -13,8 +13,8 @@ import pytest
 from deployments.generate import gate
 from serve_app.api.responses import streams
 from serve_app.http import replies
+from serve_app.recording import destination
 from serve_app.runs import run
-from serve_app.telemetry import request_log
 from tests.support.harbour import harbour, serving
 from tests.support.local import LocalGraph, until
 from tests.support.metrics import total
@@ -108,7 +108,7 @@ async def graph(start):
 
 @pytest.fixture
 def lines(caplog, monkeypatch):
-    monkeypatch.setattr(request_log, "logger", logging.getLogger(__name__))
+    monkeypatch.setattr(destination, "logger", logging.getLogger(__name__))
     caplog.set_level(logging.INFO, __name__)
     return lambda: [json.loads(record.args[0]) for record in caplog.records if record.name == __name__]
 

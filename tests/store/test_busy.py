@@ -12,7 +12,8 @@ from sqlalchemy import insert, select
 from serve_app.runs import manager
 from serve_app.settings.store import sqlite_file
 from serve_app.store import database, dialects, responses
-from serve_app.store.database import Database, StoreDown
+from serve_app.store.database import Database
+from serve_app.store.errors import StoreDown, StoreFailed
 from serve_app.store.groups import MAX_WEIGHT, Batched
 from serve_app.store.tables import facts
 from tests.support.local import until
@@ -66,7 +67,7 @@ async def test_writes_share_a_commit_and_a_bad_one_fails_alone(own):
     assert seen.count("COMMIT") == 2
     writes = [own.write(note, "b"), own.write(lambda _: 1 / 0), own.write(note, "c"), own.write(note, "a0")]
     results = await together(*writes)
-    assert [type(result) for result in results] == [type(None), ZeroDivisionError, type(None), StoreDown]
+    assert [type(result) for result in results] == [type(None), ZeroDivisionError, type(None), StoreFailed]
     await own.admit()
     assert len(await own.read(noted)) == 52
 

@@ -14,7 +14,8 @@ import pytest
 from sqlalchemy import text
 
 from deployments.contracts.errors import SettingsError
-from serve_app.store.database import Database, StoreDown
+from serve_app.store.database import Database
+from serve_app.store.errors import StoreDown
 from serve_app.store.postgresql.connection import connect
 from serve_app.store.postgresql.parameters import read_url
 from tests.support.postgres import PASSWORD, Postgres

@@ -11,7 +11,8 @@ from sqlalchemy import func, select, text
 from deployments.contracts.errors import SettingsError
 from serve_app.runs import manager
 from serve_app.store import database, dialects, link
-from serve_app.store.database import Database, StoreDown
+from serve_app.store.database import Database
+from serve_app.store.errors import StoreDown
 from serve_app.store.postgresql.connection import connect
 from tests.support.local import until
 from tests.support.pgbouncer import PgBouncer

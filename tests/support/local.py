@@ -43,7 +43,9 @@ class MemoryKeyValueStore:
 class LocalGraph:
     """With a `store`, enter it. Several on one store are like Ingress replicas, each with an engine of its own."""
 
-    def __init__(self, model, *, store="off", keys=(), sealing_keys=(), kv_store=None, engine=None, **settings):
+    def __init__(
+        self, model, *, store="off", keys=(), sealing_keys=(), kv_store=None, engine=None, spool_folder=None, **settings
+    ):
         self.model = model
         self.engine = engine or start_engine(model)
         generate = GenerateStage(model, self.engine)
@@ -71,6 +73,7 @@ class LocalGraph:
             sealing_keys=list(sealing_keys),
             kv_store=kv_store or MemoryKeyValueStore(),
             serve_details=details,
+            spool_folder=spool_folder,
         )
         self.pipeline, self.state = self.services.pipeline, self.services.state
         self.app = make_app(self.services)

@@ -4,11 +4,12 @@ from unittest.mock import patch
 
 from sqlalchemy import LargeBinary, func, select
 
-from serve_app.store.database import Database, StoreDown
+from serve_app.store.database import Database
+from serve_app.store.errors import StoreDown
 from serve_app.store.link import Link
 from serve_app.store.tables import metadata
 
-TABLES = [table for table in metadata.tables.values() if table.name != "facts"]
+TABLES = [table for table in metadata.tables.values() if table.name not in ("facts", "usage")]
 
 
 async def opened(url):

@@ -9,9 +9,9 @@ import pytest
 
 from deployments.contracts.errors import EngineDead
 from deployments.contracts.steps import Accepted, Step
+from serve_app.recording import destination
 from serve_app.runs import leases
 from serve_app.store.records import Progress
-from serve_app.telemetry import request_log
 from tests.support.local import LocalGraph, until
 from tests.support.metrics import total
 from tests.support.scripted import scripted_model
@@ -36,7 +36,7 @@ class Played:
 
 @pytest.fixture
 def lines(caplog, monkeypatch):
-    monkeypatch.setattr(request_log, "logger", logging.getLogger(__name__))
+    monkeypatch.setattr(destination, "logger", logging.getLogger(__name__))
     caplog.set_level(logging.INFO, __name__)
     return lambda: [json.loads(record.args[0]) for record in caplog.records if record.name == __name__]
 

@@ -7,7 +7,7 @@ import pytest
 
 from serve_app.cli.cluster import free_ports
 from serve_app.runs import manager
-from serve_app.store.database import StoreDown
+from serve_app.store.errors import StoreDown
 from tests.support.local import until
 from tests.support.responses import check_stream
 from tests.support.server import Server

@@ -87,6 +87,9 @@ class Engine(Protocol):
     def capacities(self) -> list[Capacity]:
         """The prefix cache of each data-parallel rank. It is empty if there is no such cache of a fixed size."""
 
+    def max_sequences(self) -> int | None:
+        """How many sequences it runs at once, if there is a limit."""
+
     def reload_seconds(self, rank: int) -> float:
         """How long a rank has spent so far on copying blocks back from host memory."""
 

@@ -48,6 +48,9 @@ class ReplayEngine:
         """It reads any prompt in one step."""
         return [Capacity(tokens, tokens)] if (tokens := self._cache.tokens) else []
 
+    def max_sequences(self) -> int | None:
+        return self._max_running
+
     def reload_seconds(self, rank: int) -> float:
         return 0
 

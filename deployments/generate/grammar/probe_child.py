@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import pickle
 import re
 import sys
@@ -49,6 +50,7 @@ def _serve(alarm_s: int) -> None:
 
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + _MEMORY_BYTES,) * 2)
+    os.nice(10)  # A slow grammar must not take the cores from the replies that run.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     print("null", flush=True)
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]

@@ -92,6 +92,9 @@ class ChatBody(ConversationFields, GenerationFields):
     function_call: Literal["auto", "none"] | _NamedFunction | None = None
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    store: Any = None
+    metadata: Any = None
+    """It is read only if `store` is true."""
     thinking_token_budget: int = Field(-1, ge=-1, lt=2**31)
 
     def constraints(self) -> Constraints:

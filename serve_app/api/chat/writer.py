@@ -10,6 +10,7 @@ from serve_app.api.common.openai.choices_writer import ChoicesWriter
 from serve_app.api.common.raw_input import RawInput
 from serve_app.events import ApiEvent, Fields
 from serve_app.settings.application import Settings
+from serve_app.telemetry import request_log
 
 
 class ChatWriter(ChoicesWriter):
@@ -19,6 +20,7 @@ class ChatWriter(ChoicesWriter):
 
     def __init__(self, body: ChatBody, prompt: Prompt, settings: Settings) -> None:
         super().__init__(body, prompt, settings)
+        self._chat_body, self._settings = body, settings
         self._reasoning_field = settings.reasoning_field
         # As in vLLM, hiding the reasoning also hides the token ids and log-probabilities, which would reveal it.
         self._hides_reasoning = not body.include_reasoning
@@ -34,6 +36,13 @@ class ChatWriter(ChoicesWriter):
         self._prompt_ids: Fields = {"prompt_token_ids": prompt.sequences[0].prompt_ids} if body.return_token_ids else {}
         if body.return_token_ids and prompt.images:
             self._prompt_ids["prompt_images"] = places_of(prompt.images)
+
+    def unstreamed(self) -> "ChatWriter":
+        """A new writer of the same reply."""
+        writer = ChatWriter(self._chat_body.model_copy(update={"stream": False}), self.prompt, self._settings)
+        writer._head = self._head
+        request_log.note_id(self._head["id"], is_reply=True)
+        return writer
 
     def open(self) -> list[ApiEvent]:
         delta = {"role": "assistant", "content": self._echo}

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -96,11 +96,25 @@ def foreign_text(record: dict[str, Any]) -> str:
     return json.dumps(_readable(record), ensure_ascii=False)
 
 
-def joined(before: str | None, after: str) -> str:
-    """Joins two texts of one assistant turn with a blank line, unless there is whitespace between them already."""
-    if not before or not after or before[-1].isspace() or after[0].isspace():
-        return (before or "") + after
-    return f"{before}\n\n{after}"
+class TurnTexts:
+    """Adds texts to assistants' turns, with a blank line between two unless there is whitespace already.
+
+    A turn has all its texts only after `finish`. Joining them one by one would take quadratic time.
+    """
+
+    def __init__(self) -> None:
+        self._pieces: dict[tuple[int, str], tuple[Message, list[str]]] = {}
+
+    def add(self, turn: Message, field: Literal["content", "reasoning"], text: str | None) -> None:
+        if text and not (first := getattr(turn, field)):
+            setattr(turn, field, text)
+        elif text:
+            _, pieces = self._pieces.setdefault((id(turn), field), (turn, [first]))
+            pieces += [text] if pieces[-1][-1].isspace() or text[0].isspace() else ["\n\n", text]
+
+    def finish(self) -> None:
+        for (_, field), (turn, pieces) in self._pieces.items():
+            setattr(turn, field, "".join(pieces))
 
 
 def open_question(roles: Iterable[tuple[int, str]]) -> int | None:

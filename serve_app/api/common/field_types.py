@@ -18,3 +18,6 @@ def _not_reserved(variables: dict[str, Any]) -> dict[str, Any]:
 StopString = Annotated[str, Field(min_length=1, max_length=4096)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TemplateVariables = Annotated[JsonObject, AfterValidator(_not_reserved)]
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+]

@@ -49,9 +49,9 @@ async def needs_summary(pipeline: Pipeline, request: Request, threshold: int) ->
     return length >= min(threshold, pipeline.model(request.model).max_model_len * 7 // 8)
 
 
-async def _generate(pipeline: Pipeline, prompt: Prompt) -> tuple[list[Event], Finish]:
+async def _generate(pipeline: Pipeline, prompt: Prompt, has_output: bool = True) -> tuple[list[Event], Finish]:
     events: list[Event] = []
-    async with pipeline.reply(prompt) as reply:
+    async with pipeline.reply(prompt, has_output=has_output) as reply:
         while (batches := await reply.take()) is not None:
             events += (event for batch in batches for event in batch.events)
     finish = events[-1]
@@ -66,7 +66,7 @@ async def warm(pipeline: Pipeline, prompt: Prompt) -> Usage:
         sequences=[replace(prompt.sequences[0], max_tokens=1)],
         decoding=replace(prompt.decoding, min_tokens=0, logprobs=None),
     )
-    usage = (await _generate(pipeline, short))[1].usage
+    usage = (await _generate(pipeline, short, has_output=False))[1].usage
     return Usage(usage.prompt_tokens, usage.cached_tokens)
 
 

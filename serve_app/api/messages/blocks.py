@@ -12,7 +12,7 @@ from deployments.contracts.json_text import check_depth
 from deployments.contracts.media import Part, text_of
 from deployments.contracts.request import Message, ToolCall
 from serve_app.access.sealing import Sealer, is_sealed
-from serve_app.api.common.content import foreign_text, joined, parts_of, read_part
+from serve_app.api.common.content import TurnTexts, foreign_text, parts_of, read_part
 from serve_app.api.common.field_types import Effort
 from serve_app.api.messages.tools import ToolChange, declared_tool
 from serve_app.http.body import JsonObject, validated
@@ -170,7 +170,7 @@ class TurnReader:
         return Message("tool", "", tool_call_id=result.tool_use_id).with_parts(parts)
 
     def _assistant(self, content: Any, location: Location) -> ReadTurn:
-        message = Message("assistant", "")
+        message, texts = Message("assistant", ""), TurnTexts()
         for block, kind, at in (blocks := self._own_blocks(content, location)):
             if kind == "thinking":
                 thinking = validated(_Thinking, block, under=at)
@@ -178,14 +178,15 @@ class TurnReader:
                 # `redacted_thinking`.
                 is_hidden = not thinking.thinking and is_sealed(thinking.signature)
                 text = self._sealer.open(thinking.signature) if is_hidden else thinking.thinking
-                message.reasoning = joined(message.reasoning, text or "") or None
+                texts.add(message, "reasoning", text)
             elif kind == "tool_use":
                 call = validated(_ToolUse, block, under=at)
                 message.tool_calls.append(ToolCall(call.id, call.name, json.dumps(call.input, ensure_ascii=False)))
                 self._turn.call_blocks.append(int(at[-1]))
                 self._turn.referenced[call.name] = None
             else:
-                message.content = joined(message.content, text_of(self._parts(block, kind, at)))
+                texts.add(message, "content", text_of(self._parts(block, kind, at)))
+        texts.finish()
         self._turn.message = message if blocks or self._turn.summary is None else None
         return self._turn
 

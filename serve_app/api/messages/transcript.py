@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from deployments.contracts.request import Message
-from serve_app.api.common.content import joined
+from serve_app.api.common.content import TurnTexts
 from serve_app.api.common.side_calls import summary_text
 from serve_app.api.messages.blocks import Location, ReadTurn, wrong
 from serve_app.api.messages.tools import ToolChange
@@ -25,6 +25,7 @@ class Transcript:
         self._calls: dict[str, str] = {}
         self._unanswered: dict[str, Location] = {}
         self._results_end = 0
+        self._texts = TurnTexts()
         self._joined: Message | None = None
         """The latest copy into which several assistant turns were joined."""
 
@@ -41,6 +42,7 @@ class Transcript:
                 self._add_result(result)
             if turn.message and not (turn.is_transient and index < last_user):
                 self._add_message(turn, turn.message, index)
+        self._texts.finish()
         self._check_answered()
 
     def _add_message(self, turn: ReadTurn, message: Message, index: int) -> None:
@@ -50,8 +52,8 @@ class Transcript:
         if self.messages and (last := self.messages[-1]).role == "assistant":
             if last is not self._joined:
                 self._joined = self.messages[-1] = last = replace(last, tool_calls=list(last.tool_calls))
-            last.content = joined(last.content, message.content)
-            last.reasoning = joined(last.reasoning, message.reasoning or "") or None
+            self._texts.add(last, "content", message.content)
+            self._texts.add(last, "reasoning", message.reasoning)
             last.tool_calls += message.tool_calls
         else:
             self._check_answered()

@@ -16,6 +16,7 @@ from serve_app.api.messages.tool_input import ToolInput
 from serve_app.events import PLACEHOLDER, ApiEvent, Fields, encode_json, fields_of, named, split_at_placeholder
 from serve_app.http.anthropic_errors import error_body
 from serve_app.http.statuses import error_status
+from serve_app.telemetry import request_log
 
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -60,7 +61,7 @@ class MessagesWriter:
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted" and sealer.has_key
         self._window_ends_first = sequence.max_tokens < body.max_tokens
         self._message: Fields = {
-            "id": f"msg_{uuid.uuid4().hex}",
+            "id": request_log.note_id(f"msg_{uuid.uuid4().hex}", is_reply=True),
             "type": "message",
             "role": "assistant",
             "model": prompt.model,
@@ -162,7 +163,8 @@ class MessagesWriter:
             block = {"type": "thinking", "thinking": "", "signature": ""}
         elif start.kind == "tool_call":
             # Clients need ids that are unique across a conversation, even after they have compacted it.
-            block = {"type": "tool_use", "id": f"toolu_{uuid.uuid4().hex[:24]}", "name": start.name, "input": {}}
+            call_id = request_log.note_id(f"toolu_{uuid.uuid4().hex[:24]}")
+            block = {"type": "tool_use", "id": call_id, "name": start.name, "input": {}}
         return {"type": "content_block_start", "index": self._index, "content_block": block}
 
     def _delta(self, text: str, names: tuple[str, str] | None = None) -> Iterator[Fields]:

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from deployments.contracts.errors import InvalidRequest
+from serve_app.access.control import Access
 from serve_app.access.sealing import Sealer
+from serve_app.api.common.store import needed
 from serve_app.api.responses.contexts import Contexts
 from serve_app.api.responses.ids import checked_id, not_found, response_of
 from serve_app.api.responses.writer import ResponseWriter
@@ -14,6 +16,8 @@ from serve_app.runs.manager import RunManager
 from serve_app.settings.application import Settings
 from serve_app.store.database import Database
 from serve_app.store.records import Item, ItemHistory
+from serve_app.telemetry import request_log
+from serve_app.telemetry.request_log import Destination
 from serve_app.tools.registry import ServerRegistry
 
 _MAX_REFERENCED = 10_000
@@ -26,15 +30,26 @@ def previous_not_found(previous_id: str) -> PreviousResponseNotFound:
 
 class ResponsesBackend:
     def __init__(
-        self, pipeline: Pipeline, settings: Settings, database: Database | None, sealing_keys: list[str]
+        self,
+        pipeline: Pipeline,
+        settings: Settings,
+        database: Database | None,
+        sealing_keys: list[str],
+        access: Access,
+        log: Destination,
     ) -> None:
-        self.sealer = Sealer(sealing_keys, (lambda: database.facts.get("sealing_key")) if database else None)
-        self.registry = ServerRegistry(settings)
+        stored_key = (lambda: database.facts.get("sealing_key")) if database else None
+        self.sealer = Sealer(sealing_keys, stored_key, request_log.key)
+        self.registry = ServerRegistry(
+            settings, lambda server: access.policies.may_use_tool_server(request_log.key(), server)
+        )
         self.make_writer = partial(ResponseWriter, sealer=self.sealer)
         self.contexts = Contexts()
         keep_s = settings.response_ttl_days * 86400
         self._store = (
-            (database, RunManager(database, pipeline, self.make_writer, self.registry, keep_s)) if database else None
+            (database, RunManager(database, pipeline, self.make_writer, self.registry, keep_s, access, log))
+            if database
+            else None
         )
 
     @property
@@ -43,11 +58,11 @@ class ResponsesBackend:
 
     @property
     def database(self) -> Database:
-        return self._needed()[0]
+        return needed(self._store)[0]
 
     @property
     def manager(self) -> RunManager:
-        return self._needed()[1]
+        return needed(self._store)[1]
 
     def start(self) -> None:
         if self._store:
@@ -56,7 +71,6 @@ class ResponsesBackend:
     async def close(self) -> None:
         if self._store:
             await self.manager.close()
-            await self.database.close()
         await self.registry.close()
 
     async def history(self, owner: str, previous_id: str | None, conversation_id: str | None) -> ItemHistory:
@@ -93,8 +107,3 @@ class ResponsesBackend:
             if item_id not in found:
                 raise not_found("item", item_id, f"{field}[{index}].id")
         return [found[wanted[index]] if index in wanted else item for index, item in enumerate(items)]
-
-    def _needed(self) -> tuple[Database, RunManager]:
-        if self._store is None:
-            raise InvalidRequest("This request needs the response store, which is turned off on this server.")
-        return self._store

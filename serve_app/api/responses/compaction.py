@@ -4,11 +4,12 @@ import base64
 from contextlib import suppress
 
 from deployments.contracts.errors import InvalidRequest
-from serve_app.access.sealing import Sealer, is_sealed
+from serve_app.access.sealing import UNOPENED, Sealer, is_sealed
 from serve_app.api.common.side_calls import summary_text
 from serve_app.api.responses.ids import output_id
 from serve_app.api.responses.tool_updates import CHANGING_TOOLS
 from serve_app.store.records import Item
+from serve_app.telemetry import request_log
 
 _UNSEALED = "baton0."
 """The start of a summary from a server without a sealing key. The model reads it as the user's text in any case."""
@@ -17,7 +18,8 @@ _UNREADABLE = "[Earlier messages were left out here. Another server summed them 
 
 def compaction_item(summary: str, sealer: Sealer, response_id: str) -> Item:
     blob = sealer.seal(summary) or _UNSEALED + base64.urlsafe_b64encode(summary.encode()).decode()
-    return {"id": output_id("compaction", response_id, 0), "type": "compaction", "encrypted_content": blob}
+    item_id = request_log.note_id(output_id("compaction", response_id, 0))
+    return {"id": item_id, "type": "compaction", "encrypted_content": blob}
 
 
 def _summary(blob: str, sealer: Sealer) -> str:
@@ -26,7 +28,7 @@ def _summary(blob: str, sealer: Sealer) -> str:
         with suppress(ValueError):
             text = base64.urlsafe_b64decode(blob.removeprefix(_UNSEALED)).decode()
     if text is None:
-        raise InvalidRequest("A `compaction` item was changed, or sealed with a key that this server lacks.", "input")
+        raise InvalidRequest(f"A `compaction` item {UNOPENED}.", "input")
     return summary_text(text)
 
 

@@ -1,6 +1,7 @@
 """The routes under `/v1/conversations`."""
 
 import time
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,11 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
 from deployments.contracts.errors import InvalidRequest
+from serve_app.api.common.field_types import Metadata
+from serve_app.api.common.paging import item_list, read_page
 from serve_app.api.responses.backend import ResponsesBackend
 from serve_app.api.responses.ids import checked_id, not_found, storable, with_ids
 from serve_app.api.responses.items import ItemReader
-from serve_app.api.responses.paging import item_list, read_page
-from serve_app.api.responses.reader import Metadata
 from serve_app.http.auth import owner
 from serve_app.http.body import read_body, validated
 from serve_app.http.replies import Json
@@ -74,6 +75,7 @@ class ConversationRoutes:
 
     async def list_items(self, http: Request) -> Response:
         page, conversation = read_page(http), await self._found(http)
+        page = replace(page, after=page.after and storable(page.after))
         if (items := await self._backend.database.read(conversations.list_items, conversation.id, page)) is None:
             raise not_found("item", http.query_params["after"], "after")
         return item_list(items, page.limit)
@@ -108,7 +110,7 @@ class ConversationRoutes:
         return found
 
     async def _read(self, http: Request, required: str | None) -> tuple[dict[str, str], list[Item]]:
-        metadata, items = await read_body(http, partial(self._parse, required), may_be_empty=not required)
+        metadata, items = await read_body(http, partial(self._parse, required), may_be_empty=not required, is_kept=True)
         return metadata, with_ids(await self._backend.resolved(owner(http), items, "items"), [])
 
     def _parse(self, required: str | None, data: dict[str, Any]) -> tuple[dict[str, str], list[Item]]:

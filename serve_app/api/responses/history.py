@@ -2,7 +2,7 @@
 
 from deployments.contracts.media import text_of
 from deployments.contracts.request import Message, Role, ToolCall
-from serve_app.api.common.content import joined
+from serve_app.api.common.content import TurnTexts
 from serve_app.api.common.raw_input import as_arguments
 from serve_app.api.responses import client_tools, other_items
 from serve_app.api.responses.media import neutral_parts
@@ -74,7 +74,9 @@ def _result(item: Item, result: Message, names: dict[str, str]) -> Message:
     return Message("user", "").with_parts([title, *(result.parts or [result.content])])
 
 
-def _add_other(messages: list[Message], item: Item, turn: Message | None, names: dict[str, str]) -> Message | None:
+def _add_other(
+    messages: list[Message], item: Item, turn: Message | None, names: dict[str, str], texts: TurnTexts
+) -> Message | None:
     """Adds an item of a rarer type, and returns the assistant's turn that is open after it."""
     if (text := getattr(item, "text", None) or other_items.text_of(item)) is None:
         return turn
@@ -98,7 +100,7 @@ def _add_other(messages: list[Message], item: Item, turn: Message | None, names:
         names[call_id] = client_tools.CALLS[kind]
         turn.tool_calls.append(ToolCall(call_id, names[call_id], text))
     else:
-        turn.content = joined(turn.content, text)
+        texts.add(turn, "content", text)
     return turn
 
 
@@ -110,7 +112,7 @@ def _call(item: Item) -> ToolCall:
     return ToolCall(item["call_id"], flat_name(item.get("namespace"), item["name"]), arguments or "{}")
 
 
-def messages_of(items: list[Item], as_sent: list[Item]) -> list[Message]:  # noqa: C901 (it runs for every item of every turn)
+def messages_of(items: list[Item], as_sent: list[Item]) -> list[Message]:
     """Converts items to messages. `as_sent` are the same items before they got ids, which may be cached ones.
 
     The assistant's adjacent reasoning, messages and calls form one turn, as the model wrote them. The results of calls
@@ -118,7 +120,7 @@ def messages_of(items: list[Item], as_sent: list[Item]) -> list[Message]:  # noq
     """
     messages: list[Message] = []
     names: dict[str, str] = {}
-    results = outcomes(items)
+    results, texts = outcomes(items), TurnTexts()
     turn: Message | None = None
     for named, item in zip(items, as_sent, strict=True):
         kind = item["type"]
@@ -134,10 +136,7 @@ def messages_of(items: list[Item], as_sent: list[Item]) -> list[Message]:  # noq
                 continue
             if turn is None or (results and turn.tool_calls and all(call.id in results for call in turn.tool_calls)):
                 messages.append(turn := Message("assistant", ""))
-            if kind == "message":
-                turn.content = joined(turn.content, _text(item, parts))
-            else:
-                turn.reasoning = joined(turn.reasoning, _text(item, parts)) or None
+            texts.add(turn, "content" if kind == "message" else "reasoning", _text(item, parts))
         elif kind in _CALLS or (kind in SERVER_CALLS and named["id"] in results):
             if turn is None:
                 messages.append(turn := Message("assistant", ""))
@@ -149,5 +148,6 @@ def messages_of(items: list[Item], as_sent: list[Item]) -> list[Message]:  # noq
         elif kind == "mcp_approval_response":  # An approval ends a response, and so a turn.
             turn = None
         elif kind not in _USUAL:
-            turn = _add_other(messages, item, turn, names)
+            turn = _add_other(messages, item, turn, names, texts)
+    texts.finish()
     return messages

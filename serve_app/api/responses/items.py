@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, field_validator
 
 from deployments.contracts.errors import InvalidRequest
-from serve_app.access.sealing import Sealer, is_sealed
+from serve_app.access.sealing import UNOPENED, Sealer, is_sealed
 from serve_app.api.common.calls import Arguments
 from serve_app.api.common.content import may_have_notice, open_question, part_text, parts_of, refuse_other_media
 from serve_app.api.responses import other_items, server_items
@@ -141,7 +141,7 @@ class ItemReader:
         if not texts and is_sealed(item.encrypted_content):
             if (text := self._sealer.open(item.encrypted_content)) is None:
                 param = f"{path}.encrypted_content"
-                raise InvalidRequest(f"`{param}` was changed, or sealed with a key that this server lacks.", param)
+                raise InvalidRequest(f"`{param}` {UNOPENED}.", param)
             texts = [text]
         if item.id and not (texts or item.summary or item.encrypted_content):
             return {"type": "item_reference", "id": item.id, "is_reasoning": True}

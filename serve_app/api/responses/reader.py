@@ -13,7 +13,7 @@ from deployments.contracts.request import Constraints, Conversation, Message, Re
 from serve_app.access.sealing import Sealer
 from serve_app.api.common.calls import unavailable_note
 from serve_app.api.common.content import as_question
-from serve_app.api.common.field_types import TemplateVariables
+from serve_app.api.common.field_types import Metadata, TemplateVariables
 from serve_app.api.common.media import refuse_processor_options
 from serve_app.api.common.openai.fields import COMMON_UNSUPPORTED, MAX_LOGPROBS, SamplingFields
 from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
@@ -39,10 +39,6 @@ UNSUPPORTED: Unsupported = {
     "previous_input_messages": ([],),
     "prompt": (),
 }
-
-Metadata = Annotated[
-    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
-]
 
 
 def _as_items(given: Any) -> Any:

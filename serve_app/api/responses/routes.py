@@ -15,14 +15,13 @@ from starlette.websockets import WebSocket
 
 from deployments.contracts import request as neutral
 from deployments.contracts.errors import BatonError, InvalidRequest
-from serve_app.access.quotas import Quotas
 from serve_app.api.common.cache_keys import with_session
+from serve_app.api.common.paging import item_list, read_page, rest_of
 from serve_app.api.common.side_calls import needs_summary, summarize, warm
 from serve_app.api.responses.backend import ResponsesBackend, previous_not_found
 from serve_app.api.responses.compaction import compaction_item, outlasts_compaction
 from serve_app.api.responses.ids import checked_id, not_found, with_ids
 from serve_app.api.responses.items import ItemReader
-from serve_app.api.responses.paging import item_list, read_page, rest_of
 from serve_app.api.responses.reader import ParsedRequest, read_responses
 from serve_app.api.responses.socket_memory import Remembered, SocketMemory
 from serve_app.api.responses.streams import LiveStream, StoredStream
@@ -39,15 +38,17 @@ from serve_app.runs.plan import Plan
 from serve_app.runs.run import Run, prepare
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import Lenient
-from serve_app.store import conversations, responses
-from serve_app.store.database import StoreDown
+from serve_app.store import conversations, responses, runs
 from serve_app.store.drafts import Draft
+from serve_app.store.errors import StoreError
 from serve_app.store.packing import Packer
 from serve_app.store.records import Item, NewResponse, StoredResponse, new_id
 from serve_app.telemetry import request_log
 from serve_app.tools.loop import ToolLoop
 from serve_app.tools.records import LoopPlan
 from serve_app.tools.session import ToolSession
+
+_MAX_INLINE_ITEMS = 2000
 
 
 class _Retrieval(Lenient):
@@ -70,8 +71,7 @@ def _shown(stored: StoredResponse) -> Response:
 
 
 class ResponseRoutes:
-    def __init__(self, pipeline: Pipeline, settings: Settings, backend: ResponsesBackend, quotas: Quotas) -> None:
-        self._quotas = quotas
+    def __init__(self, pipeline: Pipeline, settings: Settings, backend: ResponsesBackend) -> None:
         self._pipeline = pipeline
         self._backend = backend
         self._items = ItemReader(settings, backend.sealer, "input")
@@ -93,6 +93,9 @@ class ResponseRoutes:
     async def create(self, http: Request) -> Response:
         read, backend, turn = await self._read(http), self._backend, turn_of(http.scope)
         body, new = read.parsed.body, read.new
+        request_log.note_id(new.id, is_reply=True)
+        if body.conversation:
+            request_log.note_id(body.conversation)
         is_stored, is_streamed = backend.is_on and body.store is not False, body.stream or turn is not None
         if body.background and (turn or read.parsed.wants_compaction or not read.parsed.wants_reply):
             raise InvalidRequest("`background` needs a request over HTTP that asks for a reply.", "background")
@@ -101,7 +104,7 @@ class ResponseRoutes:
         run = await self._run(read, is_stored, has_events=is_streamed or body.background)
         if body.background:
             run.writer.open()
-            await backend.manager.begin(run, new, self._quotas)
+            await backend.manager.begin(run, new)
             release_slot(http.scope)
             encoded = msgspec.json.encode(run.plan.envelope)
             return StoredStream(backend.manager.poller, new.id, encoded, -1) if body.stream else Json(run.plan.envelope)
@@ -150,6 +153,7 @@ class ResponseRoutes:
 
     async def compact(self, http: Request) -> Response:
         _, new, request, _ = await self._read(http)
+        request_log.note_id(new.id, is_reply=True)
         summary = await summarize(self._pipeline, request)
         output = [item for item in new.history.items + new.input if outlasts_compaction(item)]
         output.append(compaction_item(summary.text, self._backend.sealer, new.id))
@@ -180,6 +184,8 @@ class ResponseRoutes:
 
     async def delete(self, http: Request) -> Response:
         response_id = self._id(http)
+        if await self._backend.database.read(runs.is_in_background, owner(http), response_id):
+            await self._backend.manager.cancel(response_id)  # That charges for it.
         if not await self._backend.database.write(responses.remove, owner(http), response_id):
             raise not_found("resp", http.path_params["id"])
         self._backend.manager.abandon(response_id)
@@ -216,15 +222,20 @@ class ResponseRoutes:
         kept = remembered.items if remembered else []
         known = [item for item in kept if "id" in item] if remembered else history.items
         items = kept + await backend.resolved(owner(http), parsed.input, "input", known)
-        parsed.settle(history.items + items)
-        named = with_ids(items, history.items, response_id)
-        new = NewResponse(response_id, owner(http), body.background, history, named, items)
-        return _Read(parsed, new, with_session(parsed.request(model, new, backend.sealer), http.scope), remembered)
+
+        def convert() -> _Read:
+            parsed.settle(history.items + items)
+            named = with_ids(items, history.items, response_id)
+            new = NewResponse(response_id, owner(http), body.background, history, named, items)
+            return _Read(parsed, new, with_session(parsed.request(model, new, backend.sealer), http.scope), remembered)
+
+        is_long = len(history.items) + len(items) > _MAX_INLINE_ITEMS
+        return await self._pipeline.in_thread(convert) if is_long else convert()
 
     async def _run(self, read: _Read, is_stored: bool, has_events: bool) -> Run:
         """Does all that comes before the reply, and returns the run. It has ended if no reply is wanted."""
         (parsed, new, request, _), pipeline, sealer = read, self._pipeline, self._backend.sealer
-        body, made, loop, usage = parsed.body, list[Item](), None, None
+        body, made, loop, usage, spent = parsed.body, list[Item](), None, None, None
         limit = body.context_management[0].compact_threshold if body.context_management else None
         if parsed.wants_compaction or (limit and await needs_summary(pipeline, request, limit)):
             text, prompt, usage = await summarize(pipeline, request)
@@ -233,9 +244,12 @@ class ResponseRoutes:
         if not parsed.wants_compaction:
             loop = await self._loop_plan(parsed, new, request)
             prompt = await prepare(pipeline, ToolLoop(loop).request() if loop else request)
+            spent = usage_fields([usage]) if usage else None
             usage = None if parsed.wants_reply else await warm(pipeline, prompt)
-        envelope = parsed.envelope(new.id, request.model, prompt.sampling, is_stored) | {"output": made}
-        plan = Plan(envelope, prompt, parsed.toolset.client_tools, new.input if body.conversation else [], loop)
+        envelope = parsed.envelope(new.id, request.model, prompt.sampling, is_stored) | {"output": made, "usage": spent}
+        plan = Plan(
+            envelope, prompt, parsed.toolset.client_tools, new.input if body.conversation else [], loop, new.owner
+        )
         run = Run(plan, self._backend.make_writer, has_events=has_events)
         run.packer = Packer.of(envelope) if is_stored or body.background else None
         run.session = self._session(parsed, new, loop) if loop else None
@@ -275,6 +289,6 @@ class ResponseRoutes:
                     await database.write(responses.save, (Draft(new, run.packer), ending))
                 elif ending.conversation_id:
                     await database.write(conversations.append, ending.conversation_id, ending.conversation_items)
-            except StoreDown as failure:
+            except StoreError as failure:
                 return run.writer.final(failure), failure
         return response, error

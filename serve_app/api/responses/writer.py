@@ -1,8 +1,9 @@
 """Writing a response object and its events. Until the response ends, both follow from the run's steps alone."""
 
 import time
+from copy import copy
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from deployments.contracts.errors import BatonError, InvalidRequest
 from deployments.contracts.events import Batch, Ending, Finish, PartDelta, PartEnd, PartStart, Usage
@@ -16,6 +17,7 @@ from serve_app.events import PLACEHOLDER, EncodedEvent, Fields, encode_json, spl
 from serve_app.http.openai_errors import error_body
 from serve_app.runs.plan import Plan
 from serve_app.store.records import Item
+from serve_app.telemetry import request_log
 from serve_app.tools.loop import LoopCall, ToolLoop
 from serve_app.tools.records import ClientTool, Listing, ToolResult
 
@@ -31,6 +33,16 @@ def usage_fields(rounds: list[Usage]) -> Fields:
     }
 
 
+def _usage_in(response: Fields) -> list[Usage]:
+    if not (usage := response["usage"]):
+        return []
+    cached, reasoning = (
+        usage["input_tokens_details"]["cached_tokens"],
+        usage["output_tokens_details"]["reasoning_tokens"],
+    )
+    return [Usage(usage["input_tokens"], cached, usage["output_tokens"], reasoning)]
+
+
 class ResponseWriter:
     """The Responses API's `RunWriter`. It encodes each event at once, because the items in it go on changing."""
 
@@ -41,7 +53,7 @@ class ResponseWriter:
         self.ending: Ending | None = None
         self._envelope = plan.envelope
         self._client_tools = plan.client_tools
-        self._sealer = sealer
+        self._sealer = sealer.of(plan.owner)
         self._events: list[EncodedEvent] = []
         self._output: list[Item] = list(plan.envelope["output"])
         """It begins with what was made before the run, which is a compaction if anything."""
@@ -49,7 +61,11 @@ class ResponseWriter:
         self._template: tuple[bytes, bytes] | None = None
         """The name of the open item's delta event, and its JSON as a format for a sequence number and a text."""
         self._pending_logprobs = PendingLogprobs()
+        self._earlier = _usage_in(plan.envelope)
+        """That of a compaction."""
         self._usages: list[Usage] = []
+        self._round: Usage | None = None
+        """Of the round that is being generated, from its first token on."""
         self._loop = loop
         self._call: LoopCall | None = None
         """The server's call that is being written."""
@@ -84,6 +100,10 @@ class ResponseWriter:
         self._emit(f"response.{self.status}", {"response": self._response(self.status)})
 
     def write(self, batch: Batch) -> None:
+        if batch.prompt_usage:
+            self._round = copy(batch.prompt_usage)
+        if self._round:
+            self._round.output_tokens += len(batch.token_ids)
         delta = batch.events[0] if len(batch.events) == 1 and batch.logprobs is None else None
         if type(delta) is PartDelta and (growing := self._open) and growing.has_plain_deltas:
             growing.pieces.append(delta.text)
@@ -91,7 +111,10 @@ class ResponseWriter:
                 name, template = self._template or self._new_template(growing)
                 self.last_sequence += 1
                 self._events.append((name, template % (self.last_sequence, encode_json(delta.text))))
-            return
+        else:
+            self._write_events(batch)
+
+    def _write_events(self, batch: Batch) -> None:
         if batch.logprobs:
             self._pending_logprobs.tokens += batch.logprobs
         for index, event in enumerate(batch.events):
@@ -105,7 +128,12 @@ class ResponseWriter:
             elif isinstance(event, PartEnd):
                 self._end_part(batch.is_cut_at(index))
             elif isinstance(event, Finish):
-                self._usages.append(event.usage)
+                cached = (self._round or event.usage).cached_tokens  # After a take-over, the event lacks them.
+                self._usages.append(replace(event.usage, cached_tokens=cached))
+                self._round = None
+
+    def usages(self) -> list[Usage]:
+        return self._usages + ([self._round] if self._round else [])
 
     def add_listing(self, listing: Listing) -> None:
         self._start(server_output.ToolList(listing))
@@ -145,8 +173,8 @@ class ResponseWriter:
             response["output"][item.index] = item.so_far("incomplete")
         if self._open:
             response["output"].append(self._open.so_far("incomplete"))
-        if self._usages:
-            response["usage"] = usage_fields(self._usages)
+        if usages := self._earlier + self.usages():
+            response["usage"] = usage_fields(usages)
         if error:
             code = "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"
             response["error"] = {"code": code, "message": error.message}
@@ -237,7 +265,7 @@ class ResponseWriter:
 
     def _start(self, item: output.OpenItem) -> None:
         self._open, index = item, len(self._output)
-        item.open(output_id(item.type, self._envelope["id"], index), index, self._emit)
+        item.open(request_log.note_id(output_id(item.type, self._envelope["id"], index)), index, self._emit)
         self._template = None
 
     def _close(self, status: str) -> None:

@@ -93,6 +93,6 @@ async def test_only_a_request_that_needs_a_grammar_uses_the_probe():
     graph = LocalGraph(scripted_model())
     probe.stop()
     await graph.chat()
-    assert probe._process is None
+    assert probe.children[0]._process is None
     refusal = await graph.chat(structured_outputs={"regex": "(tide"}, status=400)
     assert "cannot be compiled" in refusal["error"]["message"]

@@ -58,6 +58,7 @@ class TransformersEngine:
         runner = choose_runner(network := _load(model, args), args.max_cached_tokens)
         self._tower = Tower(network, model) if model.spec.vision else None
         self._scheduler = Scheduler(runner, args.max_num_seqs, args.max_num_batched_tokens)
+        self._max_sequences = args.max_num_seqs
         self._matchers = MatcherFactory(model)
         self._loop = asyncio.get_running_loop()
         self._arrivals: queue.SimpleQueue[ScheduledSequence | None] = queue.SimpleQueue()
@@ -73,6 +74,9 @@ class TransformersEngine:
     def capacities(self) -> list[Capacity]:
         """Its running sequences take no room from its small cache of finished ones, so there is nothing to schedule."""
         return []
+
+    def max_sequences(self) -> int:
+        return self._max_sequences
 
     def reload_seconds(self, rank: int) -> float:
         return 0

@@ -129,6 +129,9 @@ class VllmEngine:
         ranks = zip(self._handshakes, self._cores, strict=True)
         return [capacity for handshake, core in ranks if (capacity := capacity_of(handshake, core.host_tokens))]
 
+    def max_sequences(self) -> int:
+        return self._llm.vllm_config.scheduler_config.max_num_seqs * len(self._handshakes)
+
     def reload_seconds(self, rank: int) -> float:
         return self._cores[rank].reload_seconds
 

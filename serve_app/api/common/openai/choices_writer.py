@@ -36,7 +36,7 @@ class ChoicesWriter(ABC):
         self._templates: dict[int, tuple[bytes, bytes] | None] = {}
         """For each choice, the JSON around more text in its open part. None if its chunks differ in more than text."""
         self._head: Fields = {
-            "id": f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}",
+            "id": request_log.note_id(f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}", is_reply=True),
             "object": self.chunk_object,
             "created": int(time.time()),
             "model": prompt.model,

@@ -6,7 +6,6 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from serve_app.api.responses.ids import storable
 from serve_app.http.body import validated
 from serve_app.http.replies import Json
 from serve_app.settings.validation import Lenient
@@ -16,12 +15,12 @@ from serve_app.store.records import Item, PageQuery
 class _Query(Lenient):
     after: str = ""
     limit: int = Field(20, ge=1, le=100)
-    order: Literal["asc", "desc"] = "desc"
+    order: Literal["asc", "desc"]
 
 
-def read_page(http: Request) -> PageQuery:
-    query = validated(_Query, dict(http.query_params))
-    return PageQuery(storable(query.after) if query.after else None, query.limit, query.order == "asc")
+def read_page(http: Request, order: Literal["asc", "desc"] = "desc") -> PageQuery:
+    query = validated(_Query, {"order": order} | dict(http.query_params))
+    return PageQuery(query.after or None, query.limit, query.order == "asc")
 
 
 def rest_of(items: list[Item], page: PageQuery) -> list[Item] | None:
