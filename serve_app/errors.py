@@ -33,6 +33,10 @@ class TooSlow(InvalidRequest):
     """The request's body did not arrive in time."""
 
 
+class ClientLeft(InvalidRequest):
+    """The connection ended in the middle of the request's body."""
+
+
 class Starting(Unavailable):
     """No replica of the model came up in time."""
 

@@ -3,13 +3,15 @@
 import json
 import re
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from deployments.contracts.errors import SettingsError
+from deployments.contracts.errors import ContextOverflow, SettingsError
 from deployments.model.tokenizer import BYTE_ALPHABET, Tokenizer, TokenizerConfig
+from deployments.runtime.deadline import check_deadline
 
 _BYTES = {character: byte for byte, character in enumerate(BYTE_ALPHABET)}
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
@@ -17,6 +19,12 @@ _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_PIECE_CHARACTERS = 500_000
+MAX_TEXT_TOKENS = 2**21
+MAX_UNSPLIT_BYTES = 6 * 2**20
+_WORD_START = re.compile(r"(?<=\S) (?=\w)|(?<=\n)(?=\w)")
+_TRIED_PLACES = 20
+_CONTEXT_CHARACTERS = 1000
 
 
 def _from_merges(folder: Path, config: TokenizerConfig) -> tokenizers.Tokenizer:
@@ -133,7 +141,31 @@ class HFTokenizer(Tokenizer):
         return tokenizers.Tokenizer.from_str(json.dumps(layout))
 
 
-def _encode(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+def _encode_whole(backend: tokenizers.Tokenizer, text: str) -> list[int]:
     # Unlike `encode`, this releases the interpreter lock and tracks no offsets.
     token_ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
     return token_ids
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    """The library takes 170 bytes of memory for each byte of text, so a huge one is encoded in pieces."""
+    if len(text) <= _PIECE_CHARACTERS:
+        return _encode_whole(backend, text)
+    token_ids, start = list[int](), 0
+    while start < len(text):
+        check_deadline()
+        places = islice(_WORD_START.finditer(text, start + _PIECE_CHARACTERS, start + MAX_UNSPLIT_BYTES), _TRIED_PLACES)
+        end = next((found.start() for found in places if _can_split(backend, text, found.start())), len(text))
+        if len((piece := text[start:end]).encode()) > MAX_UNSPLIT_BYTES:
+            size = f"{MAX_UNSPLIT_BYTES // 2**20} MiB"
+            raise ContextOverflow(f"prompt is too long: it has over {size} of text that the tokenizer cannot split")
+        token_ids += _encode_whole(backend, piece)
+        if len(token_ids) > MAX_TEXT_TOKENS:
+            raise ContextOverflow(f"prompt is too long: one of its texts has over {MAX_TEXT_TOKENS} tokens")
+        start = end
+    return token_ids
+
+
+def _can_split(backend: tokenizers.Tokenizer, text: str, place: int) -> bool:
+    before, after = text[place - _CONTEXT_CHARACTERS : place], text[place : place + _CONTEXT_CHARACTERS]
+    return _encode_whole(backend, before) + _encode_whole(backend, after) == _encode_whole(backend, before + after)

@@ -11,6 +11,7 @@ from deployments.contracts.errors import ContextOverflow, InvalidRequest
 from deployments.contracts.media import PromptImage, marked_ids
 from deployments.contracts.prompt import Affinity, Prompt, Sequence, Tokenized
 from deployments.contracts.request import Conversation, Input, Message, Request, media_of
+from deployments.contracts.token_ids import pack_ids
 from deployments.model.loading import Model
 from deployments.preprocess.chat import ChatRenderer
 from deployments.preprocess.conversations import ConversationEncoder, EncodedInput, Renderer
@@ -20,6 +21,8 @@ from deployments.preprocess.schemas import check_schemas
 from deployments.preprocess.turns import newest_that_fit
 from deployments.routing.block_hashes import hash_blocks, hash_text
 from deployments.runtime.deadline import check_deadline
+
+MAX_TOKENIZED = 2**20
 
 
 def make_renderer(model: Model) -> Renderer:
@@ -87,8 +90,10 @@ class Preprocessor:
     def tokenize(self, item: Input, add_special_tokens: bool, spellings: bool) -> Tokenized:
         """Return the ids that generation would see, even if they exceed the context window."""
         encoded = self._encode(item, add_special_tokens, hash_text(self._model.spec.name, None))
-        token_ids = encoded.token_ids.tolist()
-        spelled = list(map(self._model.tokenizer.spelling, token_ids)) if spellings else None
+        if (count := len(encoded.token_ids)) > (limit := max(MAX_TOKENIZED, self._model.spec.max_model_len)):
+            raise ContextOverflow(f"prompt is too long: {count} tokens > {limit} maximum, even to be counted")
+        token_ids, spelling = encoded.token_ids.tolist(), self._model.tokenizer.spelling
+        spelled = [spelling(token_id) for token_id in token_ids] if spellings else None
         return Tokenized(token_ids, spelled, list(encoded.images))
 
     def detokenize(self, token_ids: list[int]) -> str:
@@ -113,7 +118,7 @@ class Preprocessor:
         tokenizer = self._model.tokenizer
         if isinstance(item, str):
             # A client that sends plain text has applied a template itself, so the markers that it spells become tokens.
-            encoded, images = EncodedInput(array("i", tokenizer.encode(item))), list[PromptImage]()
+            encoded, images = EncodedInput(array("i", pack_ids(tokenizer.encode(item)))), list[PromptImage]()
         else:
             item, images = self._with_marks(item)
             encoded = self._conversations.encode(item, hash_seed)

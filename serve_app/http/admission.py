@@ -63,7 +63,9 @@ class Admission:
             except (RateLimited, Unavailable) as refusal:
                 response = error_response(scope, refusal)
                 if not generates and header(scope, b"content-length") != "0":
-                    response.headers["connection"] = "close"  # Or a slow body would still hold a connection.
+                    response.headers["connection"] = (
+                        "close"  # Or a slow body would still hold a connection to this replica.
+                    )
                 await response(scope, receive, send)
                 return
             if generates:

@@ -9,12 +9,12 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from pydantic import AfterValidator, BaseModel, ValidationError, ValidationInfo
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from deployments.contracts.errors import InvalidRequest, RequestTooLarge, Unavailable
 from deployments.contracts.json_text import check_depth, read_json
 from deployments.runtime.lanes import Lanes, is_over_share
-from serve_app.errors import RateLimited, TooSlow
+from serve_app.errors import ClientLeft, RateLimited, TooSlow
 from serve_app.http.auth import tenant_in
 from serve_app.http.elements import with_raw_elements
 from serve_app.http.headers import header
@@ -82,7 +82,7 @@ async def _receive(request: Request, raw: bytearray, tenant: str | None) -> None
             has_more = True
             while has_more:
                 if (message := await request.receive())["type"] == "http.disconnect":
-                    raise ClientDisconnect
+                    raise ClientLeft("The client left before it had sent the whole body.")
                 chunk, has_more = message.get("body", b""), message.get("more_body", False)
                 raw += chunk
                 _arriving[tenant] += len(chunk)

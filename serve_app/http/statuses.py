@@ -1,7 +1,7 @@
 """The HTTP status of each class of error, which is the same in every API."""
 
 from deployments.contracts.errors import BatonError, InvalidRequest, ModelNotFound, RequestTooLarge, Unavailable
-from serve_app.errors import Forbidden, NotFound, NotPermitted, RateLimited, TooSlow, Unauthorized
+from serve_app.errors import ClientLeft, Forbidden, NotFound, NotPermitted, RateLimited, TooSlow, Unauthorized
 
 _STATUSES: dict[type, int] = {
     InvalidRequest: 400,
@@ -13,6 +13,7 @@ _STATUSES: dict[type, int] = {
     TooSlow: 408,
     RequestTooLarge: 413,
     RateLimited: 429,
+    ClientLeft: 499,
     BatonError: 500,
     Unavailable: 503,
 }

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deployments.contracts.calls import Detokenized, DetokenizeRequest, Method, Pixels, PixelsRequest, TokenizeRequest
-from deployments.contracts.errors import MissingMedia, Unavailable
+from deployments.contracts.errors import InvalidRequest, MissingMedia, Unavailable
 from deployments.contracts.events import PostprocessItem, Usage
 from deployments.contracts.media import Sources
 from deployments.contracts.model import ModelSpec
@@ -40,6 +40,9 @@ Result = TypeVar("Result", bound=Struct)
 Computed = TypeVar("Computed")
 Charge = Callable[[str, str, int, Usage], None]
 """Takes a key's name, a model's, a number of requests and their tokens."""
+
+MAX_SHARED_ECHO = 2**18
+MAX_SHARED_SCORES = 2**16
 
 
 class Pipeline:
@@ -85,6 +88,8 @@ class Pipeline:
         if (decoding := self._access.policies.confined(request_log.key(), request.decoding)) is not request.decoding:
             request = replace(request, decoding=decoding)
         prompt = await self._prepare(request)
+        if prompt.output.echo and self._tenant():
+            _check_echo(prompt)
         await request_log.reserve(sum(sequence.prompt_length for sequence in prompt.sequences[:: request.n]))
         return prompt
 
@@ -225,6 +230,14 @@ class Pipeline:
             return await self._preprocess.call(call, body, result_type, route)
         finally:
             request_log.enter("ingress")
+
+
+def _check_echo(prompt: Prompt) -> None:
+    """An echo passes through each stage in one piece, and all other streams wait meanwhile."""
+    tokens, alternatives = sum(sequence.prompt_length for sequence in prompt.sequences), prompt.decoding.logprobs
+    limit = MAX_SHARED_ECHO if alternatives is None else MAX_SHARED_SCORES // (1 + max(alternatives, 1))
+    if tokens > limit:
+        raise InvalidRequest(f"With these `logprobs`, a request to a shared server can echo {limit:,} tokens.", "echo")
 
 
 def _captured(prompt: Prompt) -> Round | None:

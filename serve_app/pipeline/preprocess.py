@@ -26,6 +26,7 @@ ATTEMPTS = 3
 _MAX_SILENT_BEATS = 29
 """More than for the other stages, because a thread that renders a huge prompt can keep the heartbeats waiting."""
 _KEY_CHARACTERS = 4000
+_MAX_INLINE_BYTES = 2 * 2**20
 
 
 def conversation_key(body: Struct) -> int | None:
@@ -76,7 +77,12 @@ class PreprocessClient:
                         opened.cancel()
                         raise
                     if isinstance(result, Raw):
-                        return unpack(result, result_type)
+                        is_huge = len(result) > _MAX_INLINE_BYTES
+                        return (
+                            await asyncio.to_thread(unpack, result, result_type)
+                            if is_huge
+                            else unpack(result, result_type)
+                        )
                     if not isinstance(result, Lost):
                         raise result
                     logger.warning("A call to Preprocess failed: %s", result)

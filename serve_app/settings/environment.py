@@ -1,5 +1,6 @@
 """Environment variables that Ray and vLLM read once, when they are imported. This module imports neither."""
 
+import resource
 import sys
 
 REPLICAS = {
@@ -44,6 +45,8 @@ FAST_PATH = {
 An application's code cannot set variables for those two, so each file in `configs/` repeats these.
 """
 
+MAX_CONNECTIONS = 24_000
+
 NO_OUTSIDE_CONTACTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
@@ -62,4 +65,10 @@ No variable turns off Ray's probe for a cloud provider. `cli/cluster.py` does th
 
 def fast_path() -> dict[str, str]:
     """`FAST_PATH` on Linux, and nothing on the platforms for which Ray ships no HAProxy."""
-    return FAST_PATH if sys.platform == "linux" else {}
+    if sys.platform != "linux":
+        return {}
+    # HAProxy keeps the connection of a refused request until its client sends more, so Ray's 4,096 soon run out.
+    # It needs up to two and a half files for each, and does not start if it may not open that many.
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    connections = min((files - 500) * 2 // 5, MAX_CONNECTIONS)
+    return FAST_PATH | ({"RAY_SERVE_HAPROXY_MAXCONN": str(connections)} if connections > 4096 else {})

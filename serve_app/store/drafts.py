@@ -10,8 +10,8 @@ from serve_app.store.shared import Kind, TextList
 _MAX_UNSHARED_BYTES = 2048
 _MAX_UNSHARED_ITEMS = 8
 _ITEMS_PER_WEIGHT = 100
-MAX_SHARED_ITEMS = 20_000
-"""A longer input is copied whole. A row for each of its items would keep all other writes waiting for seconds."""
+MAX_SHARED_ITEMS = 5000
+"""A longer input is copied whole. A row for each of its items would keep all other writes waiting."""
 
 
 class Draft:

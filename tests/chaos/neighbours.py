@@ -15,6 +15,7 @@ from tests.chaos.commons import ECHO, bystander
 from tests.chaos.traffic import session
 
 MAX_GAP_S, MAX_FIRST_TOKEN_S = 0.25, 0.5
+MAX_GROWTH_MB = 1000
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 WORDS = ["the", "tide", "comes", "in", "and", "goes", "out", "again", "while", "small", "boats", "wait", "for", "water"]
 
@@ -43,7 +44,7 @@ def _turns(count, text):
 
 
 def assistant_items():
-    return _turns(20_000, "ebb") + _turns(20_000, "ebb and flow " * 120)
+    return _turns(4999, "ebb") + _turns(20_000, "ebb") + _turns(20_000, "ebb and flow " * 120)
 
 
 def most_items():
@@ -56,11 +57,12 @@ def long_choices():
 
 
 def scored_echo():
-    return [(COMPLETIONS, {"prompt": prose(130_000), "echo": True, "logprobs": 20, "max_tokens": 1})]
+    sizes = ((130_000, 20), (32_768, 1), (3120, 20), (130_000, None))
+    return [(COMPLETIONS, {"prompt": [504] * n, "echo": True, "logprobs": top, "max_tokens": 1}) for n, top in sizes]
 
 
 def many_choices():
-    return [(COMPLETIONS, {"prompt": ["x"] * 8, "n": 128, "max_tokens": 50, "stream": True})] * 2
+    return [(COMPLETIONS, {"prompt": ["x"] * 8, "n": 128, "max_tokens": 50, "stream": True})]
 
 
 def priorities():
@@ -80,8 +82,8 @@ def many_tools():
 
 
 def slow_grammars():
-    properties = {f"p{number}": {"type": "string"} for number in range(12_000)}
-    schema = {"type": "object", "properties": properties, "minProperties": 4000, "maxProperties": 6000}
+    properties = {f"p{number}": {"type": "string"} for number in range(30_000)}
+    schema = {"type": "object", "properties": properties, "minProperties": 10_000, "maxProperties": 15_000}
     return [(CHAT, {"prompt": "(prose)", "tools": [tool("note", schema, strict=True)], "max_tokens": 9})] * 4
 
 
@@ -91,11 +93,12 @@ def counting():
 
 
 def largest_text():
-    return [("/tokenize", {"prompt": prose(6_000_000), "return_token_strs": True})]
+    return [("/tokenize", {"prompt": prose(count), "return_token_strs": True}) for count in (6_000_000, 2**20)]
 
 
 def many_ids():
-    return [("/detokenize", {"tokens": [504] * count, "return_pieces": True}) for count in [4_000_000] + [2**20] * 4]
+    lists = [[504] * 4_000_000, *[[504] * 2**20] * 3, [504, 1] * 2**19]
+    return [("/detokenize", {"tokens": ids, "return_pieces": True}) for ids in lists]
 
 
 async def _send(http, path, data):
@@ -122,9 +125,17 @@ def _verdict(measured, statuses, expected, slack):
 async def neighbour(arena, load, expected, slack=1):
     """`expected` are the statuses that show that the load arrived as it was meant. `slack` multiplies the targets."""
     bodies = [(path, json.dumps({"model": "m"} | body).encode()) for path, body in load()]
+    process, sizes = arena.busiest("Preprocess"), []
     async with session(arena.server.url, "loud") as http, bystander(arena.server.url) as measured:
-        statuses = Counter(await asyncio.gather(*(_send(http, *each) for each in bodies)))
-    return _verdict(measured, statuses, expected, slack)
+        sending = asyncio.gather(*(_send(http, *each) for each in bodies))
+        while not sending.done():
+            sizes.append(process.memory_info().rss)
+            await asyncio.wait([sending], timeout=0.05)
+    is_met, text = _verdict(measured, Counter(sending.result()), expected, slack)
+    growth_mb = (max(sizes) - sizes[0]) / 1e6
+    return is_met and growth_mb < MAX_GROWTH_MB, text + (
+        f" Preprocess grew by {growth_mb:.0f} MB." if growth_mb > 50 else ""
+    )
 
 
 async def slow_bodies(arena, count, slack=1):
@@ -141,7 +152,7 @@ async def slow_bodies(arena, count, slack=1):
     async with AsyncExitStack() as connections, bystander(arena.server.url) as measured:
         readers = []
         for _ in range(count):
-            reader, writer = await asyncio.open_connection(address.hostname, address.port)
+            reader, writer = await asyncio.wait_for(asyncio.open_connection(address.hostname, address.port), 10)
             connections.callback(writer.close)
             writer.write(head)
             readers.append(reader)
@@ -160,13 +171,13 @@ ROWS = {
     ),
     "499,000 such items": (neighbour, most_items, {400}),
     "`n: 128` on a prompt of 90,000 tokens, with and without a stop string": (neighbour, long_choices, {200}),
-    "An echo of 130,000 tokens with `logprobs: 20`": (neighbour, scored_echo, {200}),
-    "Two requests of 1,024 choices": (neighbour, many_choices, {200}),
+    "The longest echoes, with and without `logprobs`, and a longer one": (neighbour, scored_echo, {200, 400}),
+    "1,024 choices in one request": (neighbour, many_choices, {200}),
     "500 requests at once with the highest `priority`": (neighbour, priorities, {200}),
     "Two requests of 2,048 new tools": (neighbour, many_tools, {200}),
     "Four requests whose grammar times out": (neighbour, slow_grammars, {400}),
     "128 new texts of 85,000 tokens at once to `/tokenize` and `count_tokens`": (neighbour, counting, {200}),
-    "A text of 30 MB to `/tokenize`": (neighbour, largest_text, {200}),
+    "30 MB of text to `/tokenize`, and 1,048,576 tokens": (neighbour, largest_text, {200, 400}),
     "4,200 slow bodies to `/tokenize`": (slow_bodies, 4200),
     "Four million ids to `/detokenize`, and four times 1,048,576": (neighbour, many_ids, {200, 413}),
 }

@@ -68,6 +68,6 @@ def test_a_schema_that_would_compile_for_ever_is_cut_off(monkeypatch):
         )
 
     with pytest.raises(InvalidRequest, match="too long"):
-        grammar(3000)
+        grammar(20_000)
     monkeypatch.undo()
     assert "p5" in grammar(6)

@@ -7,16 +7,20 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from deployments.contracts.errors import ContextOverflow
 from deployments.contracts.prompt import Affinity
 from deployments.contracts.request import Tool
 from deployments.generate.fair_slots import FairSlots
 from deployments.generate.grammar import probe
+from deployments.model import hf_tokenizer
 from deployments.postprocess.call_check import check_calls
 from deployments.postprocess.parser.parts import ParsedCall
 from deployments.runtime.lanes import Lanes, is_over_share
 from serve_app.http import admission
 from tests.support.local import until
+from tests.support.models import QWEN, load, reference
 from tests.support.scripted import scripted_model
+from tests.support.server import ROOT
 from tests.support.teams import shared_graph, using
 
 
@@ -155,3 +159,16 @@ def test_a_grammar_that_timed_out_is_not_tried_again(monkeypatch):
 )
 async def test_a_list_has_a_limit(path, body, status, words):
     assert words in (await using(shared_graph(), "red").post(path, status, **body))["error"]["message"]
+
+
+@pytest.mark.parametrize("name", [None, QWEN])
+def test_a_huge_text_has_the_same_tokens_in_pieces(monkeypatch, name):
+    tokenizer = load(name and reference(name)).tokenizer
+    text = (ROOT / "docs/architecture.md").read_text() + "潮\n汐  12345 678\n\nend<|im_end|> a" * 300
+    whole = tokenizer.encode(text), tokenizer.encode_literal(text)
+    monkeypatch.setattr(hf_tokenizer, "_PIECE_CHARACTERS", 1001)
+    assert (tokenizer.encode(text), tokenizer.encode_literal(text)) == whole
+    for limit, value, given in (("MAX_UNSPLIT_BYTES", 5000, "a" * 6000), ("MAX_TEXT_TOKENS", 2000, text)):
+        monkeypatch.setattr(hf_tokenizer, limit, value)
+        with pytest.raises(ContextOverflow):
+            tokenizer.encode(given)

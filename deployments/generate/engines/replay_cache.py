@@ -1,6 +1,7 @@
 """The replay engine's prefix cache. It saves no work, and only reports what a real one of its size would have held."""
 
 from array import array
+from functools import lru_cache
 from itertools import takewhile
 
 from cachetools import LRUCache
@@ -14,6 +15,8 @@ class ReplayCache:
 
     def __init__(self, max_tokens: int) -> None:
         self._blocks: LRUCache[int, None] = LRUCache(max_tokens // BLOCK)
+        self._newest: list[int] = []
+        """The choices of one prompt come in a row, and all but the first change nothing."""
         self.tokens = max_tokens // BLOCK * BLOCK
 
     def look_up(self, job: Job) -> int:
@@ -32,10 +35,16 @@ class ReplayCache:
             self._touch(_block_hashes(job, new_ids))
 
     def _touch(self, block_hashes: list[int]) -> None:
-        for block_hash in reversed(block_hashes):
+        for block_hash in reversed(block_hashes) if block_hashes is not self._newest else ():
             self._blocks[block_hash] = None
+        self._newest = block_hashes
 
 
 def _block_hashes(job: Job, new_ids: list[int]) -> list[int]:
     token_ids = job.marked_ids() + array("i", new_ids)
-    return hash_blocks(token_ids, hash_text(job.adapter, job.decoding.cache_salt)).tolist()
+    return _hashed(token_ids.tobytes(), hash_text(job.adapter, job.decoding.cache_salt))
+
+
+@lru_cache(maxsize=2)
+def _hashed(packed: bytes, seed: int) -> list[int]:
+    return hash_blocks(array("i", packed), seed).tolist()

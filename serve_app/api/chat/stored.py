@@ -24,9 +24,8 @@ from serve_app.http.replies import Json
 from serve_app.settings.validation import Lenient
 from serve_app.store import completions
 from serve_app.store.database import Database
+from serve_app.store.drafts import MAX_SHARED_ITEMS
 from serve_app.store.shared import TextList
-
-MAX_STORED_MESSAGES = 20_000
 
 
 class MetadataBody(Lenient):
@@ -44,8 +43,8 @@ class ToStore:
         self._owner = key
         self._metadata = validated(MetadataBody, {"metadata": data.get("metadata")}).metadata
         given = data.get("messages") or [{"role": "user", "content": data["prompt"]}]
-        if len(given) > MAX_STORED_MESSAGES:
-            raise InvalidRequest(f"With `store`, a request can have {MAX_STORED_MESSAGES:,} messages.", "messages")
+        if len(given) > MAX_SHARED_ITEMS:
+            raise InvalidRequest(f"With `store`, a request can have {MAX_SHARED_ITEMS:,} messages.", "messages")
         self._messages = TextList(key, [parsed(each, "messages", index) for index, each in enumerate(given)])
 
     async def save(self, database: Database, keep_s: float, completion: Fields) -> None:
