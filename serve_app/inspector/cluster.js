@@ -49,6 +49,14 @@ function showCluster({ models, deployments, caches, failures }) {
     "KV cache wanted": (model) => percent(model.working_set_tokens, model.kv_capacity_tokens),
     "Prompt tokens cached": (model) => percent(model.cached_tokens, model.prompt_tokens),
   });
+  addTable(view, "Recent failures", failures, "Nothing has failed in the last day.", {
+    Time: ({ at }) => new Date(at * 1000).toLocaleTimeString(),
+    Key: ({ key }) => key,
+    Model: ({ model }) => model,
+    Status: ({ status }) => status,
+    Problem: ({ problem, cause }) => (cause ? `${problem} (${cause})` : problem),
+    Id: ({ id }) => recordingLink(id),
+  });
   const beside = add(view, "div", "beside");
   addTable(beside, "Replicas", deployments, "Serve's controller has not answered yet.", {
     Deployment: ({ name }) => name,
@@ -58,14 +66,6 @@ function showCluster({ models, deployments, caches, failures }) {
     Cache: ({ name }) => name,
     Size: ({ bytes }) => `${(bytes / 2 ** 20).toFixed(1)} MiB`,
     Hits: ({ hits, misses }) => percent(hits, hits + misses),
-  });
-  addTable(view, "Recent failures", failures, "Nothing has failed in the last day.", {
-    Time: ({ at }) => new Date(at * 1000).toLocaleTimeString(),
-    Key: ({ key }) => key,
-    Model: ({ model }) => model,
-    Status: ({ status }) => status,
-    Problem: ({ problem, cause }) => (cause ? `${problem} (${cause})` : problem),
-    Id: ({ id }) => recordingLink(id),
   });
   byId("cluster-view").replaceChildren(view);
 }

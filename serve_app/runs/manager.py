@@ -208,7 +208,7 @@ class RunManager:
             run.writer.close(response, error)
         progress, ending = leased.progress(), run.final_record(response, self.keep_s)
         if run.is_background and (usages := run.writer.usages()):
-            requests = int(run.plan.envelope["usage"] is None)  # Otherwise its compaction has counted it.
+            requests = int("compaction_usage" not in response)  # Otherwise it was counted with its summary.
             row = UsageRow(this_hour(), leased.owner, response["model"], self._writer_id, requests)
             ending = replace(ending, charge=row.plus(*usages))
         deadline = time.monotonic() + FOREGROUND_TIMEOUT_S

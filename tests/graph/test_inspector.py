@@ -116,7 +116,7 @@ def test_a_tool_loop_can_be_followed_and_inspected_and_outlives_a_reload(page):
     expect(page.locator(".raw")).to_have_text(SCRIPT[0]["output"] + "<|im_end|>")
     expect(page.locator(".parsed")).to_contain_text('"finish_reason": "tool_calls"')
     expect(page.locator(".stages")).to_contain_text("prefill")
-    photograph(page, "inspector", 1180)
+    photograph(page, "inspector", 1090)
 
 
 def test_the_first_click_after_typing_the_key_sends(page):
@@ -232,7 +232,6 @@ def test_the_cluster_view_leads_from_a_wrong_call_to_its_recording(page):
     expect(page.get_by_role("region", name="Models").locator(".badge")).to_have_text(["ready", "ready"])
     expect(page.get_by_role("row", name="Generate-other")).to_contain_text("1 of 1")
     expect(page.get_by_role("row", name=reply_id)).to_contain_text("schema_miss")
-    photograph(page, "inspector-cluster", 760)
     page.get_by_role("link", name=reply_id).click()
     expect(page.locator("#results .badge.bad")).to_have_text("get_tide: schema_miss at required")
     expect(page.locator("#results .raw")).to_contain_text('"harbour"')

@@ -32,7 +32,8 @@ async def charged(graph, **query):
 
 
 def summed(*replies):
-    return sum((counts_of(reply["usage"]) for reply in replies), Counter())
+    summaries = [counts_of(r["compaction_usage"]) - Counter(requests=1) for r in replies if "compaction_usage" in r]
+    return sum([counts_of(reply["usage"]) for reply in replies] + summaries, Counter())
 
 
 async def test_it_equals_the_replies_on_every_api(store):

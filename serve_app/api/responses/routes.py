@@ -235,7 +235,7 @@ class ResponseRoutes:
     async def _run(self, read: _Read, is_stored: bool, has_events: bool) -> Run:
         """Does all that comes before the reply, and returns the run. It has ended if no reply is wanted."""
         (parsed, new, request, _), pipeline, sealer = read, self._pipeline, self._backend.sealer
-        body, made, loop, usage, spent = parsed.body, list[Item](), None, None, None
+        body, made, loop, usage, spent = parsed.body, list[Item](), None, None, {}
         limit = body.context_management[0].compact_threshold if body.context_management else None
         if parsed.wants_compaction or (limit and await needs_summary(pipeline, request, limit)):
             text, prompt, usage = await summarize(pipeline, request)
@@ -244,9 +244,9 @@ class ResponseRoutes:
         if not parsed.wants_compaction:
             loop = await self._loop_plan(parsed, new, request)
             prompt = await prepare(pipeline, ToolLoop(loop).request() if loop else request)
-            spent = usage_fields([usage]) if usage else None
+            spent = {"compaction_usage": usage_fields([usage])} if usage else {}
             usage = None if parsed.wants_reply else await warm(pipeline, prompt)
-        envelope = parsed.envelope(new.id, request.model, prompt.sampling, is_stored) | {"output": made, "usage": spent}
+        envelope = parsed.envelope(new.id, request.model, prompt.sampling, is_stored) | {"output": made} | spent
         plan = Plan(
             envelope, prompt, parsed.toolset.client_tools, new.input if body.conversation else [], loop, new.owner
         )

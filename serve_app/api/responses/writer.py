@@ -33,16 +33,6 @@ def usage_fields(rounds: list[Usage]) -> Fields:
     }
 
 
-def _usage_in(response: Fields) -> list[Usage]:
-    if not (usage := response["usage"]):
-        return []
-    cached, reasoning = (
-        usage["input_tokens_details"]["cached_tokens"],
-        usage["output_tokens_details"]["reasoning_tokens"],
-    )
-    return [Usage(usage["input_tokens"], cached, usage["output_tokens"], reasoning)]
-
-
 class ResponseWriter:
     """The Responses API's `RunWriter`. It encodes each event at once, because the items in it go on changing."""
 
@@ -61,8 +51,6 @@ class ResponseWriter:
         self._template: tuple[bytes, bytes] | None = None
         """The name of the open item's delta event, and its JSON as a format for a sequence number and a text."""
         self._pending_logprobs = PendingLogprobs()
-        self._earlier = _usage_in(plan.envelope)
-        """That of a compaction."""
         self._usages: list[Usage] = []
         self._round: Usage | None = None
         """Of the round that is being generated, from its first token on."""
@@ -173,7 +161,7 @@ class ResponseWriter:
             response["output"][item.index] = item.so_far("incomplete")
         if self._open:
             response["output"].append(self._open.so_far("incomplete"))
-        if usages := self._earlier + self.usages():
+        if usages := self.usages():
             response["usage"] = usage_fields(usages)
         if error:
             code = "invalid_prompt" if isinstance(error, InvalidRequest) else "server_error"
