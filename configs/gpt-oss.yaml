@@ -9,6 +9,7 @@ controller_options:
     env_vars:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
       RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS: "1"
       # The value's second line lets HAProxy notice when the client of an unstreamed request disconnects.

@@ -43,3 +43,11 @@ class Starting(Unavailable):
 
 class SocketEnding(InvalidRequest):
     """The WebSocket takes no more turns, and the client must open another."""
+
+
+class Refused(InvalidRequest):
+    """A hook has refused the request or its reply. The client gets the message."""
+
+
+class HookFailed(Unavailable):
+    """A hook has raised another error, or has taken too long."""

@@ -7,6 +7,7 @@ from hypothesis import settings
 from serve_app.access.keys import API_KEYS, API_KEYS_FILE
 from serve_app.access.sealing import SEALING_KEYS
 from serve_app.settings.environment import NO_OUTSIDE_CONTACTS
+from tests.support.commands import baton  # noqa: F401
 from tests.support.models import load
 from tests.support.postgres import Postgres
 from tests.support.published import FAMILIES, load_published, with_markers

@@ -114,4 +114,10 @@ class Batch(Struct, array_like=True, omit_defaults=True, tag=1):
         return index == len(self.events) - 2 and (finish := self.finish) is not None and finish.reason == "length"
 
 
-PostprocessItem = Accepted | Batch
+class PooledBatch(Batch, tag=2):
+    """The only batch of an input that was embedded or ranked."""
+
+    vector: bytes = b""
+
+
+PostprocessItem = Accepted | Batch | PooledBatch

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 EngineName = Literal["vllm", "transformers", "replay"]
+Task = Literal["generate", "embed", "rank"]
 RecognisedBy = Literal["setting", "built_in", "response_template", "chat_template", "fallback"]
 
 DEFAULT_MAX_IMAGES = 200
@@ -32,6 +33,21 @@ class Thinking(Struct, frozen=True, kw_only=True):
     """What turns reasoning on and off, besides `enable_thinking` and `thinking`."""
 
 
+class Pooling(Struct, frozen=True, kw_only=True):
+    """How a model that does not generate turns a text into a vector, or a pair of texts into a score."""
+
+    task: Literal["embed", "rank"]
+    mode: Literal["cls", "mean", "last"] = "cls"
+    activation: Literal["none", "normalize", "sigmoid"] = "none"
+    dense_layers: tuple[str, ...] = ()
+    """The folders of the linear layers that follow the pooling."""
+    dimensions: int = 1
+    prompts: dict[str, str] = field(default_factory=dict)
+    """What may stand before a text, by name."""
+    default_prompt: str = ""
+    lower_case: bool = False
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     """A model's settings with every default decided, so that stages started at different times agree."""
 
@@ -49,6 +65,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     thinking: Thinking | None = None
     vision: str | None = None
     """The name of its image processor, or None if it reads only text."""
+    pooling: Pooling | None = None
+    """None for a model that generates."""
     max_images: int = DEFAULT_MAX_IMAGES
     max_model_len: int
     engine: EngineName
@@ -68,6 +86,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     """LoRA adapters, by the names under which they are served."""
     application: str | None = None
     """The Serve application of its Generate deployment, if that is not the shared stages' own."""
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else "generate"
 
     @property
     def deployment(self) -> str:

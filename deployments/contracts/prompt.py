@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from deployments.contracts.base import Strict, Tolerant
 from deployments.contracts.media import PromptImage, Sources
+from deployments.contracts.model import Location
 from deployments.contracts.request import Constraints, Decoding, Output, Sampling, Tool
 from deployments.contracts.token_ids import ID_BYTES, unpack_ids
 
@@ -26,6 +27,8 @@ class Sequence(Strict, kw_only=True):
     """The limit for the whole reply, `generated_ids` included."""
     seed: int | None = None
     generated_ids: list[int] = field(default_factory=list)
+    second_text: tuple[int, int] | None = None
+    """In a pair that is ranked: the range of the tokens that have the second token type."""
 
     @property
     def prompt_length(self) -> int:
@@ -53,6 +56,8 @@ class Affinity(Tolerant):
     """The key's claim on an engine, relative to the others'. None unless the server has several keys."""
     max_sequences: int | None = None
     """The most sequences that the key may have in an engine at once."""
+    is_spare: bool = False
+    """Whether it runs only on capacity that other requests leave, as the lines of a batch do."""
 
     @property
     def tenant(self) -> str | None:
@@ -62,6 +67,15 @@ class Affinity(Tolerant):
     @property
     def block_hashes(self) -> "memoryview[int]":
         return memoryview(self.packed_hashes).cast("q")
+
+
+class LoadedAdapter(Strict):
+    """A LoRA adapter that was added at run time. A Generate replica loads it with the first prompt that names it."""
+
+    id: str
+    """New with each load, so that other weights under the same name share no cached prefix."""
+    base: str
+    location: Location
 
 
 class Prompt(Strict, kw_only=True):
@@ -87,11 +101,23 @@ class Prompt(Strict, kw_only=True):
     """The compressed pixels of the images that Generate is not expected to have, by their keys."""
     sources: Sources | None = None
     """It never leaves Ingress."""
+    adapter: LoadedAdapter | None = None
 
     def __post_init__(self) -> None:
         """Undo `without_repeats` when a prompt is decoded."""
         for previous, sequence in pairwise(self.sequences):
             sequence.packed_prompt = sequence.packed_prompt or previous.packed_prompt
+
+    @property
+    def shows_itself(self) -> bool:
+        """Whether the reply begins with an `Echo`."""
+        return self.output.echo or self.decoding.prompt_logprobs is not None
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """How many alternatives each of the prompt's tokens is scored with. None if they are not scored."""
+        wanted = (self.decoding.prompt_logprobs, self.decoding.logprobs if self.output.echo else None)
+        return max((count for count in wanted if count is not None), default=None)
 
     def without_repeats(self) -> "Prompt":
         """The form in which a prompt is sent: only the first of an input's `n` choices carries its token ids."""

@@ -121,6 +121,11 @@ class Decoding(Strict, kw_only=True):
     """How many alternatives to report beside each token. None reports no log-probabilities."""
     priority: int = 0
     cache_salt: str | None = None
+    prompt_logprobs: int | None = None
+    """Like `logprobs`, for the prompt's tokens."""
+    bad_words: list[str] | None = None
+    bad_token_ids: list[list[int]] | None = None
+    """The sequences that may not be completed. Preprocess puts them in the place of `bad_words`."""
 
 
 class Output(Strict, kw_only=True):
@@ -159,3 +164,8 @@ class Request(Strict, kw_only=True):
     truncation: Truncation | None = None
     cache_key: str | None = None
     """The client's name for the conversation. It decides only which replicas serve it."""
+    queries: list[str] | None = None
+    """For a model that ranks: the query for each input, or one for all."""
+    input_limit: int | None = None
+    """For a model that ranks: how many of each input's tokens are read."""
+    query_limit: int | None = None

@@ -45,4 +45,11 @@ class Step(Struct, array_like=True, tag=1):
     """On the first step of a call: how long the prompt was held."""
 
 
-GenerateItem = Accepted | Step
+class PooledStep(Step, tag=2):
+    """The only step of a model that does not generate."""
+
+    vector: bytes = b""
+    """As float32, before any normalisation or sigmoid."""
+
+
+GenerateItem = Accepted | Step | PooledStep

@@ -24,7 +24,7 @@ class Generate(ChannelDeployment):
         limit_caches(cache_mib)
         model = load_model(spec)
         self._name = spec.name
-        if ENGINES[spec.engine].enforces_grammars:
+        if ENGINES[spec.engine].enforces_grammars and not spec.pooling:
             probe.start()
         self._engine = start_engine(model)
         try:

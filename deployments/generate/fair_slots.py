@@ -30,7 +30,8 @@ class _Key:
 
 
 class FairSlots:
-    def __init__(self, capacity: int | None) -> None:
+    def __init__(self, capacity: int | None, is_one_step: bool = False) -> None:
+        self._max_starting = math.inf if is_one_step else MAX_STARTING
         self._capacity = capacity or math.inf
         self._reserved = max(capacity // _RESERVED_SHARE, 1) if capacity else 0
         self._assured = max(self._reserved // 2, 1)
@@ -75,7 +76,9 @@ class FairSlots:
 
     def _may_start(self, key: _Key) -> bool:
         kept_free = self._reserved if key.running >= self._assured else 0
-        return self._running + kept_free < self._capacity and key.starting < MAX_STARTING and key.running < key.limit
+        return (
+            self._running + kept_free < self._capacity and key.starting < self._max_starting and key.running < key.limit
+        )
 
     def _order(self, key: _Key) -> tuple[bool, int, float, int]:
         priority, arrival, _ = key.waiting[0]

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +14,13 @@ from msgspec.structs import replace
 from deployments.contracts.errors import AlreadyDead, EngineDead, InvalidRequest, MissingMedia, Unavailable
 from deployments.contracts.prompt import Prompt, Sequence
 from deployments.contracts.steps import Accepted, GenerateItem, Step
+from deployments.generate.adapters import LoadedAdapters
 from deployments.generate.engines.base import DEAD, Engine, EngineLoad, Job
 from deployments.generate.fair_slots import FairSlots
 from deployments.generate.gate import Gate, Ticket
 from deployments.generate.grammar.cache import GrammarCache
 from deployments.generate.grammar_resume import resume_with_grammar
+from deployments.generate.spare import SpareCapacity
 from deployments.generate.stop_tokens import end_token_ids, stop_token_ids
 from deployments.model.loading import Model
 from deployments.runtime.lanes import is_full_for
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger("ray.serve")
 
 _STALL_CHECKS = 10
+_FULL = 0.9
+"""Above this share of the KV cache, the lines of a batch would evict the histories of agents."""
 
 
 class Generator:
@@ -46,6 +50,8 @@ class Generator:
         self._unstarted: Counter[str | None] = Counter()
         """For each key, how many admitted sequences have not produced a token yet. `max_waiting` bounds this."""
         self._fair_slots: FairSlots | None = None
+        self._adapters = LoadedAdapters(engine)
+        self.spare = SpareCapacity(engine.max_sequences(), self._is_engine_wanted, model.spec.pooling is not None)
         self._steps = 0
         self._is_stalled = False
 
@@ -55,6 +61,52 @@ class Generator:
             self.check_health()
         except EngineDead:
             raise AlreadyDead(DEAD) from None
+        if prompt.affinity.is_spare:
+            await self._generate_spare(prompt, send)
+            return
+        self.spare.begin_interactive()
+        try:
+            await self._generate(prompt, send)
+        finally:
+            self.spare.end_interactive()
+
+    async def _generate_spare(self, prompt: Prompt, send: Callable[[GenerateItem], None]) -> None:
+        """It is accepted at once, since it may wait for hours. It never takes a place among the conversations."""
+        send(Accepted(self._replica))
+
+        def forward(step: Step) -> None:
+            self._steps += 1
+            send(step)
+
+        async def run(sequence: Sequence, job: Job) -> None:
+            async with (
+                self.spare.place(prompt.affinity.owner) as started,
+                self._watched(),
+                await self._open(job) as steps,
+            ):
+                await _pump(sequence, steps, forward, started)
+
+        await _all([partial(run, *pair) for pair in zip(prompt.sequences, await self._jobs(prompt), strict=True)])
+
+    def _is_engine_wanted(self) -> bool:
+        demand = self.gate.demand()
+        return self._unstarted.total() > 0 or demand.held > 0 or demand.working_set > _FULL * demand.capacity
+
+    @asynccontextmanager
+    async def _watched(self) -> AsyncIterator[None]:
+        """The block fails if the engine stalls."""
+        self.check_health()
+        try:
+            async with asyncio.timeout(None) as scope:
+                self._running.add(scope)
+                try:
+                    yield
+                finally:
+                    self._running.remove(scope)
+        except TimeoutError:
+            raise EngineDead(DEAD) from None
+
+    async def _generate(self, prompt: Prompt, send: Callable[[GenerateItem], None]) -> None:
         limit, tenant = self._model.spec.max_waiting, prompt.affinity.tenant
         if is_full_for(tenant, self._unstarted, limit) and not _was_admitted(prompt):
             raise Unavailable(f"The model is overloaded: {limit} requests wait for its engine.")
@@ -81,16 +133,9 @@ class Generator:
                         jobs = [dataclasses.replace(job, rank=ticket.rank) for job in jobs]
                     if accepted.is_held:
                         await self._hold(prompt, jobs, ticket, lambda: send(accepted))
-                self.check_health()
-                async with asyncio.timeout(None) as scope:
-                    self._running.add(scope)
-                    try:
-                        run = self._run_fairly if tenant else self._run
-                        await run(prompt, jobs, lambda: None if accepted.is_held else send(accepted), forward)
-                    finally:
-                        self._running.remove(scope)
-        except TimeoutError:
-            raise EngineDead(DEAD) from None
+                async with self._watched():
+                    run = self._run_fairly if tenant else self._run
+                    await run(prompt, jobs, lambda: None if accepted.is_held else send(accepted), forward)
         finally:
             self._unstarted[tenant] -= len(unstarted)
 
@@ -137,7 +182,9 @@ class Generator:
         if allowed and prompt.decoding.min_tokens and stop_ids.issuperset(allowed):
             raise InvalidRequest("`allowed_token_ids` has only stop tokens, which `min_tokens` forbids.", "min_tokens")
         adapter = None if prompt.model == self._model.spec.name else prompt.model
-        if adapter and adapter not in self._model.spec.adapters:
+        if prompt.adapter:
+            adapter = await self._adapters.name_of(prompt.adapter)
+        elif adapter and adapter not in self._model.spec.adapters:
             raise Unavailable(f"The adapter {adapter!r} is being deployed.")
         pixels = self._pixels_of(prompt) if prompt.images else None
         grammar = await self._built.grammar(prompt) if self._needs_grammar(prompt) else None
@@ -171,7 +218,9 @@ class Generator:
         self, prompt: Prompt, jobs: list[Job], accept: Callable[[], None], send: Callable[[Step], None]
     ) -> None:
         """Each sequence waits for its key's turn. The engine's checks come first, so that the client gets headers."""
-        slots = self._fair_slots = self._fair_slots or FairSlots(self._engine.max_sequences())
+        slots = self._fair_slots = self._fair_slots or FairSlots(
+            self._engine.max_sequences(), bool(self._model.spec.pooling)
+        )
         if must_wait := len(jobs) > 1 or not slots.has_room(prompt.affinity):
             await self._check(jobs)
             accept()
@@ -213,12 +262,13 @@ def _was_admitted(prompt: Prompt) -> bool:
 
 
 def _job(prompt: Prompt, sequence: Sequence, stop_ids: frozenset[int], grammar: str | None, adapter: str | None) -> Job:
+    scores = prompt.prompt_alternatives
     return Job(
         sequence=sequence if sequence.max_tokens else replace(sequence, max_tokens=1),
         sampling=prompt.sampling,
-        decoding=prompt.decoding,
+        decoding=prompt.decoding if scores is None else replace(prompt.decoding, prompt_logprobs=scores),
         stop_token_ids=stop_ids,
-        score_prompt=prompt.output.echo and prompt.decoding.logprobs is not None and not sequence.generated_ids,
+        score_prompt=scores is not None and not sequence.generated_ids,
         grammar=grammar,
         adapter=adapter,
         trace=prompt.trace,

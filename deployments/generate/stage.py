@@ -35,6 +35,7 @@ class GenerateStage:
         gate = self.generator.gate
         self.server.linger()
         gate.stop_holding()
+        self.generator.spare.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(LINGER_S):
                 while gate.has_residents() and await is_scaling_down():  # noqa: ASYNC110

@@ -1,6 +1,8 @@
 """Finds a model's files in a local folder, or downloads them from the Hugging Face Hub."""
 
-from contextlib import nullcontext
+import re
+from contextlib import nullcontext, suppress
+from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,14 +26,22 @@ _SMALL_FILES = [
     "chat_template.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 ]
+_NO_GGUF = "is in the GGUF format, which Baton cannot serve: name the model's original repository, with safetensors."
 _ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def locate(source: str, revision: str | None) -> Location:
     """Pin a folder to its absolute path, or a hub id to the commit that `revision` names now."""
     if (path := Path(source).expanduser()).is_dir():
+        if not (path / "config.json").exists() and any(path.glob("*.gguf")):
+            raise SettingsError(f"{source!r} {_NO_GGUF}")
         return Location(str(path.absolute()))
+    if source.lower().endswith("gguf") or re.search(r"gguf:\w+$", source, re.IGNORECASE):
+        raise SettingsError(f"{source!r} {_NO_GGUF}")
     if path.is_file():
         raise SettingsError(f"{source!r} is a file. Name the model's folder.")
     if source.startswith(("/", ".", "~")):
@@ -50,6 +60,25 @@ def weights(location: Location) -> Path:
     if location.commit is None:
         return Path(location.path)
     return _download(location.path, location.commit, [*_SMALL_FILES, "*.safetensors", "*.safetensors.index.json"])
+
+
+def module_files(location: Location, folder: str) -> Path:
+    """One of the folders that `modules.json` names."""
+    if location.commit is None:
+        return Path(location.path) / folder
+    return _download(location.path, location.commit, [f"{folder}/config.json", f"{folder}/model.safetensors"]) / folder
+
+
+def weight_bytes(location: Location) -> int:
+    """The size of the safetensors files, without downloading them. It is 0 if the hub does not say."""
+    if location.commit is None:
+        return sum(file.stat().st_size for file in Path(location.path).glob("model*.safetensors"))
+    from huggingface_hub import HfApi
+
+    with suppress(Exception):
+        files = HfApi().list_repo_tree(location.path, revision=location.commit)
+        return sum(getattr(file, "size", 0) for file in files if fnmatch(file.path, "model*.safetensors"))
+    return 0
 
 
 def locate_adapter(source: str) -> tuple[Location, int]:
@@ -71,13 +100,27 @@ def _download(repository: str, revision: str | None, patterns: list[str]) -> Pat
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    nested = [] if "/" in patterns[0] else ["*/*"]
     try:
-        with disable_progress_bars() if patterns is _SMALL_FILES else nullcontext():
-            folder = snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
+        with nullcontext() if "*.safetensors" in patterns else disable_progress_bars():
+            folder = snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=nested)
     except Exception as error:
-        reason = " ".join(str(error).split())
-        raise SettingsError(f"{repository!r} is not a folder, and the model hub did not supply it: {reason}") from None
+        raise SettingsError(_why_missing(repository, revision, error)) from None
     return Path(folder)
+
+
+def _why_missing(repository: str, revision: str | None, error: Exception) -> str:
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
+
+    causes = [error, error.__cause__]
+    if any(isinstance(cause, GatedRepoError) for cause in causes):
+        return f"{repository!r} is gated: accept its terms on the model hub, and set HF_TOKEN."
+    if any(isinstance(cause, RevisionNotFoundError) for cause in causes):
+        return f"{repository!r} has no revision {revision or 'main'!r} on the model hub."
+    statuses = {getattr(getattr(cause, "response", None), "status_code", 0) for cause in causes}
+    if isinstance(error, HFValidationError) or statuses & {401, 403, 404}:
+        return f"{repository!r} is no folder and no model on the hub: check its spelling, or set HF_TOKEN."
+    return f"{repository!r} is not a folder, and the model hub did not supply it: {' '.join(str(error).split())}"
 
 
 def read_object(path: Path) -> dict[str, Any]:

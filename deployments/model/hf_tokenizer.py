@@ -74,9 +74,9 @@ def _is_plain_entry(backend: tokenizers.Tokenizer, token: str) -> bool:
 
 class HFTokenizer(Tokenizer):
     def __init__(self, folder: Path, config: TokenizerConfig) -> None:
-        self._backend = _load(folder, config)
+        self.backend = _load(folder, config)
         self.files = ("tokenizer.json",) if (folder / "tokenizer.json").is_file() else ("vocab.json", "merges.txt")
-        added = self._backend.get_added_tokens_decoder()
+        added = self.backend.get_added_tokens_decoder()
         self.added = {token.content: token_id for token_id, token in added.items()}
         self.special_ids = frozenset(
             token_id for token_id, token in added.items() if token.special or token.content in config.named.values()
@@ -86,13 +86,13 @@ class HFTokenizer(Tokenizer):
         )
         if any(token.single_word for token in added.values()):  # Such a token depends on what follows it.
             self.standalone = frozenset()
-        self.size = max(self._backend.get_vocab_size(), max(added, default=0) + 1)
+        self.size = max(self.backend.get_vocab_size(), max(added, default=0) + 1)
         self.affixes = self._find_affixes(config)
         self._bytes = {token_id: spelling.encode() for spelling, token_id in self.added.items()}
-        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
+        self._byte_level = "ByteLevel" in repr(self.backend.decoder)
 
     def encode(self, text: str) -> list[int]:
-        return _encode(self._backend, text)
+        return _encode(self.backend, text)
 
     def encode_literal(self, text: str) -> list[int]:
         return _encode(self._literal, text)
@@ -103,11 +103,12 @@ class HFTokenizer(Tokenizer):
         return data
 
     def spelling(self, token_id: int) -> str:
-        return self._backend.id_to_token(token_id) or ""
+        return self.backend.id_to_token(token_id) or ""
 
     def decode(self, token_ids: list[int]) -> str:
         # A SentencePiece decoder also removes the space that encoding put before the text.
-        return str(self._backend.decode(token_ids, skip_special_tokens=False))
+        # Unlike `decode`, this releases the interpreter lock.
+        return str(self.backend.decode_batch([token_ids], skip_special_tokens=False)[0])
 
     def _look_up(self, token_id: int) -> bytes:
         spelling = self.spelling(token_id)
@@ -120,7 +121,7 @@ class HFTokenizer(Tokenizer):
         return self.decode([*anchor, token_id]).removeprefix(self.decode(anchor)).encode()
 
     def _find_affixes(self, config: TokenizerConfig) -> tuple[list[int], list[int]]:
-        sample = self._backend.encode("a", add_special_tokens=True)
+        sample = self.backend.encode("a", add_special_tokens=True)
         own = [index for index, added in enumerate(sample.special_tokens_mask) if not added]
         before, after = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
         if config.values.get("add_bos_token") and (bos := config.named.get("bos_token")) in self.added:
@@ -130,7 +131,7 @@ class HFTokenizer(Tokenizer):
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
         """The same vocabulary without its added tokens, and with no space put before a text."""
-        layout = json.loads(self._backend.to_str()) | {"added_tokens": [], "post_processor": None}
+        layout = json.loads(self.backend.to_str()) | {"added_tokens": [], "post_processor": None}
         splitter = layout["pre_tokenizer"] or {}
         for step in splitter.get("pretokenizers", [splitter]):
             if step.get("prepend_scheme") == "first":

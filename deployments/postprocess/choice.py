@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from deployments.contracts.events import Batch, Echo, Event, Finish, TokenLogprob, Usage
+from deployments.contracts.events import Batch, Echo, Event, Finish, PooledBatch, TokenLogprob, Usage
 from deployments.contracts.prompt import Prompt, Sequence
-from deployments.contracts.steps import FinishReason, Score, Step
+from deployments.contracts.steps import FinishReason, PooledStep, Score, Step
 from deployments.model.loading import Model
 from deployments.postprocess.call_salt import CallSalt
 from deployments.postprocess.detokenizer import Detokenizer
@@ -41,7 +41,7 @@ class Choice:
         self._add_to_salt = salt.add
         self._parser = Parser(model.family, prompt, model.control_tokens, salt.digest)
         self._usage = Usage(prompt_tokens=sequence.prompt_length)
-        self._echo_due = prompt.output.echo and not sequence.generated_ids
+        self._echo_due = prompt.shows_itself and not sequence.generated_ids
         self.ending: Finish | None = None
         self._token_ids: list[int] = []
         if sequence.generated_ids:
@@ -126,3 +126,24 @@ class Choice:
             logprobs.append(detokenizer.describe(token_id, score))
             detokenizer.feed(token_id)
         return Echo(self._tokenizer.decode(token_ids), logprobs)
+
+
+class PooledChoice:
+    """An input that is embedded or ranked. Its one step needs no decoding."""
+
+    calls: list[ParsedCall] = []  # noqa: RUF012 (it stays empty)
+
+    def __init__(self, sequence: Sequence) -> None:
+        self._sequence = sequence
+        self.ending: Finish | None = None
+
+    def prompt_usage(self) -> None:
+        """Its only batch has the whole usage."""
+
+    def so_far(self) -> Sequence:
+        return self._sequence
+
+    def feed(self, step: Step) -> Batch:
+        assert isinstance(step, PooledStep)
+        self.ending = Finish("stop", None, Usage(self._sequence.prompt_length, step.cached_tokens))
+        return PooledBatch(step.choice, [], [self.ending], vector=step.vector)

@@ -13,7 +13,7 @@ from deployments.contracts.prompt import Prompt
 from deployments.contracts.steps import Accepted, GenerateItem, Score, Step
 from deployments.model.loading import Model
 from deployments.postprocess.call_check import check_calls
-from deployments.postprocess.choice import Choice, spelled_in_stops
+from deployments.postprocess.choice import Choice, PooledChoice, spelled_in_stops
 from deployments.postprocess.parser.parts import ParsedCall
 from deployments.runtime.lanes import Lanes
 from deployments.runtime.pace import Pace
@@ -57,7 +57,7 @@ class Reply:
         self._model = model
         self._prompt = prompt
         self._send = send
-        self._choices: dict[int, Choice] = {}
+        self._choices: dict[int, Choice | PooledChoice] = {}
         self.tool_calls: list[CheckedCall] = []
         """The tool calls of the finished choices."""
         self._checks: list[asyncio.Task[None]] = []
@@ -77,7 +77,9 @@ class Reply:
             await _lanes.in_thread(prompt.affinity.tenant, spelled_in_stops, self._model, prompt) if is_long else None
         )
         for sequence in prompt.sequences:
-            self._choices[sequence.choice] = Choice(self._model, prompt, sequence, spelled)
+            self._choices[sequence.choice] = (
+                PooledChoice(sequence) if self._model.spec.pooling else Choice(self._model, prompt, sequence, spelled)
+            )
             await pace.step()
         # A call can only be cancelled as a whole. A stop string may end one choice before the others, so then each
         # choice needs a call of its own.

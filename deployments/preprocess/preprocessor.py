@@ -23,6 +23,8 @@ from deployments.routing.block_hashes import hash_blocks, hash_text
 from deployments.runtime.deadline import check_deadline
 
 MAX_TOKENIZED = 2**20
+MAX_BAD_SEQUENCES, MAX_BAD_TOKENS = 128, 1024
+"""These are vLLM's limits."""
 
 
 def make_renderer(model: Model) -> Renderer:
@@ -45,6 +47,8 @@ class Preprocessor:
         self._check_ids(decoding.stop_token_ids, "stop_token_ids")
         self._check_ids(decoding.logit_bias, "logit_bias")
         self._check_ids(decoding.allowed_token_ids or (), "allowed_token_ids")
+        if decoding.bad_words:
+            decoding = replace(decoding, bad_words=None, bad_token_ids=self._bad_token_ids(decoding.bad_words))
         sequences: list[Sequence] = []
         first = request.inputs[0]
         conversation = first if isinstance(first, Conversation) else Conversation(messages=[])
@@ -110,6 +114,20 @@ class Preprocessor:
             texts = [controls[token] for token in ids] if is_control else [self._model.tokenizer.decode(ids)]
             pieces += [(text, is_control) for text in texts]
         return pieces
+
+    def _bad_token_ids(self, words: list[str]) -> list[list[int]]:
+        """Each word at the start of a text and after a space. A space that is a token of its own needs no entry."""
+        found = []
+        for word in words:
+            bare, spaced = (self._model.tokenizer.encode(space + word.lstrip()) for space in ("", " "))
+            if not bare:
+                raise InvalidRequest("`bad_words` has an entry without a token.", "bad_words")
+            found += [bare] if spaced[-len(bare) :] == bare else [bare, spaced]
+        if len(found) > MAX_BAD_SEQUENCES or sum(map(len, found)) > MAX_BAD_TOKENS:
+            raise InvalidRequest(
+                f"`bad_words` can have {MAX_BAD_TOKENS} tokens, with and without a space.", "bad_words"
+            )
+        return found
 
     def _encode(self, item: Input, add_special_tokens: bool, hash_seed: int) -> EncodedInput:
         if isinstance(item, list):

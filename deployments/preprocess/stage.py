@@ -33,6 +33,14 @@ Body = TypeVar("Body", bound=Struct)
 _INLINE_LIMIT_S = 0.1
 
 
+def _preprocessor(model: Model) -> Preprocessor:
+    if not model.spec.pooling:
+        return Preprocessor(model)
+    from deployments.preprocess.pooling import PoolingPreprocessor  # Its library is not that of every model.
+
+    return PoolingPreprocessor(model)
+
+
 def _prepare(preprocessor: Preprocessor, request: Request) -> Prompt:
     return preprocessor.prepare(request).without_repeats()
 
@@ -59,7 +67,7 @@ class PreprocessStage:
         load: Callable[[ModelSpec], Model] = load_model,
         limits: Callable[[], Limits] = Limits,
     ) -> None:
-        self._preprocessors = ModelCache(specs, lambda spec: Preprocessor(load(spec)))
+        self._preprocessors = ModelCache(specs, lambda spec: _preprocessor(load(spec)))
         self._inline = asyncio.Lock()
         self._inline_lanes, self._thread_lanes = Lanes(1), Lanes(2)
         handlers = {

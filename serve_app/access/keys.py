@@ -57,14 +57,16 @@ def _by_digest(entries: Iterable[str]) -> dict[bytes, str]:
 
 
 class Keys:
-    def __init__(self, entries: Iterable[str], file: str | None = None) -> None:
+    def __init__(self, entries: Iterable[str], file: str | None = None, has_hook: bool = False) -> None:
+        """With `has_hook`, a hook names whoever has none of these keys."""
+        self.has_hook = has_hook
         self._entries = list(entries)
         self._file = Path(file) if file else None
         self._names = self._read()
 
     def __bool__(self) -> bool:
         """Whether requests need a key. They do even if the file of keys is empty, which then lets nobody in."""
-        return bool(self._names or self._file)
+        return bool(self._names or self._file or self.has_hook)
 
     async def follow_file(self) -> None:
         """Reload the file of keys until cancelled. If it cannot be used, log that once and keep the current keys."""
@@ -84,7 +86,8 @@ class Keys:
             raise SettingsError(f"The file of API keys {self._file} cannot be read: {error.strerror}.") from None
         given = [line.strip() for line in lines if line.strip() and not line.lstrip().startswith("#")]
         names = _by_digest(given + self._entries)
-        self.are_several = len(set(names.values())) > 1  # A name has two secrets while it is rotated.
+        # A name has two secrets while it is rotated.
+        self.are_several = self.has_hook or len(set(names.values())) > 1
         return names
 
     def name(self, secret: str) -> str | None:
@@ -94,5 +97,5 @@ class Keys:
         return found[0] if found else None
 
 
-def keys_from_environment() -> Keys:
-    return Keys(listed(API_KEYS), os.environ.get(API_KEYS_FILE))
+def keys_from_environment(has_hook: bool) -> Keys:
+    return Keys(listed(API_KEYS), os.environ.get(API_KEYS_FILE), has_hook)

@@ -1,5 +1,6 @@
 """What each API key may do."""
 
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from hashlib import sha256
 
@@ -9,6 +10,9 @@ from deployments.contracts.request import Decoding
 from serve_app.access.keys import Keys
 from serve_app.errors import NotPermitted
 from serve_app.settings.sharing import KeyPolicy
+
+granted: ContextVar[KeyPolicy | None] = ContextVar("granted", default=None)
+"""The limits that the `authenticate` hook gave the current request."""
 
 
 def _is_listed(name: str, patterns: list[str] | None) -> bool:
@@ -25,11 +29,12 @@ class Policies:
         self._named = {
             name: default.model_copy(update=own.model_dump(exclude_unset=True)) for name, own in given.items()
         }
-        self.has_admin = any(policy.admin for policy in self._named.values())
-        self._has_own_caches = any(policy.own_cache for policy in self._named.values())
+        self.has_admin = self._keys.has_hook or any(policy.admin for policy in self._named.values())
+        self._has_own_caches = self._keys.has_hook or any(policy.own_cache for policy in self._named.values())
 
     def of(self, name: str) -> KeyPolicy:
-        return self._named.get(name, self._default)
+        policy = self._named.get(name, self._default)
+        return policy.model_copy(update=own.model_dump(exclude_unset=True)) if (own := granted.get()) else policy
 
     def tenant(self, name: str) -> str | None:
         """The name, if there are other keys to protect. A server with one key or none pays nothing for isolation."""

@@ -94,9 +94,12 @@ class Rates:
     async def _publish_and_read(self) -> None:
         async with self._exchanging:
             self._next_exchange, self._is_changed, since = None, False, time() - WINDOW_S
-            for seconds in (seconds for by_name in self._own.values() for seconds in by_name.values()):
-                for second in [second for second in seconds if second <= since]:
-                    del seconds[second]
+            for by_name in self._own.values():
+                for name, seconds in list(by_name.items()):
+                    for second in [second for second in seconds if second <= since]:
+                        del seconds[second]
+                    if not seconds:
+                        del by_name[name]
             with suppress(Unavailable, TimeoutError):
                 async with asyncio.timeout(_TIMEOUT_S):
                     await self._kv_store.put(self._key, msgspec.json.encode([time(), self._own]))

@@ -77,15 +77,14 @@ class ModelRoutes:
         page = {"object": "list", "data": cards, "has_more": False}
         page |= {"first_id": next(iter(names), None), "last_id": next(reversed(names), None)}
         if "client_version" in http.query_params:
-            page["models"] = [
-                _catalogue_entry(*named, priority) for priority, named in enumerate(names.items(), start=1)
-            ]
+            chatting = [named for named in names.items() if not named[1].pooling]
+            page["models"] = [_catalogue_entry(*named, priority) for priority, named in enumerate(chatting, start=1)]
         return Json(page)
 
     async def retrieve(self, http: Request) -> Response:
         name = http.path_params["name"]
         await self._cluster.refresh()
-        spec = self._pipeline.model(name)
+        spec = self._pipeline.model(name, None)
         return Json(self._card(name or spec.name, spec))
 
     def _card(self, name: str, spec: ModelSpec) -> dict[str, Any]:
@@ -94,6 +93,7 @@ class ModelRoutes:
             "object": "model",
             "created": int(self._started.timestamp()),
             "owned_by": "baton",
+            "task": spec.task,
             "max_model_len": spec.max_model_len,
             "input_modalities": _modalities(spec),
             "state": self._cluster.states()[spec.name],

@@ -67,7 +67,7 @@ def _text_reply(result: Detokenized) -> Response:
 def token_routes(pipeline: Pipeline, settings: Settings) -> list[BaseRoute]:
     async def tokenize(http: Request) -> Response:
         body = await read_body(http, partial(read_tokenize, settings=settings), arrays=("messages", "tools"))
-        model = pipeline.model(body.model)
+        model = pipeline.model(body.model, None)
         result = await pipeline.tokenize(model.name, body.input(), body.add_special_tokens, body.return_token_strs)
         count = len(result.token_ids)
         reply: dict[str, Any] = {"count": count, "max_model_len": model.max_model_len, "tokens": result.token_ids}
@@ -76,7 +76,7 @@ def token_routes(pipeline: Pipeline, settings: Settings) -> list[BaseRoute]:
 
     async def detokenize(http: Request) -> Response:
         body = await read_body(http, partial(validated, DetokenizeBody))
-        model = pipeline.model(body.model).name
+        model = pipeline.model(body.model, None).name
         result = await pipeline.detokenize(model, body.tokens, body.return_pieces)
         return await pipeline.in_thread(_text_reply, result) if result.pieces else _text_reply(result)
 

@@ -14,9 +14,10 @@ from deployments.postprocess.deployment import Postprocess
 from deployments.preprocess.deployment import Preprocess
 from deployments.runtime.memory import DEFAULT_CACHE_MIB, VISION_CACHE_MIB
 from deployments.transport.slots import MAX_ONGOING_REQUESTS
+from serve_app.build.hooks import hook_deployments
 from serve_app.build.resolve import default_engine, resolve
 from serve_app.discovery.status import PUBLISHED, ROOT
-from serve_app.ingress.deployment import Ingress
+from serve_app.ingress.deployment import Ingress, IngressWithoutHttp
 from serve_app.settings import environment
 from serve_app.settings.application import ModelSettings, Settings
 from serve_app.settings.scaling import StageSettings, serve_autoscaling
@@ -33,7 +34,7 @@ def _stage(cls: type, name: str, given: StageSettings, gpus: int = 0, memory: in
     actor |= given.actor_options.model_dump(exclude_none=True)
     if given.autoscaling is not None:
         options.pop("num_replicas", None)
-        options["autoscaling_config"] = serve_autoscaling(cls.__name__, given.autoscaling)
+        options["autoscaling_config"] = serve_autoscaling("Generate" if cls is Generate else name, given.autoscaling)
     if bundles := options.get("placement_group_bundles"):  # The replica's own actor runs in the first bundle.
         own = {"CPU": actor["num_cpus"], "memory": actor.get("memory"), **actor.get("resources", {})}
         kind = {f"accelerator_type:{actor['accelerator_type']}": 0.001} if "accelerator_type" in actor else {}
@@ -100,10 +101,10 @@ def _spec(model: ModelSettings) -> ModelSpec:
 
 
 def build(settings: Settings) -> serve.Application:
-    def shared(cls: type, *arguments: Any, **options: Any) -> serve.Application:
-        given = getattr(settings.stages, cls.__name__)
+    def shared(name: str, cls: type, *arguments: Any, **options: Any) -> serve.Application:
+        given = getattr(settings.stages, name)
         # In an update, the old replicas serve until the new ones are up.
-        stage = _stage(cls, cls.__name__, given, max_surge_percent=100, **options)
+        stage = _stage(cls, name, given, max_surge_percent=100, **options)
         app: serve.Application = stage.bind(*arguments, _cache_mib(given, settings.cache_mib))
         return app
 
@@ -112,9 +113,13 @@ def build(settings: Settings) -> serve.Application:
         spec.name: generate_deployment(spec, model).bind(spec, _generate_cache_mib(spec, model, settings.cache_mib))
         for spec, model in zip(specs, settings.models, strict=True)
     }
-    preprocess, postprocess = shared(Preprocess, specs), shared(Postprocess, specs, generators)
+    preprocess, postprocess = (
+        shared("Preprocess", Preprocess, specs),
+        shared("Postprocess", Postprocess, specs, generators),
+    )
+    ingress, hooks = Ingress if settings.http else IngressWithoutHttp, hook_deployments(settings.hooks)
     # With None, Serve would not tell the replicas when a config's `user_config` is removed.
-    return shared(Ingress, settings, specs, preprocess, postprocess, user_config={})
+    return shared("Ingress", ingress, settings, specs, preprocess, postprocess, hooks, user_config={})
 
 
 class _Root:

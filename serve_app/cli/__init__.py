@@ -27,12 +27,17 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+    """The whole command's, and that of `serve`."""
     parser = argparse.ArgumentParser(prog="baton", description="Serve open-weight chat models to agents.")
     parser.add_argument("--version", action="version", version=f"baton {version('baton-serve')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    serve = commands.add_parser("serve", help="serve a model, or a Serve config file, on this machine")
+    serve = commands.add_parser(
+        "serve",
+        help="serve a model, or a Serve config file, on this machine",
+        epilog="It also takes the flags of `vllm serve`, and `baton vllm serve …` is a pasted command line.",
+    )
     what = serve.add_mutually_exclusive_group(required=True)
     what.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder")
     what.add_argument("--config", metavar="FILE", help="a file for `serve run`")
@@ -86,9 +91,10 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument("--model", metavar="MODEL", help="a hub id or a folder (default: the one in the script)")
     add_model_options(replay)
 
+    _add_batch(commands.add_parser("batch", help="run a file of requests as a batch, and write the results"))
     _add_plan(commands.add_parser("plan", help="say how many replicas a number of agents needs"))
     _add_tools(commands.add_parser("tools", help="run a bundled MCP server"))
-    return parser
+    return parser, serve
 
 
 def _between(low: int, high: int) -> Callable[[str], int]:
@@ -123,11 +129,11 @@ def _add_server(parser: argparse.ArgumentParser) -> None:
     url = os.environ.get("BATON_URL") or "http://127.0.0.1:8000"
     parser.add_argument("--url", type=_url, default=url, help="default: $BATON_URL, or http://127.0.0.1:8000")
     parser.add_argument("--api-key", metavar="SECRET", help="default: $BATON_API_KEY")
-    parser.add_argument("--key", metavar="NAME", help="look only at this key's requests")
 
 
 def _add_usage(parser: argparse.ArgumentParser) -> None:
     _add_server(parser)
+    parser.add_argument("--key", metavar="NAME", help="look only at this key")
     parser.add_argument("--start", metavar="TIME", help="such as 2027-01-01, in UTC (default: 31 days before the end)")
     parser.add_argument("--end", metavar="TIME", help="not included (default: now)")
     parser.add_argument("--model", metavar="NAME", help="look only at this model")
@@ -138,8 +144,18 @@ def _add_usage(parser: argparse.ArgumentParser) -> None:
 def _add_explain(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", help="of the reply, the request, an item or a call")
     _add_server(parser)
+    parser.add_argument("--key", metavar="NAME", help="look only at this key's requests")
     parser.add_argument("--script", type=Path, metavar="FILE", help="write a replay script of the reply")
     parser.add_argument("--full", action="store_true", help="show all of a long prompt, not just its ends")
+
+
+def _add_batch(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="JSON Lines in OpenAI's format, or the id of a batch to follow")
+    _add_server(parser)
+    parser.add_argument(
+        "--output", "-o", type=Path, metavar="FILE", help="default: FILE with the ending .results.jsonl"
+    )
+    parser.add_argument("--endpoint", metavar="PATH", help="default: the first line's `url`")
 
 
 def _add_tools(parser: argparse.ArgumentParser) -> None:
@@ -166,9 +182,20 @@ def _add_tools(parser: argparse.ArgumentParser) -> None:
         tool.add_argument("--port", type=_port, default=port, help=f"default: {port}")
 
 
+def read_options(arguments: list[str]) -> argparse.Namespace:
+    parser, serve = _parsers()
+    is_pasted = arguments[:2] == ["vllm", "serve"]
+    if not is_pasted and arguments[:1] != ["serve"]:
+        return parser.parse_args(arguments)
+    from serve_app.cli.vllm_command import translate
+
+    translation = translate(arguments[1 + is_pasted :], serve, is_pasted)
+    return parser.parse_args(["serve", *translation.own], argparse.Namespace(translation=translation))
+
+
 def main(arguments: list[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
     try:
+        options = read_options(sys.argv[1:] if arguments is None else arguments)
         # The command NAME is the function NAME in the module `serve_app.cli.NAME`.
         vars(importlib.import_module(f"{__name__}.{options.command}"))[options.command](options)
     except (BatonError, SettingsError) as error:

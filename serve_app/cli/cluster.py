@@ -65,8 +65,7 @@ def private_environment(folder: Path) -> dict[str, str]:
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         # Otherwise the idle worker that built the graph would stay for good, with the memory of all that it imported.
         "RAY_num_workers_soft_limit": "0",
-        # Serve gives up on its proxy after three checks of 5 s, which is too soon on a busy machine.
-        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+        **environment.PATIENCE,
         # The default of 30 s gives proxies on other nodes time to notice, and would delay every exit.
         "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "1",
     }

@@ -31,6 +31,8 @@ from serve_app.build.application import DRAIN_S, gpus_needed
 from serve_app.build.resolve import default_engine, resolve
 from serve_app.cli.cluster import has_gpu_device
 from serve_app.cli.serve_config import IMPORT_PATH, MODEL_IMPORT_PATH
+from serve_app.cli.vllm_command import refuse_unknown_arguments
+from serve_app.hooks.loading import imported
 from serve_app.http.origins import refuse_exposure
 from serve_app.settings.application import AdmissionLimits, ModelSettings, checked, no_such_setting, read_settings
 from serve_app.settings.store import default_url
@@ -99,6 +101,13 @@ class Launch:
             if app.import_path == IMPORT_PATH:
                 refuse_exposure(self.host, keys, read_settings(app.args))
 
+    def check_hooks(self) -> None:
+        """Those of an application with a `runtime_env` may be found only there."""
+        for app in self._config.applications:
+            if app.import_path == IMPORT_PATH and not app.runtime_env.keys() - {"env_vars"}:
+                for place, hook in read_settings(app.args).hooks.by_place():
+                    imported(place, hook)
+
     def open_stores(self) -> None:
         """A replica starts while its database is down. Here, that is more likely a wrong URL."""
         for app in self._config.applications:
@@ -120,15 +129,19 @@ class Launch:
                 if not (info := ENGINES[engine]).is_installed:
                     lock = info.optional_package
                     raise SettingsError(f"The {engine} engine is not installed. Run `make install LOCK={lock}`.")
+                if engine == "vllm":
+                    refuse_unknown_arguments(model.engine_args)
                 self._say(f"Fetching {model.source}")
-                spec = resolve(model, engine).spec
+                info.check_memory(loaded := resolve(model, engine))
+                spec = loaded.spec
                 if info.uses_baton_weights:
                     weights(spec.source)
                 if spec.deployment not in placed_by_hand and model.actor_options.num_gpus is None:
                     self._gpus += gpus_needed(spec) * (
                         model.autoscaling.min_replicas if model.autoscaling else model.replicas
                     )
-                self._say(f"{spec.name}: family {spec.family}, engine {engine}, {spec.max_model_len} tokens of context")
+                kind = f"task {spec.task}" if spec.pooling else f"family {spec.family}"
+                self._say(f"{spec.name}: {kind}, engine {engine}, {spec.max_model_len} tokens of context")
                 if spec.format_problem:
                     self._say(f"{spec.name}: {spec.format_problem}")
         probe.stop()

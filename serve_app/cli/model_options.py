@@ -4,19 +4,24 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
+from deployments.contracts.errors import SettingsError
+
 if TYPE_CHECKING:
     from serve_app.recognition import Recognised
+
+
+def json_or_text(value: str) -> Any:
+    try:
+        return json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return value
 
 
 def _key_value(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not key or not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
-    try:
-        parsed = json.loads(value.lower() if value in ("True", "False") else value)
-    except ValueError:
-        parsed = value
-    return key.replace("-", "_"), parsed
+    return key.replace("-", "_"), json_or_text(value)
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -51,4 +56,9 @@ def named_model(options: argparse.Namespace) -> "Recognised":
 
     [settings] = read_settings({"models": [model_settings(options)]}).models
     # No engine is started. Naming vLLM lets any `engine_args` pass, whereas the other engines refuse unknown ones.
-    return examine(settings, "vllm")
+    recognised = examine(settings, "vllm")
+    if pooling := recognised.model.spec.pooling:
+        raise SettingsError(
+            f"{settings.source!r} is a model to {pooling.task} with, so it has no template and no parser."
+        )
+    return recognised

@@ -21,6 +21,8 @@ def say(text: str) -> None:
 
 def serve(options: argparse.Namespace) -> None:
     config = serve_config(options)
+    for note in options.translation.notes:
+        say(f"Note: {note}")
     keys = _pass_on_keys(options.api_keys or [], options.api_key_file)
     _catch_signals()
     with private_settings() as folder:
@@ -29,6 +31,8 @@ def serve(options: argparse.Namespace) -> None:
         launch = Launch(config, say)
         launch.check_exposure(keys)
         check_port(launch.host, launch.port)
+        sys.path.append(str(Path.cwd()))  # As `serve run` does, for hooks. Ray passes it on to the replicas.
+        launch.check_hooks()
         launch.open_stores()
         launch.fetch_models()
         say("Starting Ray")

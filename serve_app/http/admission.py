@@ -12,6 +12,7 @@ from serve_app.errors import RateLimited
 from serve_app.http.auth import owner_in, tenant_in
 from serve_app.http.errors import error_response
 from serve_app.http.headers import header
+from serve_app.http.inner import batch_line_in
 from serve_app.http.paths import GENERATING_APIS, route_path
 from serve_app.http.rate_headers import rate_headers
 from serve_app.telemetry import request_log
@@ -75,6 +76,8 @@ class Admission:
             release_slot(scope)
 
     async def _take_slot(self, scope: Scope) -> None:
+        if batch_line_in(scope):  # `batch_concurrency` bounds these, and they must leave their key's own places free.
+            return
         await self._access.quotas.take(name := owner_in(scope), is_shared=tenant_in(scope) is not None)
         scope[_SLOT] = [partial(self._access.quotas.release, name)]
 

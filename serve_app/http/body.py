@@ -18,6 +18,7 @@ from serve_app.errors import ClientLeft, RateLimited, TooSlow
 from serve_app.http.auth import tenant_in
 from serve_app.http.elements import with_raw_elements
 from serve_app.http.headers import header
+from serve_app.http.inner import OVERRIDES
 from serve_app.settings.application import Settings
 from serve_app.settings.validation import field_path, problem
 from serve_app.telemetry import request_log
@@ -44,8 +45,6 @@ _one_thread = ThreadPoolExecutor(1, "body")
 _lanes = Lanes(1)
 _arriving: Counter[str | None] = Counter()
 """By key, the size of the bodies that this process is receiving or parsing."""
-OVERRIDES = "baton.overrides"
-"""In a scope: fields that replace the body's own."""
 
 
 def _bounded(value: dict[str, Any]) -> dict[str, Any]:

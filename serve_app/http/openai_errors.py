@@ -10,7 +10,15 @@ from deployments.contracts.errors import (
     RequestTooLarge,
     Unavailable,
 )
-from serve_app.errors import Forbidden, NotPermitted, PreviousResponseNotFound, RateLimited, SocketEnding, Unauthorized
+from serve_app.errors import (
+    Forbidden,
+    NotPermitted,
+    PreviousResponseNotFound,
+    RateLimited,
+    Refused,
+    SocketEnding,
+    Unauthorized,
+)
 
 _KINDS: dict[type, tuple[str, str | None]] = {
     InvalidRequest: ("invalid_request_error", None),
@@ -20,6 +28,7 @@ _KINDS: dict[type, tuple[str, str | None]] = {
     Unauthorized: ("invalid_request_error", "invalid_api_key"),
     Forbidden: ("invalid_request_error", "origin_not_allowed"),
     NotPermitted: ("invalid_request_error", "permission_denied"),
+    Refused: ("invalid_request_error", "refused"),
     ModelNotFound: ("invalid_request_error", "model_not_found"),
     RequestTooLarge: ("invalid_request_error", "request_too_large"),
     RateLimited: ("rate_limit_error", "rate_limit_exceeded"),

@@ -26,7 +26,7 @@ def is_loopback(host: str) -> bool:
 
 
 def refuse_exposure(host: str | None, keys: Keys, settings: Settings) -> None:
-    if host and not is_loopback(host) and not keys and not settings.allow_keyless:
+    if host and not is_loopback(host) and not (keys or settings.hooks.authenticate or settings.allow_keyless):
         raise SettingsError(
             f"The server would listen on {host} without an API key. "
             f"Set {API_KEYS} or {API_KEYS_FILE}, or else `allow_keyless` (--allow-keyless)."

@@ -8,7 +8,13 @@ API_PATHS = {
     "responses": "/v1/responses",
     "messages": "/v1/messages",
 }
+POOLING_APIS = {
+    "/v1/embeddings": "embeddings",
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), "rerank"),
+    **dict.fromkeys(("/score", "/v1/score"), "score"),
+}
 GENERATING_APIS = {
+    **POOLING_APIS,
     **{path: api for api, path in API_PATHS.items()},
     **{f"/inspect/{api}": api for api in API_PATHS},
     "/v1/responses/compact": "responses",

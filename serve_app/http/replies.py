@@ -101,7 +101,7 @@ async def _collected(pipeline: Pipeline, prompt: Prompt, writer: Writer, batches
     def collect() -> Fields:
         return writer.collect(writer.open() + writer.write(_coalesced(batches)))
 
-    is_large = len(batches) > _MAX_INLINE_BATCHES or prompt.decoding.logprobs is not None
+    is_large = len(batches) > _MAX_INLINE_BATCHES or prompt.decoding.logprobs is not None or prompt.shows_itself
     return await pipeline.in_thread(collect) if is_large else collect()
 
 

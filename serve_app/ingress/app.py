@@ -8,13 +8,17 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from deployments.contracts.errors import BatonError, InvalidRequest
+from serve_app.api.batches.files import FileRoutes
+from serve_app.api.batches.routes import BatchRoutes
 from serve_app.api.chat.routes import chat_routes
 from serve_app.api.chat.stored import StoredCompletionRoutes
 from serve_app.api.completions.routes import completions_routes
 from serve_app.api.messages.routes import MessageRoutes
 from serve_app.api.models import ModelRoutes
+from serve_app.api.operator.adapters import AdapterRoutes
 from serve_app.api.operator.recordings import RecordingRoutes
 from serve_app.api.operator.usage import usage_routes
+from serve_app.api.pooling.routes import pooling_routes
 from serve_app.api.responses.conversations import ConversationRoutes
 from serve_app.api.responses.routes import ResponseRoutes
 from serve_app.api.tokens import token_routes
@@ -55,13 +59,17 @@ def make_app(services: Services) -> Starlette:
     return _App(
         routes=[
             *generating,  # Starlette tries the routes in order.
+            *pooling_routes(pipeline),
             *token_routes(pipeline, settings),
             *operation_routes(services),
             *ModelRoutes(pipeline, services.cluster).routes(),
             *ConversationRoutes(settings, state).routes(),
             *StoredCompletionRoutes(database).routes(),
+            *FileRoutes(database, services.batches).routes(),
+            *BatchRoutes(database, services.batches).routes(),
             *usage_routes(database, services.ledger, policies),
             *RecordingRoutes(database, services.recorder, policies).routes(),
+            *AdapterRoutes(pipeline, services.adapters, policies).routes(),
             *inspection_routes(pipeline, generating),
         ],
         middleware=[
@@ -69,7 +77,7 @@ def make_app(services: Services) -> Starlette:
             Middleware(
                 check_origin, settings.cors_origins, is_private=not services.keys and not settings.allow_keyless
             ),
-            Middleware(require_key, services.keys),
+            Middleware(require_key, services.keys, services.hooks),
             Middleware(services.active_requests.middleware),
             Middleware(Admission, services.access),
         ],

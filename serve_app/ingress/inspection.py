@@ -9,7 +9,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route
 
-from serve_app.http.body import OVERRIDES, validated
+from serve_app.http.body import validated
+from serve_app.http.inner import OVERRIDES
 from serve_app.http.paths import API_PATHS
 from serve_app.http.replies import Json
 from serve_app.pipeline.client import Pipeline

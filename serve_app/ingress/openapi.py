@@ -8,10 +8,13 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from serve_app.api.batches.routes import BatchBody
 from serve_app.api.chat.reader import ChatBody
 from serve_app.api.chat.stored import MetadataBody
 from serve_app.api.completions.reader import CompletionsBody
 from serve_app.api.messages.reader import CountBody, MessagesBody
+from serve_app.api.operator.adapters import LoadBody, UnloadBody
+from serve_app.api.pooling.reader import EmbeddingsBody, RerankBody, ScoreBody
 from serve_app.api.responses.conversations import ConversationBody
 from serve_app.api.responses.reader import ResponsesBody
 from serve_app.api.tokens import DetokenizeBody, TokenizeChat, TokenizeText
@@ -24,11 +27,14 @@ _QUERIES = {
     "GET /v1/conversations/{id}/items": _PAGE,
     "GET /v1/chat/completions": _PAGE | {"model": "string"},
     "GET /v1/chat/completions/{id}/messages": _PAGE,
+    "GET /v1/files": _PAGE | {"purpose": "string"},
+    "GET /v1/batches": _PAGE,
     "GET /v1/usage": dict.fromkeys(("start", "end", "key", "model", "by", "format"), "string"),
     "GET /v1/recordings": {"key": "string", "id": "string", "before": "number", "limit": "integer"},
     **{f"POST /inspect/{api}": {"generate": "boolean"} for api in API_PATHS},
 }
-_TEXTS = {"GET /": "text/html", "GET /metrics": "text/plain"}
+_TEXTS = {"GET /": "text/html", "GET /metrics": "text/plain", "GET /v1/files/{id}/content": "application/octet-stream"}
+_TEXTS |= dict.fromkeys(("POST /v1/load_lora_adapter", "POST /v1/unload_lora_adapter"), "text/plain")
 OPERATIONS: dict[str, tuple[str, *tuple[type[BaseModel], ...]]] = {
     "POST /v1/chat/completions": ("OpenAI Chat Completions", ChatBody),
     "GET /v1/chat/completions": ("List the stored chat completions",),
@@ -54,6 +60,20 @@ OPERATIONS: dict[str, tuple[str, *tuple[type[BaseModel], ...]]] = {
     "DELETE /v1/conversations/{id}/items/{item_id}": ("Delete an item",),
     "POST /v1/messages": ("Anthropic Messages", MessagesBody),
     "POST /v1/messages/count_tokens": ("Count a message's prompt", CountBody),
+    "POST /v1/embeddings": ("OpenAI Embeddings", EmbeddingsBody),
+    **{f"POST {prefix}/rerank": ("Sort documents by their relevance", RerankBody) for prefix in ("", "/v1", "/v2")},
+    **{f"POST {prefix}/score": ("Score pairs of texts", ScoreBody) for prefix in ("", "/v1")},
+    "POST /v1/files": ("Upload a batch's lines, as multipart/form-data",),
+    "GET /v1/files": ("List the files",),
+    "GET /v1/files/{id}": ("Describe a file",),
+    "GET /v1/files/{id}/content": ("Download a file",),
+    "DELETE /v1/files/{id}": ("Delete a file",),
+    "POST /v1/batches": ("Create a batch", BatchBody),
+    "GET /v1/batches": ("List the batches",),
+    "GET /v1/batches/{id}": ("Retrieve a batch",),
+    "POST /v1/batches/{id}/cancel": ("Cancel a batch",),
+    "POST /v1/load_lora_adapter": ("Serve a LoRA adapter on all replicas", LoadBody),
+    "POST /v1/unload_lora_adapter": ("Stop serving an adapter", UnloadBody),
     "GET /v1/models": ("List the models and their states",),
     "GET /v1/models/{name}": ("Retrieve a model",),
     "POST /tokenize": ("From text or messages to token ids", TokenizeText, TokenizeChat),
@@ -68,6 +88,8 @@ OPERATIONS: dict[str, tuple[str, *tuple[type[BaseModel], ...]]] = {
     "DELETE /v1/recordings/{id}": ("Delete the recordings with this id",),
     "GET /status": ("The models, the replicas, the caches and the latest failures",),
     "GET /health": ("Whether requests can be served",),
+    **dict.fromkeys(("GET /ping", "POST /ping"), ("The same as /health",)),
+    "GET /version": ("Baton's version",),
     "GET /metrics": ("The whole graph's metrics, for Prometheus",),
     "GET /openapi.json": ("This description",),
     "GET /": ("The inspector",),
@@ -97,7 +119,7 @@ def _operation(key: str, summary: str, bodies: list[Any], can_stream: bool) -> d
     }
     if bodies:
         operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": {"anyOf": bodies}}}}
-    return operation | ({"security": []} if key in ("GET /", "GET /health") else {})
+    return operation | ({"security": []} if key in ("GET /", "GET /health", "GET /ping", "POST /ping") else {})
 
 
 @cache

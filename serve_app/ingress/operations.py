@@ -1,6 +1,7 @@
 """The routes for operators."""
 
 import asyncio
+from importlib.metadata import version
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request
@@ -22,6 +23,9 @@ def operation_routes(services: Services) -> list[BaseRoute]:
             raise Unavailable("The server is starting.")
         return Json({"status": "ok"})
 
+    async def release(_: Request) -> Response:
+        return Json({"version": version("baton-serve")})
+
     async def metrics(http: Request) -> Response:
         policies = services.access.policies
         key = policies.readable(owner(http), None) if policies.has_admin else None
@@ -41,6 +45,8 @@ def operation_routes(services: Services) -> list[BaseRoute]:
 
     return [
         Route("/health", health),
+        Route("/ping", health, methods=["GET", "POST"]),
+        Route("/version", release),
         Route("/metrics", metrics),
         Route("/status", status),
         Route("/openapi.json", describe),

@@ -3,8 +3,11 @@
 import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+from starlette.types import ASGIApp
 
 from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import ModelSpec
@@ -14,9 +17,13 @@ from deployments.transport.pool import Deployment
 from deployments.transport.slots import MAX_ONGOING_REQUESTS
 from serve_app.access.control import Access
 from serve_app.access.keys import Keys
+from serve_app.api.batches.lines import answer_line
 from serve_app.api.responses.backend import ResponsesBackend
+from serve_app.batches.manager import BatchManager
+from serve_app.discovery.adapters import SharedAdapters
 from serve_app.discovery.catalogue import Catalogue
 from serve_app.discovery.status import ClusterStatus, Details
+from serve_app.hooks.steps import Hooks
 from serve_app.http.active_requests import ActiveRequests
 from serve_app.pipeline.client import Pipeline
 from serve_app.recording.destination import RequestLog
@@ -43,14 +50,18 @@ class Services:
         kv_store: KeyValueStore,
         serve_details: Callable[[], Awaitable[Details]],
         spool_folder: Path | None = None,
+        hook_handles: Mapping[str, Any] | None = None,
     ) -> None:
         self.settings = settings
         self.database = database
+        self.hooks = Hooks(settings.hooks, hook_handles or {})
+        self.batches = BatchManager(database, settings.response_ttl_days * 86400) if database else None
         self.access = access = Access(keys, kv_store, application)
         self.ledger = Ledger(database, spool_folder)
         self.pipeline = pipeline = Pipeline(
-            Catalogue(specs), preprocess, postprocess, settings.media_urls, access, self.ledger.charge
+            Catalogue(specs), preprocess, postprocess, settings.media_urls, access, self.ledger.charge, self.hooks
         )
+        self.adapters = SharedAdapters(kv_store, application, pipeline.catalogue) if settings.runtime_adapters else None
         self.recorder = Recorder(database, pipeline.catalogue)
         self.failures = RecentFailures(kv_store, application)
         self.log = RequestLog(settings, self.recorder, self.failures)
@@ -69,6 +80,8 @@ class Services:
         limits = checked(AdmissionLimits, own | dict(changes), under=("user_config",))
         if limits.recorder.is_on and self.database is None:
             raise SettingsError("The setting `recorder` needs the store, which is off.")
+        if self.batches:
+            self.batches.concurrency = limits.batch_concurrency
         self.recorder.settings = limits.recorder
         self.access.policies.set(limits.keys)
         self.access.quotas.limits = limits.key_limits
@@ -78,7 +91,9 @@ class Services:
         self.pipeline.max_queued = max(limits.max_requests // 2, 1)
         self.pipeline.start_timeout_s = limits.start_timeout_s
 
-    def start(self) -> None:
+    def start(self, app: ASGIApp) -> None:
+        if self.batches:
+            self.batches.start(partial(answer_line, app))
         self.pipeline.connect()
         self.state.start()
         self._reporter.start()
@@ -91,13 +106,20 @@ class Services:
             self.failures.keep(),
             self.aggregator.keep_small(),
             self.keys.follow_file(),
+            *([self.adapters.follow()] if self.adapters else []),
             self.active_requests.drop_blocked(),
         )
         self._tasks = [asyncio.create_task(loop, context=contextvars.Context()) for loop in loops]
 
+    async def stop_batches(self) -> None:
+        """Leaves them to other replicas. Otherwise a drain would wait for their lines."""
+        if self.batches:
+            await self.batches.close()
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        await self.stop_batches()
         await self.state.close()
         await self.log.close()
         await self.ledger.close()

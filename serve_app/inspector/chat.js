@@ -22,7 +22,7 @@ async function listModels() {
   const { data } = JSON.parse(await ask("v1/models"));
   const chosen = byId("model").value || recall("model");
   const option = ({ id, state }) => new Option(`${id} (${state})`, id, false, id === chosen);
-  byId("model").replaceChildren(...data.map(option));
+  byId("model").replaceChildren(...data.filter(({ task }) => task === "generate").map(option));
 }
 
 async function attach(event) {

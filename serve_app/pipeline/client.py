@@ -14,7 +14,7 @@ from deployments.contracts.calls import Detokenized, DetokenizeRequest, Method, 
 from deployments.contracts.errors import InvalidRequest, MissingMedia, Unavailable
 from deployments.contracts.events import PostprocessItem, Usage
 from deployments.contracts.media import Sources
-from deployments.contracts.model import ModelSpec
+from deployments.contracts.model import ModelSpec, Task
 from deployments.contracts.prompt import Prompt, Tokenized
 from deployments.contracts.request import Conversation, Input, Request, media_of
 from deployments.runtime.lanes import Lanes, is_over_share
@@ -26,13 +26,16 @@ from deployments.transport.resumable import Cancellable, ResumableCall
 from serve_app.access.control import Access
 from serve_app.discovery.catalogue import Catalogue
 from serve_app.errors import NotPermitted, RateLimited, Starting
+from serve_app.hooks.steps import Hooks
 from serve_app.pipeline.media import for_model, supplier, with_sources
 from serve_app.pipeline.media_urls import MediaFetcher
 from serve_app.pipeline.meter import Meter
 from serve_app.pipeline.pixels import CallWithImages
 from serve_app.pipeline.preprocess import PreprocessClient, conversation_key
+from serve_app.pipeline.review import ReviewedStream
 from serve_app.pipeline.stream import ReplyStream
 from serve_app.settings.application import MediaUrls
+from serve_app.settings.sharing import MAX_PRIORITY
 from serve_app.telemetry import request_log
 from serve_app.telemetry.capture import PromptReady, Round
 
@@ -41,6 +44,11 @@ Computed = TypeVar("Computed")
 Charge = Callable[[str, str, int, Usage], None]
 """Takes a key's name, a model's, a number of requests and their tokens."""
 
+_TASKS = {
+    "generate": "generates text, as on /v1/chat/completions",
+    "embed": "embeds texts, on /v1/embeddings",
+    "rank": "ranks pairs of texts, on /v1/rerank and /score",
+}
 MAX_SHARED_ECHO = 2**18
 MAX_SHARED_SCORES = 2**16
 
@@ -54,7 +62,9 @@ class Pipeline:
         media_urls: MediaUrls,
         access: Access,
         charge: Charge,
+        hooks: Hooks,
     ) -> None:
+        self._hooks = hooks
         self._access = access
         self._charge = charge
         self._lanes = Lanes(1)
@@ -71,10 +81,12 @@ class Pipeline:
         self._preprocess.pool.start()
         self._postprocess.start()
 
-    def model(self, name: str | None) -> ModelSpec:
-        """The model of this name, if the current request's key may use it."""
-        if not self.may_use(spec := self.catalogue.find(name)):
+    def model(self, name: str | None, task: Task | None = "generate") -> ModelSpec:
+        """The model of this name, if the current request's key may use it and it can do the task."""
+        if not self.may_use(spec := self.catalogue.find(name, task)):
             raise NotPermitted(f"This key may not use the model {spec.name!r}.", "model")
+        if task and spec.task != task:
+            raise InvalidRequest(f"The model {spec.name!r} cannot {task}. It {_TASKS[spec.task]}.", "model")
         return spec
 
     def may_use(self, spec: ModelSpec) -> bool:
@@ -85,10 +97,12 @@ class Pipeline:
         return await self._lanes.in_thread(self._tenant(), work, *arguments)
 
     async def prepare(self, request: Request) -> Prompt:
+        if self._hooks.before:
+            request = await self._hooks.changed(request)
         if (decoding := self._access.policies.confined(request_log.key(), request.decoding)) is not request.decoding:
             request = replace(request, decoding=decoding)
         prompt = await self._prepare(request)
-        if prompt.output.echo and self._tenant():
+        if prompt.shows_itself and self._tenant():
             _check_echo(prompt)
         await request_log.reserve(sum(sequence.prompt_length for sequence in prompt.sequences[:: request.n]))
         return prompt
@@ -127,10 +141,17 @@ class Pipeline:
         Without `has_output`, the tokens are thrown away and not charged.
         """
         key, tenant, quotas = request_log.key(), self._tenant(), self._access.quotas
-        if key:
-            weight = self._access.policies.of(key).weight if tenant else None
-            affinity = replace(prompt.affinity, owner=key, weight=weight, max_sequences=quotas.limit(key))
-            prompt = replace(prompt, affinity=affinity)
+        entry, spec = request_log.current.get(), self.catalogue.bases.get(prompt.model)
+        is_spare = bool(entry and entry.line.batch)
+        has_choices = not is_spare and not (spec and spec.pooling)
+        if key or is_spare:
+            weight, limit = self._access.policies.of(key).weight if tenant else None, quotas.limit(key)
+            affinity = replace(prompt.affinity, owner=key or None, weight=weight, is_spare=is_spare)
+            prompt = replace(prompt, affinity=replace(affinity, max_sequences=limit) if has_choices else affinity)
+        if is_spare:
+            prompt, waits_for_start = replace(prompt, decoding=replace(prompt.decoding, priority=MAX_PRIORITY)), True
+        if adapter := self.catalogue.loaded_adapters.get(prompt.model):
+            prompt = replace(prompt, adapter=adapter)
         if sources := prompt.sources:
             prompt = replace(prompt, sources=None)
         model = prompt.model
@@ -142,17 +163,21 @@ class Pipeline:
             self._check_queue(model, tenant)
 
         def start(rest: Prompt, sink: Sink[PostprocessItem]) -> OpenCall[PostprocessItem]:
-            attempt = new_call("reply", model, rest.without_repeats(), external_spec, trace, request_id)
+            attempt = new_call(
+                "reply", self.catalogue.known_as(model), rest.without_repeats(), external_spec, trace, request_id
+            )
             return self._postprocess.open(attempt, sink)
 
-        meter = Meter(prompt, partial(self._charge_request, request_log.current.get(), model), has_output)
-        reply = ReplyStream(prompt, lambda: call.cancel(), meter, captured)
+        meter = Meter(prompt, partial(self._charge_request, entry, model), has_output)
+        is_reviewed = self._hooks.after and has_output and not (spec and spec.pooling)
+        stream: Callable[..., ReplyStream] = partial(ReviewedStream, self._hooks) if is_reviewed else ReplyStream
+        reply = stream(prompt, lambda: call.cancel(), meter, captured)
         timeout_s = self.catalogue.bases[model].resume_timeout_s
         begin: Callable[[Prompt, Sink[PostprocessItem]], Cancellable] = start
         if sources:
             begin = partial(CallWithImages, start, reply.remainder, partial(self._pixels, prompt, sources))
         call: ResumableCall[PostprocessItem] = ResumableCall(begin, reply.remainder, reply, timeout_s)
-        if more_choices := len(prompt.sequences) - 1:
+        if more_choices := (len(prompt.sequences) - 1) * has_choices:
             quotas.add_choices(key, more_choices)
         try:
             await self._wait_for_acceptance(reply, model, None if waits_for_start else self.start_timeout_s)
@@ -168,8 +193,10 @@ class Pipeline:
         return self._access.policies.tenant(request_log.key())
 
     def _charge_request(self, entry: request_log.Entry | None, model: str, usage: Usage) -> None:
-        """A background response may run on several replicas, so it is charged when its end is stored."""
-        if entry and entry.line.method != request_log.BACKGROUND:
+        """A background response or a batch's line may run on several replicas, so it is charged when it is stored."""
+        if entry and entry.line.batch:
+            entry.uncharged.append(usage)
+        elif entry and entry.line.method != request_log.BACKGROUND:
             self._charge(entry.line.key, model, int(not entry.is_charged), usage)
             entry.is_charged = True
 
@@ -198,7 +225,7 @@ class Pipeline:
         body_of: Callable[[Conversation], Struct],
         result_type: type[Result],
     ) -> tuple[Result, Sources]:
-        conversation = await for_model(given, self.model(model), self._fetcher)
+        conversation = await for_model(given, self.catalogue.find(model), self._fetcher)
         files = {media.key: media.source or "" for media in media_of(conversation.messages)}
         sources = Sources(files, conversation_key(body_of(conversation)))
 
@@ -213,7 +240,9 @@ class Pipeline:
             supplied = supplier(sources.files, keys)
             body = PixelsRequest([replace(i, media=supplied(i.media)) for i in prompt.images if i.key in wanted])
             external_spec = self.catalogue.external_spec(prompt.model)
-            packed = new_call("pixels", prompt.model, body, external_spec, {}, "", prompt.affinity.tenant)
+            packed = new_call(
+                "pixels", self.catalogue.known_as(prompt.model), body, external_spec, {}, "", prompt.affinity.tenant
+            )
             return self._preprocess.call(packed, body, Pixels, sources.route)
 
         return (await _supplying(call, sources.files)).by_key
@@ -223,7 +252,13 @@ class Pipeline:
     ) -> Result:
         external_spec = self.catalogue.external_spec(model)
         call = new_call(
-            method, model, body, external_spec, request_log.trace(), request_log.request_id() or "", self._tenant()
+            method,
+            self.catalogue.known_as(model),
+            body,
+            external_spec,
+            request_log.trace(),
+            request_log.request_id() or "",
+            self._tenant(),
         )
         request_log.enter("preprocess", model)
         try:
@@ -234,7 +269,7 @@ class Pipeline:
 
 def _check_echo(prompt: Prompt) -> None:
     """An echo passes through each stage in one piece, and all other streams wait meanwhile."""
-    tokens, alternatives = sum(sequence.prompt_length for sequence in prompt.sequences), prompt.decoding.logprobs
+    tokens, alternatives = sum(sequence.prompt_length for sequence in prompt.sequences), prompt.prompt_alternatives
     limit = MAX_SHARED_ECHO if alternatives is None else MAX_SHARED_SCORES // (1 + max(alternatives, 1))
     if tokens > limit:
         raise InvalidRequest(f"With these `logprobs`, a request to a shared server can echo {limit:,} tokens.", "echo")

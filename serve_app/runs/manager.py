@@ -12,12 +12,14 @@ from typing import Any, TypeVar
 
 from deployments.contracts.errors import BatonError, Unavailable
 from serve_app.access.control import Access
+from serve_app.access.policies import granted
 from serve_app.pipeline.client import Pipeline
 from serve_app.runs.event_log import EventLogPoller
 from serve_app.runs.journal import model_key
 from serve_app.runs.leases import GONE, LeasedRun, LeaseKeeper
 from serve_app.runs.run import HandedOver, Run, Stopped
 from serve_app.runs.writer import WriterFactory
+from serve_app.settings.sharing import KeyPolicy
 from serve_app.store import completions, responses, runs
 from serve_app.store.database import Database
 from serve_app.store.drafts import Draft
@@ -105,7 +107,7 @@ class RunManager:
         A background run then continues in a task of its own, and counts against its owner's quota until it ends.
         """
         parent = request_log.current.get()
-        capture = None
+        capture, limits = None, granted.get()
         if parent and run.is_background:
             capture, parent.capture = parent.capture, None
 
@@ -118,7 +120,7 @@ class RunManager:
             leased.unsaved.clear()
             self._leases.add(leased)
             if run.is_background:
-                self._start(leased, parent, capture)
+                self._start(leased, parent, capture, limits)
             return leased
 
         # If a foreground client leaves here, the lease is never renewed, and the sweep ends the response.
@@ -163,13 +165,22 @@ class RunManager:
         task.add_done_callback(self._tasks.remove)
         return task
 
-    def _start(self, leased: LeasedRun, parent: request_log.Entry | None, capture: Capture | None) -> None:
+    def _start(
+        self,
+        leased: LeasedRun,
+        parent: request_log.Entry | None,
+        capture: Capture | None,
+        limits: KeyPolicy | None = None,
+    ) -> None:
         self._access.quotas.hold(leased.owner)
-        driving = self._spawn(self._drive(leased, parent, capture))
+        driving = self._spawn(self._drive(leased, parent, capture, limits))
         driving.add_done_callback(lambda _: self._access.quotas.release(leased.owner))
 
-    async def _drive(self, leased: LeasedRun, parent: request_log.Entry | None, capture: Capture | None) -> None:
+    async def _drive(
+        self, leased: LeasedRun, parent: request_log.Entry | None, capture: Capture | None, limits: KeyPolicy | None
+    ) -> None:
         """`parent` is the request that began the run, unless another replica did."""
+        granted.set(limits)
         line = request_log.Line(
             id=leased.run.id, method=request_log.BACKGROUND, path="/v1/responses", key=leased.owner, status=200
         )

@@ -24,6 +24,7 @@ from deployments.contracts.errors import SettingsError
 from deployments.contracts.model import DEFAULT_MAX_HOLD_S, EngineName
 from deployments.runtime.memory import DEFAULT_CACHE_MIB
 from serve_app.settings.family import family_setting
+from serve_app.settings.hooks import HookSettings
 from serve_app.settings.scaling import CacheSize, EngineAutoscaling, Stages, StageSettings
 from serve_app.settings.sharing import KeyPolicy, RecorderSettings
 from serve_app.settings.store import normal_url
@@ -86,6 +87,7 @@ class AdmissionLimits(Lenient):
     recorder: RecorderSettings = RecorderSettings()
     max_requests: int = Field(2000, ge=1, le=4000)
     start_timeout_s: PositiveFloat = 120
+    batch_concurrency: int = Field(256, ge=1, le=2048)
 
 
 def _origin(origin: str) -> str:
@@ -113,6 +115,8 @@ class Settings(AdmissionLimits):
     stages: Stages = Stages()
     cache_mib: CacheSize = DEFAULT_CACHE_MIB
     """For each replica, unless its stage or model has its own."""
+    http: bool = True
+    """False leaves HTTP to a FastAPI deployment in front, since Serve allows an application only one such."""
     allow_keyless: bool = False
     cors_origins: list[Annotated[str, AfterValidator(_origin)]] = Field(default_factory=list)
     force_include_usage: bool = False
@@ -120,6 +124,8 @@ class Settings(AdmissionLimits):
     replace_media: bool = False
     media_urls: MediaUrls = MediaUrls()
     log_token_ids: bool = False
+    runtime_adapters: bool = False
+    hooks: HookSettings = HookSettings()
     request_log: str | None = Field(None, min_length=1)
     """A file for the request log. None leaves its lines in the replica's own log."""
     store: str | None = None

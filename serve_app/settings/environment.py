@@ -28,7 +28,11 @@ SHARED_STAGES = {
 }
 """What Ingress, Preprocess and Postprocess get besides. On Generate, vLLM's processes would inherit it."""
 
+PATIENCE = {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60"}
+"""Serve gives up on its proxy after three checks of 5 s, which is too soon on a busy machine."""
+
 FAST_PATH = {
+    **PATIENCE,
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
     # By default, when HAProxy reloads, the streams that its old process still serves are cut after two minutes.

@@ -1,16 +1,17 @@
 """Queries on the chat completions that were created with `store: true`. One is visible only to its owner."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
 from msgspec import json
-from sqlalchemy import ColumnElement, Connection, select, tuple_
+from sqlalchemy import ColumnElement, Connection, select
 
 from serve_app.store import plain, shared
 from serve_app.store.dialects import Lock, Now, lock
 from serve_app.store.groups import alone
+from serve_app.store.listing import page_of
 from serve_app.store.records import PageQuery
 from serve_app.store.shared import TextList
 from serve_app.store.tables import completions
@@ -60,18 +61,12 @@ def messages(connection: Connection, owner: str, completion_id: str) -> list[byt
 
 
 def page(connection: Connection, owner: str, wanted: Filter, query: PageQuery) -> list[bytes] | None:
-    """One more than the limit if there are more, or None if `after` names no completion."""
-    order = completions.c.created_at, completions.c.id
-    found = select(completions.c.body).where(completions.c.owner == owner, completions.c.expires_at > Now())
-    found = found.where(*(completions.c.metadata.contains(_hashed(*pair)) for pair in wanted.metadata.items()))
-    if wanted.model:
-        found = found.where(completions.c.model == wanted.model)
-    if query.after:
-        if (after := connection.execute(select(*order).where(_visible(owner, query.after))).first()) is None:
-            return None
-        found = found.where(tuple_(*order) > tuple(after) if query.ascending else tuple_(*order) < tuple(after))
-    found = found.order_by(*(column if query.ascending else column.desc() for column in order))
-    return list(connection.scalars(found.limit(query.limit + 1)))
+    visible = (completions.c.owner == owner) & (completions.c.expires_at > Now())
+    filters = [completions.c.metadata.contains(_hashed(*pair)) for pair in wanted.metadata.items()]
+    filters += [completions.c.model == wanted.model] if wanted.model else []
+    query = replace(query, after=query.after and _hashed(owner, query.after))
+    rows = page_of(connection, completions, visible, query, *filters)
+    return None if rows is None else [row.body for row in rows]
 
 
 def set_metadata(connection: Connection, owner: str, completion_id: str, metadata: dict[str, str]) -> bytes | None:

@@ -162,3 +162,52 @@ completions = Table(
     Column("body", LargeBinary, nullable=False),
     Index("ix_completions_owner", "owner", "created_at"),
 )
+
+# What was uploaded for a batch, or came of one. It is not visible until `body` is set.
+uploads = Table(
+    "uploads",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("expires_at", Double, nullable=False, index=True),
+    Column("purpose", Text, nullable=False),
+    Column("body", LargeBinary),
+    Index("ix_uploads_owner", "owner", "created_at"),
+)
+
+upload_chunks = Table(
+    "upload_chunks",
+    metadata,
+    Column("upload_id", ForeignKey("uploads.id", ondelete="CASCADE"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("expires_at", Double, index=True),  # Null until it has ended.
+    Column("body", LargeBinary, nullable=False),
+    Column("limits", LargeBinary),  # What the `authenticate` hook granted its creator.
+    Column("cancelling_at", BigInteger),
+    Column("token", Text, nullable=False),
+    Column("lease_until", Double, nullable=False),
+    Index("ix_batches_owner", "owner", "created_at"),
+)
+
+# The lines of a batch that has not ended. `data` is the request until there is a `failed`, and then the result.
+batch_lines = Table(
+    "batch_lines",
+    metadata,
+    Column("batch_id", ForeignKey("batches.id", ondelete="CASCADE"), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("prefix", LargeBinary, nullable=False),  # Lines that begin alike are next to each other in its order.
+    Column("size", Integer, nullable=False),
+    Column("failed", Boolean),
+    Column("data", LargeBinary, nullable=False),
+    Index("ix_batch_lines_order", "batch_id", "prefix", "number"),
+)

@@ -3,11 +3,12 @@
 import asyncio
 import time
 import uuid
-from collections import defaultdict, deque
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
 import msgspec
+from cachetools import LRUCache
 
 from deployments.contracts.errors import Unavailable
 from deployments.runtime.kv_store import KeyValueStore, folder
@@ -16,6 +17,7 @@ from serve_app.telemetry.request_log import Line
 KEPT_S = 24 * 3600
 PUBLISH_S = 2
 _FOR_EACH_KEY = 20
+_KEYS = 100
 _SHOWN = 50
 
 
@@ -24,12 +26,13 @@ class RecentFailures:
         self._kv_store = kv_store
         self._prefix = folder("failures", application)
         self._key = self._prefix + uuid.uuid4().hex[:12]
-        self._own: dict[str, deque[dict[str, Any]]] = defaultdict(lambda: deque(maxlen=_FOR_EACH_KEY))
+        self._own: LRUCache[str, deque[dict[str, Any]]] = LRUCache(_KEYS)
         self._is_changed = False
 
     def add(self, line: Line) -> None:
         fields = {name: getattr(line, name) for name in ("at", "key", "model", "path", "status", "cause")}
-        self._own[line.key].append(fields | {"id": line.reply_id or line.id, "problem": line.problem})
+        own = self._own.setdefault(line.key, deque(maxlen=_FOR_EACH_KEY))
+        own.append(fields | {"id": line.reply_id or line.id, "problem": line.problem})
         self._is_changed = True
 
     async def latest(self, key: str | None) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import copy
 from functools import cache
 from time import monotonic, time
 from typing import Any, Protocol
@@ -11,9 +12,8 @@ from typing import Any, Protocol
 import msgspec
 
 from deployments.contracts.errors import BatonError, InvalidRequest, cause_of
-from deployments.contracts.events import Batch, CheckedCall, Finish
+from deployments.contracts.events import Batch, CheckedCall, Finish, PooledBatch, Usage
 from deployments.contracts.prompt import Prompt
-from deployments.contracts.request import Sampling
 from deployments.contracts.steps import Accepted
 from deployments.telemetry import metrics, tracing
 from serve_app.access.rates import Allowance
@@ -44,6 +44,8 @@ class Line(msgspec.Struct, kw_only=True, omit_defaults=True):
     reply_id: str = ""
     other_ids: list[str] = msgspec.field(default_factory=list)
     """What else the client was given or could quote, such as the ids of items."""
+    batch: str = ""
+    """The id of the batch of which the request is a line."""
     at: float = 0
     """The request's arrival, in seconds since the epoch."""
     method: str
@@ -111,6 +113,9 @@ class Entry:
         self.destination = destination
         self.capture: Capture | None = None
         self.allowance: Allowance | None = None
+        self.failure: BatonError | None = None
+        self.uncharged: list[Usage] = []
+        """What a batch's line has used."""
         self.is_charged = False
         """Whether the usage has this request among its count."""
         self._with_ids = destination.with_ids
@@ -137,8 +142,7 @@ class Entry:
         self.line.replica = accepted.replica
         if not self.line.prompt_tokens:
             self.line.conversation, self.line.shared_tokens = accepted.conversation, accepted.shared_tokens
-        self.line.sampling = {name: getattr(prompt.sampling, name) for name in Sampling.__struct_fields__}
-        self.line.sampling["max_tokens"] = prompt.sequences[0].max_tokens
+        self.line.sampling = msgspec.structs.asdict(prompt.sampling) | {"max_tokens": prompt.sequences[0].max_tokens}
         self.line.seed, self.line.priority = prompt.sequences[0].seed, prompt.decoding.priority
         if self._with_ids:
             self._first_choice = len(self.line.prompt_ids)
@@ -184,7 +188,10 @@ class Entry:
             _token_counter(line.model, "cached").inc(cached)
             _token_counter(line.model, "reasoning").inc(finish.usage.reasoning_tokens)
             self._seconds["postprocess"] = self._seconds.get("postprocess", 0) + batch.work_us / 1e6
-            self._add_ending(finish)
+            if type(batch) is PooledBatch:
+                line.sampling = {}
+            else:
+                self._add_ending(finish)
         if self._with_ids:
             line.output_ids[self._first_choice + batch.choice] += batch.token_ids
 
@@ -245,7 +252,7 @@ def enter(stage: str, model: str | None = None) -> None:
 
 def note_error(error: BatonError | None) -> None:
     if error is not None and (entry := current.get()):
-        entry.line.error = type(error).__name__
+        entry.line.error, entry.failure = type(error).__name__, copy(error)  # The copy has no traceback.
         entry.line.cause = "" if isinstance(error, InvalidRequest) else cause_of(error)[:500]
         if entry.capture:
             entry.capture.error = error.message

@@ -23,10 +23,10 @@ chat:
       presence_penalty priority prompt_cache_key reasoning_effort repetition_penalty request_id response_format
       return_token_ids return_tokens_as_token_ids seed session_id skip_special_tokens stop stop_token_ids stream
       stream_options structured_outputs temperature thinking_token_budget tool_choice tools top_k top_logprobs top_p
-      truncate_prompt_tokens truncation_side metadata store
+      truncate_prompt_tokens truncation_side metadata store bad_words prompt_logprobs
     refused: >-
-      audio bad_words chat_template ec_transfer_params kv_transfer_params length_penalty logprob_token_ids mm_payload
-      modalities moderation prompt_logprobs repetition_detection return_mm_kwargs return_prompt_text
+      audio chat_template ec_transfer_params kv_transfer_params length_penalty logprob_token_ids mm_payload
+      modalities moderation repetition_detection return_mm_kwargs return_prompt_text
       return_token_offsets return_weight_versions routed_experts_prompt_start use_beam_search vllm_xargs watermarking
       web_search_options
     ignored: >-
@@ -53,9 +53,10 @@ completions:
       request_id response_format return_token_ids return_tokens_as_token_ids seed session_id skip_special_tokens stop
       stop_token_ids stream stream_options structured_outputs temperature top_k top_p truncate_prompt_tokens
       truncation_side
+      bad_words prompt_logprobs
     refused: >-
-      bad_words best_of ec_transfer_params kv_transfer_params length_penalty logprob_token_ids mm_payload prompt_embeds
-      prompt_logprobs repetition_detection return_mm_kwargs return_token_offsets return_weight_versions
+      best_of ec_transfer_params kv_transfer_params length_penalty logprob_token_ids mm_payload prompt_embeds
+      repetition_detection return_mm_kwargs return_token_offsets return_weight_versions
       routed_experts_prompt_start suffix thinking_token_budget use_beam_search vllm_xargs watermarking
     ignored: spaces_between_special_tokens stream_interval user
   stream_options: {honoured: include_usage, ignored: include_obfuscation}

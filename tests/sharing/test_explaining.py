@@ -4,11 +4,9 @@ import asyncio
 import json
 import re
 
-import httpx2
 import pytest
 
 from deployments.contracts.errors import SettingsError
-from serve_app.cli import main
 from serve_app.recording import recorder
 from serve_app.store import recordings
 from tests.support.local import LocalGraph, until
@@ -151,21 +149,6 @@ async def test_an_inspected_request_has_the_prompt_of_a_real_one(sqlite, api):
         )
         assert [call["outcome"] for call in run["rounds"][0]["choices"][0]["calls"]] == ["valid"] * 2
         assert run["reply"]["id"] == run["log"]["reply_id"]
-
-
-@pytest.fixture
-async def baton(monkeypatch, capsys):
-    """Runs a command against a graph. Gives its exit status and all that it printed."""
-    loop = asyncio.get_running_loop()
-
-    async def run(graph, *arguments):
-        def request(method, url, timeout, **options):
-            return asyncio.run_coroutine_threadsafe(graph.http.request(method, url, **options), loop).result(timeout)
-
-        monkeypatch.setattr(httpx2, "request", request)
-        return await asyncio.to_thread(main, list(map(str, arguments))), "".join(capsys.readouterr())
-
-    return run
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ async def read_only(disk, earlier):
         await graph.database.open()
         raise AssertionError("It opened without a word.")
     except ConnectionError:
-        graph.services.start()
+        graph.services.start(graph.app)
     await graph.respond(status=503)
     await graph.respond(store=False)
     await asyncio.sleep(1.5)

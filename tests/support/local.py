@@ -69,7 +69,7 @@ class LocalGraph:
             preprocess=self.stages["Preprocess"],
             postprocess=self.stages["Postprocess"],
             database=self.database,
-            keys=keys if isinstance(keys, Keys) else Keys(keys),
+            keys=keys if isinstance(keys, Keys) else Keys(keys, has_hook="authenticate" in settings.get("hooks", {})),
             sealing_keys=list(sealing_keys),
             kv_store=kv_store or MemoryKeyValueStore(),
             serve_details=details,
@@ -82,7 +82,7 @@ class LocalGraph:
     async def __aenter__(self):
         if self.database:
             await self.database.open()
-        self.services.start()
+        self.services.start(self.app)
         return self
 
     async def __aexit__(self, *_):

@@ -73,3 +73,10 @@ def variant(folder, base=None, **files):
 def write_script(path, lines):
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
     return str(path)
+
+
+MINI_LM, E5, RANKER = (
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "intfloat/e5-small-v2",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from deployments.contracts.model import EngineName, ModelSpec
 from deployments.generate.engines.arguments import ReplayArgs, SharedArgs, TransformersArgs, VllmArgs
 from deployments.generate.engines.base import Engine
+from deployments.generate.engines.host_memory import check_host_memory
 from deployments.generate.engines.replay_script import Script
 from deployments.model.loading import Model
 
@@ -25,6 +26,8 @@ class EngineInfo:
     optional_package: str | None = None
     """The package that it needs beyond Baton's own dependencies. The lock that installs it has the same name."""
     serves_adapters: bool = False
+    pools: bool = True
+    """Whether it serves models that embed or rank."""
     image_processors: tuple[str, ...] | None = None
     """The vision families whose towers it runs. None stands for all."""
     uses_baton_weights: bool = False
@@ -33,6 +36,8 @@ class EngineInfo:
     """If so, a replica starts the grammar probe at once. Otherwise the first request with a grammar starts it."""
     check_files: Callable[[Model], None] = lambda model: None
     """Raises a `SettingsError` if a file that its arguments name cannot be used. It imports no engine."""
+    check_memory: Callable[[Model], None] = lambda model: None
+    """Raises a `SettingsError` if the weights cannot fit on this machine. It loads none."""
     check_arguments: Callable[[ModelSpec], None] = lambda spec: None
     """Raises a `SettingsError` for an argument that only the engine itself can judge. It may import the engine."""
 
@@ -83,15 +88,21 @@ ENGINES: dict[EngineName, EngineInfo] = {
         start=_start_transformers,
         arguments=TransformersArgs,
         uses_baton_weights=True,
+        check_memory=check_host_memory,
         image_processors=("idefics3", "qwen"),
     ),
     "replay": EngineInfo(
-        start=_start_replay, arguments=ReplayArgs, enforces_grammars=False, check_files=_check_replay_script
+        start=_start_replay,
+        arguments=ReplayArgs,
+        enforces_grammars=False,
+        pools=False,
+        check_files=_check_replay_script,
     ),
 }
 
 
 def start_engine(model: Model) -> Engine:
+    ENGINES[model.spec.engine].check_memory(model)
     return ENGINES[model.spec.engine].start(model)
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from deployments.contracts.capacity import Capacity
@@ -15,6 +16,7 @@ from deployments.contracts.steps import FinishReason, Step
 from deployments.contracts.token_ids import pack_ids
 
 DEAD = "The model's engine has died. Its replica is being replaced."
+NO_ADAPTERS = "The model's engine serves no adapters."
 MAX_LISTED_IDS = 1024
 """The most ids that `allowed_token_ids` or `logit_bias` may hold. This is vLLM's limit."""
 
@@ -38,6 +40,11 @@ class Job:
     images: tuple[PromptImage, ...] = ()
     pixels: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     """Of all the images, by their keys, as `ImageProcessor.compressed` made them."""
+
+    @property
+    def prompt_alternatives(self) -> int:
+        given = self.decoding.prompt_logprobs
+        return (self.decoding.logprobs or 0) if given is None else given
 
     def token_ids(self) -> memoryview:
         """The prompt's ids and those generated before, still packed. Only a resumed sequence's are copied."""
@@ -92,6 +99,9 @@ class Engine(Protocol):
 
     def reload_seconds(self, rank: int) -> float:
         """How long a rank has spent so far on copying blocks back from host memory."""
+
+    async def add_adapter(self, name: str, folder: Path) -> None:
+        """Load a LoRA adapter for the jobs that name it, or raise `InvalidRequest`."""
 
     async def check(self, job: Job) -> None:
         """Raise the error with which `run` would refuse a job, so that a job can be accepted before it runs."""

@@ -7,12 +7,13 @@ but it does not change what is played.
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
 
 from deployments.contracts.capacity import Capacity
-from deployments.contracts.errors import EngineDead
+from deployments.contracts.errors import EngineDead, InvalidRequest
 from deployments.contracts.steps import Score, Step
 from deployments.generate.engines.arguments import ReplayArgs
-from deployments.generate.engines.base import DEAD, EngineLoad, Job
+from deployments.generate.engines.base import DEAD, NO_ADAPTERS, EngineLoad, Job
 from deployments.generate.engines.replay_cache import ReplayCache
 from deployments.generate.engines.replay_script import Script
 from deployments.generate.grammar.builder import check_grammar
@@ -53,6 +54,9 @@ class ReplayEngine:
 
     def reload_seconds(self, rank: int) -> float:
         return 0
+
+    async def add_adapter(self, name: str, folder: Path) -> None:
+        raise InvalidRequest(NO_ADAPTERS)
 
     async def check(self, job: Job) -> None:
         if job.grammar and self._checked.get(job.grammar) is None:
@@ -101,7 +105,11 @@ class ReplayEngine:
         scripted = [] if line is None else line + self._end
         new_ids: list[int] = []
         count, cached = len(sequence.generated_ids), self._cache.look_up(job)
-        prompt_scores = [_certain(token, job) for token in sequence.prompt_ids[1:]] if job.score_prompt else None
+        prompt_scores = (
+            [_certain(token, job.prompt_alternatives) for token in sequence.prompt_ids[1:]]
+            if job.score_prompt
+            else None
+        )
         words, start, decoding = self._words, sequence.prompt_length, job.decoding
         while True:
             await self._next_tick()
@@ -114,7 +122,7 @@ class ReplayEngine:
             if finish := job.finish_reason(token, count):
                 self._cache.add(job, new_ids)
             new_ids.append(token)
-            scores = None if decoding.logprobs is None else [_certain(token, job)]
+            scores = None if decoding.logprobs is None else [_certain(token, decoding.logprobs)]
             yield Step(sequence.choice, [token], finish, cached, scores, prompt_scores)
             if finish:
                 return
@@ -135,6 +143,6 @@ class ReplayEngine:
                 tick.set_result(None)
 
 
-def _certain(token_id: int, job: Job) -> Score:
+def _certain(token_id: int, alternatives: int) -> Score:
     """A replayed token has no alternative, so its probability is 1."""
-    return Score(0.0, [(token_id, 0.0)] if job.decoding.logprobs else [])
+    return Score(0.0, [(token_id, 0.0)] if alternatives else [])

@@ -53,7 +53,7 @@ class ChatWriter(ChoicesWriter):
         return [self.chunk(self.choice(Batch(0, [], []), None, None, delta={}))]
 
     def collect(self, events: list[ApiEvent]) -> Fields:
-        return super().collect(events) | self._prompt_ids
+        return super().collect(events) | self._prompt_ids | self.prompt_logprobs(0)
 
     def choice(self, batch: Batch, logprobs: Fields | None, finish: Finish | None, **content: Any) -> Fields:
         choice = super().choice(batch, logprobs, finish, **content)

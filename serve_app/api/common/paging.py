@@ -6,6 +6,7 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from deployments.contracts.errors import InvalidRequest
 from serve_app.http.body import validated
 from serve_app.http.replies import Json
 from serve_app.settings.validation import Lenient
@@ -14,12 +15,14 @@ from serve_app.store.records import Item, PageQuery
 
 class _Query(Lenient):
     after: str = ""
-    limit: int = Field(20, ge=1, le=100)
+    limit: int = Field(20, ge=1)
     order: Literal["asc", "desc"]
 
 
-def read_page(http: Request, order: Literal["asc", "desc"] = "desc") -> PageQuery:
+def read_page(http: Request, order: Literal["asc", "desc"] = "desc", most: int = 100) -> PageQuery:
     query = validated(_Query, {"order": order} | dict(http.query_params))
+    if query.limit > most:
+        raise InvalidRequest(f"`limit` can be at most {most}.", "limit")
     return PageQuery(query.after or None, query.limit, query.order == "asc")
 
 

@@ -29,7 +29,11 @@ class CompletionsWriter(ChoicesWriter):
 
     def joined_content(self, parts: list[Fields]) -> Fields:
         prompt_ids = {"prompt_token_ids": parts[0]["prompt_token_ids"]} if self.body.return_token_ids else {}
-        return {"text": "".join(part["text"] for part in parts), **prompt_ids}
+        return {
+            "text": "".join(part["text"] for part in parts),
+            **prompt_ids,
+            **self.prompt_logprobs(parts[0]["index"]),
+        }
 
     def _chunk_choice(self, batch: Batch) -> Fields:
         extra = {}
@@ -40,7 +44,7 @@ class CompletionsWriter(ChoicesWriter):
         pieces = []
         scored: list[tuple[TokenLogprob, int]] = []
         for event in batch.events:
-            if isinstance(event, Echo):
+            if isinstance(event, Echo) and self.body.echo:
                 pieces.append(self._prompt_text(batch.choice, event))
                 self._offsets[batch.choice] = len(pieces[0])
                 scored += [(entry, 0) for entry in event.logprobs or ()]
@@ -69,7 +73,9 @@ class CompletionsWriter(ChoicesWriter):
     def _top(self, entry: TokenLogprob) -> Fields | None:
         if entry.token.logprob is None:
             return None
-        return {self._token(token): token.logprob for token in (*entry.top, entry.token)}
+        return {
+            self._token(token): token.logprob for token in (*entry.top[: self.prompt.decoding.logprobs], entry.token)
+        }
 
     def _token(self, token: Candidate) -> str:
         if self.body.return_tokens_as_token_ids:

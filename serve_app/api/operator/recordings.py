@@ -22,7 +22,7 @@ from serve_app.store.database import Database
 
 
 class _Query(Lenient):
-    key: str | None = Field(None, max_length=64, pattern="^[^\0]*$")
+    key: str | None = Field(None, max_length=200, pattern="^[^\0]*$")
     id: str | None = None
     before: float = 2.0**40
     limit: int = Field(20, ge=1, le=100)

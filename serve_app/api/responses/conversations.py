@@ -13,8 +13,9 @@ from starlette.routing import BaseRoute, Route
 from deployments.contracts.errors import InvalidRequest
 from serve_app.api.common.field_types import Metadata
 from serve_app.api.common.paging import item_list, read_page
+from serve_app.api.common.store import storable
 from serve_app.api.responses.backend import ResponsesBackend
-from serve_app.api.responses.ids import checked_id, not_found, storable, with_ids
+from serve_app.api.responses.ids import checked_id, not_found, with_ids
 from serve_app.api.responses.items import ItemReader
 from serve_app.http.auth import owner
 from serve_app.http.body import read_body, validated

@@ -3,6 +3,7 @@
 import re
 
 from deployments.contracts.errors import InvalidRequest
+from serve_app.api.common.store import STORABLE_ID, storable
 from serve_app.errors import NotFound
 from serve_app.store.records import Item, new_id
 
@@ -26,20 +27,11 @@ _PREFIXES = {
     "tool_search_call": "tsc",
 }
 _WHAT = {"resp": "response", "conv": "conversation"}
-_STORABLE = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _OF_RESPONSE = re.compile("[a-z]+_([0-9a-f]{32})[0-9a-f]+")
 
 
 def not_found(prefix: str, given: str, param: str | None = None) -> NotFound:
     return NotFound(f"There is no {_WHAT.get(prefix, 'item')} with the id {given[:100]!r}.", param)
-
-
-def storable(given: str) -> str:
-    """Returns the id to look up.
-
-    An id that a database might reject, such as one with a NUL, becomes one that matches nothing.
-    """
-    return given if _STORABLE.fullmatch(given) else "?"
 
 
 def checked_id(prefix: str, given: str, param: str) -> str:
@@ -62,7 +54,7 @@ def with_ids(items: list[Item], earlier: list[Item], response_id: str | None = N
     base = (response_id or new_id("resp")).removeprefix("resp_")
     named = []
     for index, item in enumerate(items):
-        if not (item_id := item.get("id")) or item_id in taken or not _STORABLE.fullmatch(item_id):
+        if not (item_id := item.get("id")) or item_id in taken or not STORABLE_ID.fullmatch(item_id):
             item_id = _input_id(item, base, index)
             item = {**item, "id": item_id}
         taken.add(item_id)

@@ -7,17 +7,27 @@ import queue
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedModel,
+)
 
 from deployments.contracts.capacity import Capacity
-from deployments.contracts.errors import BatonError, EngineDead
+from deployments.contracts.errors import BatonError, EngineDead, InvalidRequest
 from deployments.contracts.steps import Step
 from deployments.generate.engines.arguments import TransformersArgs
-from deployments.generate.engines.base import DEAD, EngineLoad, Job
+from deployments.generate.engines.base import DEAD, NO_ADAPTERS, EngineLoad, Job
 from deployments.generate.engines.transformers.images import SequenceImages, Tower
 from deployments.generate.engines.transformers.linear import use_onednn
+from deployments.generate.engines.transformers.pooling import PoolingScheduler
 from deployments.generate.engines.transformers.runners import choose_runner
 from deployments.generate.engines.transformers.scheduler import ScheduledSequence, Scheduler
 from deployments.generate.grammar.matcher import MatcherFactory
@@ -26,13 +36,17 @@ from deployments.model.loading import Model
 
 logger = logging.getLogger("ray.serve")
 
+_KINDS = {"generate": AutoModelForCausalLM, "embed": AutoModel, "rank": AutoModelForSequenceClassification}
+_POOLING_DEFAULTS = {"max_num_seqs": 256, "max_num_batched_tokens": 2048}
+
 
 def _load(model: Model, args: TransformersArgs) -> PreTrainedModel:
     folder = weights(model.spec.source)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if args.hf_overrides:
         config = type(config).from_dict(model.config.root)
-    kind = AutoModelForImageTextToText if model.spec.vision or config.model_type == "idefics3" else AutoModelForCausalLM
+    sees = model.spec.vision or config.model_type == "idefics3"
+    kind: Any = AutoModelForImageTextToText if sees else _KINDS[model.spec.task]
     network: PreTrainedModel = kind.from_pretrained(folder, config=config, dtype=args.dtype, trust_remote_code=False)
     use_onednn(network)
     return network
@@ -53,11 +67,17 @@ class TransformersEngine:
     resumes_grammars = True
 
     def __init__(self, model: Model) -> None:
-        args = TransformersArgs.model_validate(model.spec.engine_args)
+        args = TransformersArgs.model_validate(
+            (_POOLING_DEFAULTS if model.spec.pooling else {}) | model.spec.engine_args
+        )
         self._threads = args.num_threads or _default_threads()
-        runner = choose_runner(network := _load(model, args), args.max_cached_tokens)
+        network, limits = _load(model, args), (args.max_num_seqs, args.max_num_batched_tokens)
+        self._scheduler = (
+            PoolingScheduler(network, model.spec, *limits)
+            if model.spec.pooling
+            else Scheduler(choose_runner(network, args.max_cached_tokens), *limits)
+        )
         self._tower = Tower(network, model) if model.spec.vision else None
-        self._scheduler = Scheduler(runner, args.max_num_seqs, args.max_num_batched_tokens)
         self._max_sequences = args.max_num_seqs
         self._matchers = MatcherFactory(model)
         self._loop = asyncio.get_running_loop()
@@ -80,6 +100,9 @@ class TransformersEngine:
 
     def reload_seconds(self, rank: int) -> float:
         return 0
+
+    async def add_adapter(self, name: str, folder: Path) -> None:
+        raise InvalidRequest(NO_ADAPTERS)
 
     async def check(self, job: Job) -> None:
         if job.grammar:

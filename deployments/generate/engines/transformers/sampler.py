@@ -27,6 +27,7 @@ class Sampler:
         self._job = job
         self._matcher = matcher
         self._counts = Counter(job.sequence.generated_ids)
+        self._drawn = list(job.sequence.generated_ids)
         self._seen = set(job.sequence.generated_ids)
         if job.sampling.repetition_penalty != 1:  # Only this penalty counts the prompt's tokens.
             self._seen.update(job.sequence.prompt_ids)
@@ -36,12 +37,15 @@ class Sampler:
         logits = self._matcher.restricted(logits) if self._matcher else logits
         logits = self._penalised(self._restricted(logits.double()))
         if logits.max() == -torch.inf:
-            raise InvalidRequest("The grammar, `allowed_token_ids` and `min_tokens` leave no token to draw.")
+            raise InvalidRequest(
+                "The grammar, `allowed_token_ids`, `bad_words` and `min_tokens` leave no token to draw."
+            )
         token_id = int(logits.argmax()) if self._job.sampling.temperature < _GREEDY_BELOW else self._sample(logits)
         if self._matcher:
             self._matcher.accept(token_id)
         self._counts[token_id] += 1
         self._seen.add(token_id)
+        self._drawn.append(token_id)
         return token_id
 
     def _restricted(self, logits: torch.Tensor) -> torch.Tensor:
@@ -51,6 +55,9 @@ class Sampler:
             logits.fill_(-torch.inf)[allowed] = kept
         if bias := decoding.logit_bias:
             logits[list(bias)] += torch.tensor(list(bias.values()))
+        for *start, last in decoding.bad_token_ids or ():
+            if not start or self._drawn[-len(start) :] == start:
+                logits[last] = -torch.inf
         if self._counts.total() < decoding.min_tokens:
             logits[[token for token in self._job.stop_token_ids if token < len(logits)]] = -torch.inf
         return logits

@@ -55,7 +55,7 @@ class ScheduledSequence:
         alternatives = job.decoding.logprobs
         if self._prompt_scores is not None:
             following = self.token_ids[self.computed + 1 : self.computed + 1 + size]
-            self._prompt_scores += score_tokens(logits[: len(following)], following, alternatives or 0)
+            self._prompt_scores += score_tokens(logits[: len(following)], following, job.prompt_alternatives)
         self.computed += size
         if self.pending:
             return None

@@ -55,6 +55,10 @@ def engine_args(spec: ModelSpec, tokenizer: Location) -> AsyncEngineArgs:
         "scheduling_policy": "priority",  # With equal priorities it is first come, first served.
         "language_model_only": spec.vision is None,  # A tower that gets no images would only take memory.
     }
+    if pooling := spec.pooling:
+        defaults["runner"] = "pooling"
+        if pooling.task == "embed":
+            defaults["pooler_config"] = _as_field("", {"pooling_type": pooling.mode.upper()}, known["pooler_config"])
     if VllmArgs.model_validate(spec.engine_args).gpus > 1:
         # The replica holds its GPUs already. Left unset, vLLM asks Ray for them if it finds a placement group.
         defaults["distributed_executor_backend"] = "mp"

@@ -7,9 +7,10 @@ import uuid
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from functools import partial
+from itertools import count
 from pathlib import Path
 
-from vllm import RequestOutput, envs
+from vllm import PoolingParams, RequestOutput, SamplingParams, envs
 from vllm.config import VllmConfig
 from vllm.exceptions import GracefulHTTPError, VLLMClientError, VLLMValidationError
 from vllm.lora.request import LoRARequest
@@ -30,7 +31,7 @@ from deployments.generate.engines.vllm.config import USAGE_CONTEXT, engine_args,
 from deployments.generate.engines.vllm.grammars import CheckedGrammars
 from deployments.generate.engines.vllm.handshakes import capacity_of, recorded_handshakes
 from deployments.generate.engines.vllm.images import ImageInputs
-from deployments.generate.engines.vllm.jobs import params_of, step_of
+from deployments.generate.engines.vllm.jobs import params_of, pooled_step_of, pooling_params_of, step_of
 from deployments.generate.engines.vllm.logs import cause_of_failed_start, configure_logging
 from deployments.generate.engines.vllm.prompts import PackedInputProcessor, prompt_of
 from deployments.generate.engines.vllm.stats import OFFLOADING_CONNECTOR, SchedulerStatsLogger
@@ -61,6 +62,8 @@ class VllmEngine:
     resumes_grammars = False
 
     def __init__(self, model: Model) -> None:
+        self._pooling = model.spec.pooling
+        self._adapter_numbers = count(len(model.spec.adapters) + 1)
         self._cores: list[SchedulerStatsLogger] = []
         self._adapters = {
             name: LoRARequest(name, number, str(adapter_folder(location)))
@@ -124,7 +127,7 @@ class VllmEngine:
             await self._llm.do_log_stats()
 
     def capacities(self) -> list[Capacity]:
-        if not self._llm.vllm_config.cache_config.enable_prefix_caching:
+        if self._pooling or not self._llm.vllm_config.cache_config.enable_prefix_caching:
             return []
         ranks = zip(self._handshakes, self._cores, strict=True)
         return [capacity for handshake, core in ranks if (capacity := capacity_of(handshake, core.host_tokens))]
@@ -135,14 +138,34 @@ class VllmEngine:
     def reload_seconds(self, rank: int) -> float:
         return self._cores[rank].reload_seconds
 
+    async def add_adapter(self, name: str, folder: Path) -> None:
+        if not self._llm.vllm_config.lora_config:
+            raise InvalidRequest("The model needs `enable_lora` in its `engine_args` for that.")
+        adapter = LoRARequest(name, next(self._adapter_numbers), str(folder))
+        try:
+            await self._llm.add_lora(adapter)
+        except Exception as error:  # As in `prepare`.
+            self.check_health()
+            raise InvalidRequest(f"The adapter cannot be loaded: {error}") from None
+        self._adapters[name] = adapter
+
+    async def _params(self, job: Job) -> SamplingParams | PoolingParams:
+        if self._pooling:
+            return pooling_params_of(job, self._pooling)
+        return params_of(job, await self._grammars.check(job.grammar) if job.grammar else None)
+
     async def check(self, job: Job) -> None:
         """vLLM's limits on its own queue are left to `run`, because they depend on the moment and not on the job."""
         self.check_health()
         adapter = self._adapters.get(job.adapter or "")
         with _own_errors():
-            params = params_of(job, await self._grammars.check(job.grammar) if job.grammar else None)
+            params = await self._params(job)
             # `add_request` makes this one check itself, and leaves the others to the input processor.
-            if params.prompt_logprobs and self._llm.vllm_config.cache_config.kv_sharing_fast_prefill:
+            if (
+                job.score_prompt
+                and job.prompt_alternatives
+                and self._llm.vllm_config.cache_config.kv_sharing_fast_prefill
+            ):
                 raise VLLMValidationError("With kv_sharing_fast_prefill, vLLM cannot score a prompt's tokens.")
             prompt = await prompt_of(job, adapter, hasher=None)
             if job.images and self._images:
@@ -159,14 +182,14 @@ class VllmEngine:
             # `AsyncLLM.generate` does the same, but does not signal that a request has passed validation until its
             # first token.
             with _own_errors():
-                grammar = await self._grammars.check(job.grammar) if job.grammar else None
+                params = await self._params(job)
                 prompt = await prompt_of(job, adapter, self._hasher)
                 if job.images and self._images:
                     prompt |= await self._images.of(job) | {"mark_sent": partial(self._images.mark_sent, job)}
                 outputs = await self._llm.add_request(
                     request_id,
                     prompt,
-                    params_of(job, grammar),
+                    params,
                     lora_request=adapter,
                     trace_headers=job.trace or None,
                     priority=job.decoding.priority,
@@ -205,6 +228,5 @@ class VllmEngine:
         while not finished:
             with _own_errors():
                 result = outputs.get_nowait() or await outputs.get()
-            assert isinstance(result, RequestOutput)
             finished = result.finished
-            yield step_of(job, result)
+            yield step_of(job, result) if isinstance(result, RequestOutput) else pooled_step_of(job, result)

@@ -11,6 +11,8 @@ from vllm.logger import configure_logging_if_needed
 from deployments.runtime.ray_private import worker_output_file
 
 _EXCEPTION = re.compile(r" ERROR [^\]\n]+\] ([\w.]*(?:Error|Exception): .+)")
+_NO_MEMORY = re.compile("OutOfMemoryError|No available memory for the cache blocks")
+_TOO_LARGE = "The model is too large for the GPU's memory: raise `tensor_parallel_size`, or take a quantized one."
 
 
 def configure_logging(arguments: AsyncEngineArgs) -> None:
@@ -26,4 +28,6 @@ def cause_of_failed_start() -> str | None:
     """vLLM's error says only "see root cause above". Its processes write that to the file of Ray's worker."""
     path = worker_output_file()
     found = path and _EXCEPTION.search(Path(path).read_text(errors="replace"))
-    return f"{found[1]} The engine's log is {path}" if found else None
+    if not found:
+        return None
+    return f"{_TOO_LARGE if _NO_MEMORY.search(found[1]) else found[1]} The engine's log is {path}"

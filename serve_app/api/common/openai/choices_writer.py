@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from deployments.contracts.errors import BatonError
-from deployments.contracts.events import Batch, Finish, PartDelta, Usage
+from deployments.contracts.events import Batch, Echo, Finish, PartDelta, Usage
 from deployments.contracts.prompt import Prompt
 from serve_app.api.common.openai.fields import GenerationFields
 from serve_app.events import PLACEHOLDER, UNNAMED, ApiEvent, Fields, encode_json, fields_of, split_at_placeholder
@@ -33,6 +33,7 @@ class ChoicesWriter(ABC):
         )
         self._running_usage = self._include_usage and bool(options and options.continuous_usage_stats)
         self._usages = [Usage(sequence.prompt_length) for sequence in prompt.sequences]
+        self._echoes: dict[int, Echo] = {}
         self._templates: dict[int, tuple[bytes, bytes] | None] = {}
         """For each choice, the JSON around more text in its open part. None if its chunks differ in more than text."""
         self._head: Fields = {
@@ -77,6 +78,8 @@ class ChoicesWriter(ABC):
                     continue
             elif batch.events:  # Another part may begin here.
                 self._templates.pop(batch.choice, None)
+                if self.body.prompt_logprobs is not None and isinstance(echo := batch.events[0], Echo):
+                    self._echoes[batch.choice] = echo
             self._count(batch)
             events += map(self.chunk, self.chunk_choices(batch))
         return events
@@ -100,6 +103,24 @@ class ChoicesWriter(ABC):
             "usage": self._usage(),
             **self._timings(),
         }
+
+    def prompt_logprobs(self, choice: int) -> Fields:
+        """The field in vLLM's form, if it was asked for. A token that is not among the alternatives has no rank."""
+        if (count := self.body.prompt_logprobs) is None or choice not in self._echoes:
+            return {}
+        rows: list[Fields | None] = []
+        for entry in self._echoes[choice].logprobs or ():
+            ranked = [(entry.token, None), *zip(entry.top[:count], range(1, count + 1), strict=False)]
+            row = {
+                str(token.token_id): {
+                    "logprob": token.logprob,
+                    "rank": rank,
+                    "decoded_token": token.data.decode(errors="replace"),
+                }
+                for token, rank in ranked
+            }
+            rows.append(None if entry.token.logprob is None else row)
+        return {"prompt_logprobs": rows}
 
     def _new_template(self, choice: int) -> tuple[bytes, bytes] | None:
         if choice not in self._templates:

@@ -20,11 +20,9 @@ _GUIDED = {name: f"guided_{name}" for name in ("json", "regex", "choice", "gramm
 
 COMMON_UNSUPPORTED: Unsupported = {
     **ENGINE_INTERNALS,
-    "bad_words": ([],),
     "best_of": (1,),
     "length_penalty": (1,),
     "logprob_token_ids": ([],),
-    "prompt_logprobs": (),
     "repetition_detection": ({},),
     "return_token_offsets": (False,),
     "return_weight_versions": (False,),
@@ -125,6 +123,8 @@ class GenerationFields(SamplingFields):
     return_token_ids: bool = False
     return_timings: bool = False
     return_tokens_as_token_ids: bool = False
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    bad_words: list[Annotated[str, Field(min_length=1, max_length=1000)]] | None = Field(None, max_length=64)
 
     @model_validator(mode="before")
     @classmethod
@@ -139,6 +139,11 @@ class GenerationFields(SamplingFields):
     def with_choices(self, request: Request, add_special_tokens: bool) -> Request:
         if len(request.inputs) * self.n > MAX_CHOICES:
             raise InvalidRequest(f"`prompt` and `n` ask for more than {MAX_CHOICES} choices.", "prompt")
+        if self.stream and self.prompt_logprobs:
+            raise InvalidRequest("`prompt_logprobs` cannot be streamed.", "prompt_logprobs")
+        if self.bad_words or self.prompt_logprobs is not None:
+            scores = None if self.stream else self.prompt_logprobs
+            request.decoding = replace(request.decoding, bad_words=self.bad_words or None, prompt_logprobs=scores)
         return replace(request, n=self.n, add_special_tokens=add_special_tokens, truncation=self._truncation())
 
     def format(self) -> Format | None:

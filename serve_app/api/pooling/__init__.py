@@ -1,0 +1,1 @@
+"""The APIs of models that do not generate: embeddings, reranking and scores."""

@@ -1,0 +1,92 @@
+"""A script that composes Baton with other deployments on a cluster of its own. `test_examples.py` runs it."""
+
+import asyncio
+import sys
+
+import httpx2
+import pytest
+import ray
+from ray import serve
+
+from serve_app import ContextOverflow, InvalidRequest, ModelNotFound, RateLimited, Unauthorized, build_app
+from tests.support.models import smol_folder
+from tests.support.scripted import scripted_settings
+
+HELLO = [{"role": "user", "content": "hello"}]
+BODIES = {
+    "chat": {"messages": HELLO},
+    "completions": {"prompt": "hello", "max_tokens": 50},
+    "responses": {"input": "hello"},
+    "messages": {"messages": HELLO, "max_tokens": 50},
+}
+
+
+@serve.deployment(ray_actor_options={"num_cpus": 0})
+class Mine:
+    def __init__(self, baton):
+        self._baton = baton
+
+    async def __call__(self, request):
+        reply = await self._baton.remote(await request.json(), api_key="one")
+        return reply["choices"][0]["message"]["content"]
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not await condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.2)
+
+
+async def call_every_api(baton):
+    for api, body in BODIES.items():
+        method = getattr(baton, api)
+        assert "sailor" in str(await method.remote(body, api_key="one"))
+        events = [each async for each in method.options(stream=True).remote(body | {"stream": True}, api_key="one")]
+        assert len(events) > 5
+        assert "sailor" in str(events)
+    for error, body, key in (
+        (Unauthorized, {}, None),
+        (ModelNotFound, {"model": "x"}, "one"),
+        (InvalidRequest, {"temperature": 9}, "one"),
+        (ContextOverflow, {"prompt": "ebb " * 9000}, "one"),
+    ):
+        with pytest.raises(error):
+            await baton.completions.remote({"prompt": "x"} | body, api_key=key)
+        with pytest.raises(error) as raised:
+            await anext(
+                baton.options(stream=True).completions.remote({"prompt": "x", "stream": True} | body, api_key=key)
+            )
+    assert (raised.value.message[:18], raised.value.param) == ("prompt is too long", "prompt")
+
+    async def is_limited():
+        try:
+            return not await baton.completions.remote({"prompt": "x", "max_tokens": 1}, api_key="two")
+        except RateLimited:
+            return True
+
+    async def is_free():
+        return not await is_limited()
+
+    for stream in (False, True):  # The key may have one request at once, so its place shows whether that still runs.
+        running = baton.options(stream=stream).chat.remote({"prompt": "x", "stream": stream}, api_key="two")
+        await asyncio.sleep(1)
+        assert await is_limited()
+        running.cancel()
+        await until(is_free)
+
+
+def main(port):
+    ray.init(include_dashboard=False, object_store_memory=256 * 2**20, log_to_driver=False)
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    http = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
+
+    model = {"source": str(smol_folder()), "engine": "replay", **scripted_settings(step_ms=10)}
+    serve.run(Mine.bind(build_app({"models": [model], "key_limits": {"b": 1}, "store": "off"})), name="mine")
+    assert "sailor" in http.post("/", json={"messages": HELLO}).text
+    asyncio.run(call_every_api(serve.get_deployment_handle("Ingress", "mine")))
+    serve.delete("mine")
+    print("The handle works.", flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
