@@ -12,7 +12,7 @@ SIMULATED := .venv-simulated
 GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m 1 -o '^GPU')
 VLLM_BIN := $(if $(GPU),.venv,$(SIMULATED))/bin
 ON_SIMULATED_GPU := SIMULATED_GPU='{}' RAY_OVERRIDE_RESOURCES='{"GPU": 1}'
-CLUSTER_TESTS := $(addprefix tests/graph/,test_cluster.py test_routing.py test_lifecycle.py test_chaos.py test_sharing.py)
+CLUSTER_TESTS := $(addprefix tests/graph/,test_cluster.py test_routing.py test_lifecycle.py test_chaos.py test_sharing.py test_examples.py)
 
 .PHONY: serve test test-cluster install install-simulated lint test-clients conformance chaos lock
 .PHONY: test-vllm test-kubernetes test-locks

@@ -23,6 +23,7 @@ ON_THE_GRAPH = {
 }
 WITH_SEVERAL_KEYS = {f"Another key: {title}": row for title, row in neighbours.ROWS.items()} | {
     "Usage, with two SIGKILLs of every stage": (accounting.usage, 24, 2),
+    "A batch, with a SIGKILL of every stage": (accounting.batch, 4000),
 }
 FUZZERS = {
     "Ten minutes of schemathesis on the routes": fuzzers.routes,

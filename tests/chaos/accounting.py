@@ -5,7 +5,9 @@ import json
 from collections import Counter
 from itertools import count
 
-from tests.chaos.traffic import APIS, KINDS, request, session
+from openai import AsyncOpenAI
+
+from tests.chaos.traffic import APIS, KINDS, request, session, waves
 from tests.support.usage import counts_of
 
 LONG = {"model": "m", "input": "ebb and flow " * 100, "max_output_tokens": 400}
@@ -93,3 +95,40 @@ async def usage(arena, users, kills):
         "Every count of both keys is equal." if charged == heard else f"{charged} ≠ {heard}"
     )
     return charged == heard and moved > 0 and cancelled > 0, text
+
+
+async def batch(arena, count):
+    """Every stage is killed while a batch runs."""
+    url, before = arena.server.url, await _charged(arena.server.url)
+    path, body = request("chat", "prose")
+    body = {"model": "m", "messages": body["messages"]}
+    lines = [
+        json.dumps({"custom_id": str(number), "url": path, "method": "POST", "body": body}) for number in range(count)
+    ]
+    async with AsyncOpenAI(base_url=f"{url}/v1", api_key="loud", max_retries=10) as sdk:
+        file = await sdk.files.create(file=("lines.jsonl", "\n".join(lines).encode()), purpose="batch")
+        made = await sdk.batches.create(input_file_id=file.id, endpoint=path, completion_window="24h")
+
+        async def reached(condition):
+            async with asyncio.timeout(300):
+                while not condition(found := await sdk.batches.retrieve(made.id)):  # noqa: ASYNC110
+                    await asyncio.sleep(0.1)
+            return found
+
+        at_kills = []
+        for name in ("Ingress", "Generate-m", "Postprocess", "Preprocess"):
+            found = await reached(lambda each: each.request_counts.completed >= min(max([0, *at_kills]) + 1, count))
+            at_kills.append(found.request_counts.completed)
+            await arena.kill(name)
+            await arena.whole()
+        made = await reached(lambda each: each.status not in ("in_progress", "finalizing"))
+        results = list(map(json.loads, (await sdk.files.content(made.output_file_id)).content.splitlines()))
+    await asyncio.sleep(2)
+    bodies = [result["response"]["body"] for result in results]
+    is_once = sorted(int(result["custom_id"]) for result in results) == list(range(count))
+    is_whole = {each["choices"][0]["message"]["content"] for each in bodies} == {waves(11)}
+    charged = (await _charged(url))["loud"] - before.get("loud", Counter())
+    is_equal = charged == sum((counts_of(each["usage"]) for each in bodies), Counter())
+    text = f"{len(results):,} answers to {count:,} lines, with kills after {at_kills}. "
+    text += f"Each once: {is_once}. Each whole: {is_whole}. The usage is their sum: {is_equal}."
+    return is_once and is_whole and is_equal and at_kills[1] < count, text

@@ -138,7 +138,9 @@ async def test_both_hooks_see_every_round_of_a_tool_loop(hooked, sqlite, backgro
     own.after = lambda reply, _: rounds.append(reply.finish_reason) or not own.refuses
     with serving(harbour(log).streamable_http_app()) as url:
         hooks = {"before_model": "own_hooks:before", "after_model": "own_hooks:after"}
-        async with LocalGraph(model, store=sqlite, hooks=hooks, mcp_servers={"harbour": {"url": url}}) as graph:
+        async with LocalGraph(
+            model, store=sqlite, hooks=hooks, mcp_servers={"harbour": {"url": f"{url}/mcp"}}
+        ) as graph:
             fields = {
                 "tools": [{"type": "mcp", "server_label": "harbour", "require_approval": "never"}],
                 "stream": True,
@@ -146,7 +148,7 @@ async def test_both_hooks_see_every_round_of_a_tool_loop(hooked, sqlite, backgro
             for own.refuses, status in ((False, "completed"), (True, "failed")):
                 events = await graph.respond("Ask.", background=background, **fields)
                 assert (await settled(graph, events[0]["response"]["id"]))["status"] == status
-                assert log == ["Cork"], (rounds, events[-1])
+                assert log == ["Cork"]
     assert " ".join(rounds).replace("user user", "user") == "user tool_calls tool stop user tool_calls"
 
 

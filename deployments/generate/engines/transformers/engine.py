@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import queue
 import threading
 from collections.abc import AsyncIterator
@@ -30,6 +29,7 @@ from deployments.generate.engines.transformers.linear import use_onednn
 from deployments.generate.engines.transformers.pooling import PoolingScheduler
 from deployments.generate.engines.transformers.runners import choose_runner
 from deployments.generate.engines.transformers.scheduler import ScheduledSequence, Scheduler
+from deployments.generate.engines.transformers.threads import Threads
 from deployments.generate.grammar.matcher import MatcherFactory
 from deployments.model.files import weights
 from deployments.model.loading import Model
@@ -52,17 +52,6 @@ def _load(model: Model, args: TransformersArgs) -> PreTrainedModel:
     return network
 
 
-def _default_threads() -> int:
-    """The node's cores, within its container's quota. Ray's default of one thread a replica is too few for a model."""
-    import ray
-
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if ray.is_initialized():
-        node = next(n for n in ray.nodes() if n["NodeID"] == ray.get_runtime_context().get_node_id())
-        cores = min(cores, int(node["Resources"].get("CPU", cores)))
-    return max(1, min(cores, 16))
-
-
 class TransformersEngine:
     resumes_grammars = True
 
@@ -70,7 +59,7 @@ class TransformersEngine:
         args = TransformersArgs.model_validate(
             (_POOLING_DEFAULTS if model.spec.pooling else {}) | model.spec.engine_args
         )
-        self._threads = args.num_threads or _default_threads()
+        self._threads = Threads(args.num_threads)
         network, limits = _load(model, args), (args.max_num_seqs, args.max_num_batched_tokens)
         self._scheduler = (
             PoolingScheduler(network, model.spec, *limits)
@@ -140,11 +129,11 @@ class TransformersEngine:
         self._thread.join(10)
 
     def _work(self) -> None:
-        torch.set_num_threads(self._threads)
         try:
             with torch.inference_mode():
                 while self._take_arrivals():
                     self._passes += 1
+                    self._threads.adjust()
                     if results := self._scheduler.step():
                         self._loop.call_soon_threadsafe(self._deliver, results)
         except Exception:
