@@ -6,11 +6,12 @@ It needs the simulated GPU's environment: see docs/performance.md.
 import asyncio
 import json
 import random
-import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 from openai import AsyncOpenAI
 
 from benchmarks.client import Client
@@ -71,25 +72,26 @@ async def measure(url: str, port: int) -> None:
     times: dict[str, list[float]] = {"Without a batch": [], "With the batch": []}
     async with AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as sdk:
         file = await sdk.files.create(file=("lines.jsonl", batch_file()), purpose="batch")
+        create = partial(sdk.batches.create, input_file_id=file.id, endpoint=CHAT, completion_window="24h")
+        batch = await create()
+        await asyncio.sleep(15)
+        print(f"Lines a second alone: {await answered() / 15:.1f}")
+        print(f"First token, ms, of a new agent: {(await agent(port, histories[0], 0))[0]:.0f} beside that batch")
+        await sdk.batches.cancel(batch.id)
+        await asyncio.sleep(3)
+        print(f"First token, ms, of a new agent: {(await agent(port, histories[1], 0))[0]:.0f} without it")
         await first_tokens(0)
-        for number in range(ROUNDS):
+        for _ in range(ROUNDS):
             times["Without a batch"] += await first_tokens(SECONDS)
-            batch = await sdk.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="24h")
+            batch = await create()
             times["With the batch"] += await first_tokens(SECONDS)
             print(f"Lines a second beside the agents: {await answered() / SECONDS:.1f}")
-            if number == ROUNDS - 1:
-                await asyncio.sleep(12)  # Until the engine counts as idle.
-                before = await answered()
-                await asyncio.sleep(15)
-                print(f"Lines a second alone: {(await answered() - before) / 15:.1f}")
-                print(
-                    f"First token, ms, of an agent that comes back then: {(await agent(port, histories[0], 0))[0]:.0f}"
-                )
             await sdk.batches.cancel(batch.id)
             await asyncio.sleep(3)
-    for name, values in times.items():
-        figures = statistics.median(values), statistics.mean(values), statistics.quantiles(values, n=10)[-1]
-        print(f"| {name} | {len(values)}", *(f"{ms:.0f}" for ms in figures), sep=" | ", end=" |\n")
+    figures = {name: np.array([np.median(ms), np.mean(ms), np.percentile(ms, 90)]) for name, ms in times.items()}
+    figures["Ratio"] = figures["With the batch"] / figures["Without a batch"]
+    for name, values in figures.items():
+        print(f"| {name} | {len(times.get(name, ''))}", *(f"{value:.2f}" for value in values), sep=" | ", end=" |\n")
 
 
 def main() -> None:

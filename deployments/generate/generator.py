@@ -68,7 +68,7 @@ class Generator:
         try:
             await self._generate(prompt, send)
         finally:
-            self.spare.end_interactive()
+            self.spare.end_interactive(prompt.sequences[0].prompt_length)
 
     async def _generate_spare(self, prompt: Prompt, send: Callable[[GenerateItem], None]) -> None:
         """It is accepted at once, since it may wait for hours. It never takes a place among the conversations."""

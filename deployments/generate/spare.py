@@ -14,7 +14,9 @@ from deployments.contracts.errors import AlreadyDead
 
 QUIET_S = 10.0
 """The engine counts as in use for this long after an interactive request, since an agent's next turn will follow."""
-PREFILL_SHARE = 0.1
+_TOKENS_PER_QUIET_S = 1000
+"""And longer after a long prompt, which a batch at full speed would evict while its agent runs a tool."""
+PREFILL_SHARE = 0.05
 """While it is in use: the share of the time in which a line is prefilled."""
 _RUNNING_SHARE = 1 / 32
 _IDLE_RUNNING_SHARE = 7 / 8
@@ -39,9 +41,9 @@ class SpareCapacity:
     def begin_interactive(self) -> None:
         self._interactive += 1
 
-    def end_interactive(self) -> None:
+    def end_interactive(self, prompt_tokens: int) -> None:
         self._interactive -= 1
-        self._quiet_at = monotonic() + QUIET_S
+        self._quiet_at = max(self._quiet_at, monotonic() + QUIET_S + prompt_tokens / _TOKENS_PER_QUIET_S)
 
     def close(self) -> None:
         """Sends those that wait to other replicas."""

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from deployments.contracts.errors import SettingsError
-from deployments.contracts.request import Request
+from deployments.contracts.media import text_of
+from deployments.contracts.request import Conversation, Message, Request, media_of
 from serve_app.errors import Refused, Unauthorized
 from serve_app.hooks.loading import Step
 from serve_app.hooks.types import Caller, Identity, Reply
@@ -27,6 +28,26 @@ def current_caller() -> Caller:
 def _copied(request: Request) -> Request:
     """Other requests share its messages, and a hook may change them. This also checks every field's type."""
     return msgspec.convert(msgspec.to_builtins(request), Request)
+
+
+def _with_media(request: Request) -> list[Message]:
+    conversations = [item for item in request.inputs if isinstance(item, Conversation)]
+    return [message for conversation in conversations for message in conversation.messages if message.parts]
+
+
+def _reconcile(message: Message, earlier_contents: set[str]) -> None:
+    """A vision model reads `parts` and any other `content`, so a change to either must reach both."""
+    parts = message.parts or []
+    if message.content not in earlier_contents and message.content != text_of(parts):
+        text, start, parts = message.content, 0, []
+        for media in media_of([message]):
+            if (end := text.find(notice := text_of([media]), start)) < 0:
+                break
+            parts += [text[start:end].strip("\n"), media]
+            start = end + len(notice)
+        parts = [part for part in (*parts, text[start:].strip("\n")) if part]
+    agreed = message.with_parts(parts)
+    message.content, message.parts = agreed.content, agreed.parts
 
 
 class Hooks:
@@ -61,6 +82,7 @@ class Hooks:
     async def changed(self, request: Request) -> Request:
         fixed, own = (request.model, request.n, len(request.inputs)), _copied(request)
         for step in self.before:
+            contents = {message.content for message in _with_media(own)}
             result = await step(own, current_caller())
             try:
                 own = _copied(own if result is None else result)
@@ -68,6 +90,8 @@ class Hooks:
                 raise step.failure("it must return a valid `Request`, or None") from None
             if (own.model, own.n, len(own.inputs)) != fixed:
                 raise step.failure("it cannot change `model`, `n` or the number of `inputs`")
+            for message in _with_media(own):
+                _reconcile(message, contents)
         return own
 
     async def approve(self, reply: Reply) -> None:

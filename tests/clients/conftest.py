@@ -15,6 +15,8 @@ from deployments.generate.stop_tokens import end_token_ids
 from tests.clients import long_session, speech
 from tests.support.models import (
     KIMI,
+    MINI_LM,
+    RANKER,
     REFERENCE_MODELS,
     gpt_oss_in,
     has_reference,
@@ -92,6 +94,9 @@ def server(tmp_path_factory, notes, pages, engine):
     ]
     if engine == "replay":
         models.append({"name": "smol", "source": str(smol_weights()), "engine": "transformers"})
+        models += [
+            {"name": n, "source": s, "engine": "transformers"} for n, s in (("embedder", MINI_LM), ("ranker", RANKER))
+        ]
         if has_reference(REFERENCE_MODELS / QWEN35):
             load_published(QWEN35, source := tmp_path_factory.mktemp("qwen35"))
             models.append(scripted("qwen3.5", source, long_session.qwen35))
@@ -109,10 +114,10 @@ def model(request):
 
 @pytest.fixture
 def documented(server, model):
-    """The code under a heading of the docs' page on clients."""
+    """The code under a heading of a page of the docs."""
 
-    def code(heading):
-        section = (ROOT / "docs" / "clients.md").read_text().partition(f"\n## {heading}\n")[2]
+    def code(heading, page="clients.md"):
+        section = (ROOT / "docs" / page).read_text().partition(f"\n## {heading}\n")[2]
         block = re.search(r"```\w+\n(.*?)```", section, re.DOTALL)[1]
         return block.replace("http://127.0.0.1:8000", server.url).replace("my-model", model)
 

@@ -139,3 +139,11 @@ def test_a_two_round_tool_loop(documented, run, turns, heading, alternative):
         code = code.replace("# model = ", "model = ", 1)
     with turns(3, replays_output=(heading, alternative) not in CHANGE_THE_OUTPUT):
         assert run("python", "-c", code) == ANSWER + "\n"
+
+
+@pytest.mark.parametrize("model", ["smol"])
+def test_langchain_answers_from_documents(documented, run, server, model):
+    start = len(server.requests())
+    assert "9:15" in run("python", "-c", documented("LangChain", "embeddings.md"))
+    server.wait_for(lambda: len(server.requests()) >= start + 4, 10)
+    assert [line["model"] for line in server.requests()[start:]] == ["embedder", "embedder", "ranker", "smol"]

@@ -14,7 +14,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import serve_app
 from deployments.contracts.errors import SettingsError
-from serve_app import Identity, Message, Refused
+from deployments.contracts.media import new_media
+from serve_app import Conversation, Identity, Message, Refused, Request
+from serve_app.hooks.steps import Hooks
+from serve_app.settings.hooks import HookSettings
 from tests.support.harbour import harbour, serving
 from tests.support.local import LocalGraph, until
 from tests.support.models import write_script
@@ -60,6 +63,27 @@ async def test_a_request_is_changed_or_refused_and_no_cached_message_changes(hoo
         await getattr(graph, api)(turns) if api != "chat" else await graph.chat(messages=turns)
         assert (graph.last_prompt().count("(seen)"), graph.last_prompt().count("Be brief.")) == (1, 1)
     assert "Not on /v1/" in (await getattr(graph, api)("forbidden", status=400))["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("field", "change", "expected"),
+    [
+        ("content", lambda text: text.replace("1234", "#"), ["PIN #", "image", "Thanks."]),
+        ("content", lambda _: "Gone.", None),
+        ("parts", lambda parts: ["PIN #", *parts[1:]], ["PIN #", "image", "Thanks."]),
+    ],
+)
+async def test_a_change_to_a_message_with_an_image_reaches_every_kind_of_model(hooked, field, change, expected):
+    def redact(request, _):
+        [message] = request.inputs[0].messages
+        setattr(message, field, change(getattr(message, field)))
+
+    hooked("before_model", redact)
+    message = Message("user", "").with_parts(["PIN 1234", new_media("image", "AAAA"), "Thanks."])
+    hooks = Hooks(HookSettings(before_model="own_hooks:step"), {})
+    [changed] = (await hooks.changed(Request(model="m", inputs=[Conversation(messages=[message])]))).inputs[0].messages
+    assert "1234" not in changed.content
+    assert (changed.parts and [getattr(part, "kind", part) for part in changed.parts]) == expected
 
 
 def broken(*_):

@@ -13,6 +13,9 @@ from serve_app.settings.application import ModelSettings
 
 SMOL = os.environ.get("BATON_TEST_SMOL") or "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
+E5 = "intfloat/e5-small-v2"
+RANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 KIMI = "moonshotai--Kimi-K2.5"
 GPT_OSS = "openai--gpt-oss-20b"
 QWEN = "Qwen--Qwen3-30B-A3B"
@@ -75,8 +78,6 @@ def write_script(path, lines):
     return str(path)
 
 
-MINI_LM, E5, RANKER = (
-    "sentence-transformers/all-MiniLM-L6-v2",
-    "intfloat/e5-small-v2",
-    "cross-encoder/ms-marco-MiniLM-L6-v2",
-)
+def fetch_for_clients():
+    for source in (SMOL, MINI_LM, RANKER):
+        weights(load(source, "transformers").spec.source)
