@@ -1,5 +1,6 @@
 """The replay engine's script: JSON Lines, each with `when` and either `output` or `token_ids`."""
 
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -26,6 +27,8 @@ class _Line(msgspec.Struct):
 class Script:
     def __init__(self, path: str, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self.find = lru_cache(maxsize=4)(self._find)
+        """All the choices of a request ask for the same prompt."""
         self._lines: list[tuple[bytes, list[int]]] = []
         try:
             rows = Path(path).read_bytes().splitlines()
@@ -39,7 +42,7 @@ class Script:
                     raise SettingsError(f"Line {number} of the replay script {path} is wrong: {error}") from None
                 self._lines.append((line.when.encode(), line.token_ids or tokenizer.encode(line.output or "")))
 
-    def find(self, packed_prompt: bytes) -> list[int] | None:
+    def _find(self, packed_prompt: bytes) -> list[int] | None:
         """The output whose `when` begins latest in the prompt. Of two such, the longer `when` wins.
 
         The prompt is decoded from its end, in pieces that double, and only as far back as the first match.
