@@ -91,7 +91,12 @@ async def measure(url: str, port: int) -> None:
     figures = {name: np.array([np.median(ms), np.mean(ms), np.percentile(ms, 90)]) for name, ms in times.items()}
     figures["Ratio"] = figures["With the batch"] / figures["Without a batch"]
     for name, values in figures.items():
-        print(f"| {name} | {len(times.get(name, ''))}", *(f"{value:.2f}" for value in values), sep=" | ", end=" |\n")
+        print(
+            f"| {name} | {len(times[name]) if name in times else ''}",
+            *(f"{value:.2f}" for value in values),
+            sep=" | ",
+            end=" |\n",
+        )
 
 
 def main() -> None:
