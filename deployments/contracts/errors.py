@@ -20,6 +20,10 @@ class BatonError(Exception):
     def __str__(self) -> str:
         return self.message
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """For copies and for a handle's caller. It skips `__init__`, whose arguments a subclass may change."""
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
 
 class InvalidRequest(BatonError):
     """The request cannot be served as it stands."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import pickle
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ from deployments.contracts.media import new_media
 from serve_app import Conversation, Identity, Message, Refused, Request
 from serve_app.hooks.steps import Hooks
 from serve_app.settings.hooks import HookSettings
+from serve_app.store.errors import StoreDown
 from tests.support.harbour import harbour, serving
 from tests.support.local import LocalGraph, until
 from tests.support.models import write_script
@@ -46,6 +48,12 @@ def hooked(monkeypatch):
 def test_every_public_name_exists():
     assert all(getattr(serve_app, name) for name in serve_app.__all__)
     assert not hasattr(serve_app, "Lost")
+
+
+@pytest.mark.parametrize("error", [Refused("No.", "input"), StoreDown()])
+def test_an_error_reaches_another_process_whole(error):
+    arrived = pickle.loads(pickle.dumps(error))
+    assert (type(arrived), str(arrived), arrived.param) == (type(error), error.message, error.param)
 
 
 @pytest.mark.parametrize("api", TOOLS)

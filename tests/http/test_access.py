@@ -38,7 +38,7 @@ async def test_a_key_is_taken_from_either_header(guarded, headers, status):
 
 async def test_only_health_and_the_page_need_no_key(guarded):
     paths = {route.path for route in guarded.app.routes}
-    assert {path for path in paths if (await guarded.http.get(path)).status_code != 401} == {"/", "/health"}
+    assert {path for path in paths if (await guarded.http.get(path)).status_code != 401} == {"/", "/health", "/ping"}
     with pytest.raises(openai.AuthenticationError, match="not valid"):
         await guarded.openai("wrong").models.list()
     with pytest.raises(anthropic.AuthenticationError, match="not valid"):
