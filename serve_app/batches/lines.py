@@ -3,6 +3,7 @@
 import codecs
 import uuid
 import zlib
+from json import dumps
 from typing import Any
 
 from msgspec import Raw, json
@@ -68,7 +69,9 @@ class LineReader:
             if len(text) > MAX_LINE_BYTES or text.count(b"[") + text.count(b"{") > MAX_BRACKETS:
                 raise ValueError(f"it has more than {MAX_LINE_BYTES // 2**20} MiB or {MAX_BRACKETS:,} brackets")
             self._check(given := read_json(text))
-            return Line(self._number, _prefix(given["body"]), None, json.encode([given["custom_id"], given["body"]]))
+            # msgspec would write a NaN as null, which means that a field is not set.
+            data = dumps([given["custom_id"], given["body"]], ensure_ascii=False, allow_nan=False).encode()
+            return Line(self._number, _prefix(given["body"]), None, data)
         except (ValueError, RecursionError) as error:
             custom_id = found if isinstance(given, dict) and isinstance(found := given.get("custom_id"), str) else None
             problem = "invalid_request", f"The line cannot be read: {error}."

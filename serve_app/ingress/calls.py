@@ -1,5 +1,6 @@
 """The methods that Python callers reach through a handle. Each takes an API's request body, and returns its reply's."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +31,7 @@ class Calls:
     ) -> Any:
         """Any route that takes JSON. With `stream` in the body, it returns a generator of the stream's events."""
         try:
-            data = msgspec.json.encode(body, enc_hook=_plain)
+            data = json.dumps(body, default=_plain).encode()  # msgspec would turn a NaN into null.
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"The request body cannot be written as JSON: {error}.") from None
         given = {**(headers or {}), **({"authorization": f"Bearer {api_key}"} if api_key else {})}

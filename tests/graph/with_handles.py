@@ -55,7 +55,7 @@ async def call_every_api(baton):
     for error, body, key in (
         (Unauthorized, {}, None),
         (ModelNotFound, {"model": "x"}, "one"),
-        (InvalidRequest, {"temperature": 9}, "one"),
+        (InvalidRequest, {"temperature": float("nan")}, "one"),
         (ContextOverflow, {"prompt": "ebb " * 9000}, "one"),
     ):
         with pytest.raises(error):

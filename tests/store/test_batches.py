@@ -224,3 +224,8 @@ async def test_the_command_writes_the_results_and_names_the_lines_that_failed(re
     assert (tmp_path / "again").read_text() == written
     for arguments, words in (([tmp_path / "none"], "No such file"), ([file, "-o", file], "overwrite")):
         assert words in (await baton(graph, "batch", *arguments))[1]
+
+
+def test_a_nan_is_not_taken_for_a_field_that_is_not_set():
+    [read] = lines.LineReader(CHAT).feed(line("a", messages=HELLO, temperature=float("nan")).encode() + b"\n")
+    assert (read.failed, json.loads(read.data)["custom_id"]) == (True, "a")
