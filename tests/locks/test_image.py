@@ -40,8 +40,8 @@ def test_the_base_has_a_python_that_the_locks_are_checked_for(python):
 def test_it_installs_vllm_and_no_development_tool(packages):
     tools = {Requirement(line).name for line in PROJECT["optional-dependencies"]["dev"]}
     assert "vllm" in packages
-    # vLLM itself needs these two.
-    assert tools & packages.keys() <= {"anthropic", "openai"}
+    # vLLM itself needs the two SDKs, and only an extra of Ray is for development.
+    assert tools & packages.keys() <= {"anthropic", "openai", "ray"}
 
 
 def test_the_lock_holds_the_toolkit_that_cuda_home_names(packages):

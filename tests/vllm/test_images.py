@@ -35,10 +35,11 @@ def kimi(folder):
 def gemma4(folder):
     from transformers import Gemma4Config
 
-    config = Gemma4Config(
-        vision_config={"default_output_length": 280}, architectures=["Gemma4ForConditionalGeneration"]
-    ).to_dict()
     names = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+    ids = {f"{name}_id": load(folder_of("gemma4")).tokenizer.added[token] for name, token in names.items()}
+    config = Gemma4Config(
+        vision_config={"default_output_length": 280}, architectures=["Gemma4ForConditionalGeneration"], **ids
+    ).to_dict()
     names |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
     processors = {
         "processor_class": "Gemma4Processor",

@@ -47,14 +47,16 @@ class ImageInputs:
     def mark_sent(self, job: Job, features: list[MultiModalFeatureSpec]) -> None:
         """Call it just before the request leaves, because this cache must change in the same order as the engine's."""
         cache = self._renderer.mm_processor_cache
-        for image in job.images if cache else ():
-            cache.touch_sender_cache_item(image.key)
+        if cache:
+            for image in job.images:
+                cache.touch_sender_cache_item(image.key)
         for image, feature in zip(job.images, features, strict=True):
             is_known = self._is_known(image.key)
             if not is_known and feature.data is None:  # It was evicted since `of` looked.
                 feature.data = self.item(image, job.pixels[image.key])
             if cache:
-                feature.data = cache.get_and_update_item(None if is_known else (feature.data, []), image.key)[0]
+                new = None if is_known else feature.data
+                feature.data = cache.get_and_update_item(None if new is None else (new, []), image.key)[0]
 
     def item(self, image: PromptImage, pixels: bytes) -> MultiModalKwargsItem:
         is_scaled_on_gpu = self._config.get_multimodal_config().mm_device_do_normalize
