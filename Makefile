@@ -45,10 +45,10 @@ lint: $(INSTALLED)
 	.venv/bin/lint-imports --no-cache
 	.venv/bin/mypy
 
-# Real agents against the real graph, on the replay engine and then on vLLM. Needs Linux and Node.js.
+# Real agents against the real graph, on the replay engine and then on vLLM, whose small models have no vision. Needs Linux and Node.js.
 test-clients: $(INSTALLED) $(SIMULATED)/installed .clients/installed
 	tests/clients/offline .venv/bin/pytest -m 'not vllm' tests/clients/test_agents.py $(ARGS)
-	$(ON_SIMULATED_GPU) tests/clients/offline $(SIMULATED)/bin/pytest --vllm -m vllm tests/clients/test_agents.py -k '(codex or claude) and not long_session' $(ARGS)
+	$(ON_SIMULATED_GPU) tests/clients/offline $(SIMULATED)/bin/pytest --vllm -m vllm tests/clients/test_agents.py -k '(codex or claude) and not long_session and not picture' $(ARGS)
 
 # llmprobe against real weights. It takes half an hour on two cores, so CI leaves it out.
 conformance: $(INSTALLED) .clients/installed
