@@ -108,7 +108,7 @@ class Entry:
 
     def __init__(self, line: Line, destination: Destination, trace: tracing.Carrier) -> None:
         self.line = line
-        line.at = round(time(), 3)
+        line.at = round(time(), 6)  # Recordings are ordered and paged by it, and requests can share a millisecond.
         self.trace = trace
         self.destination = destination
         self.capture: Capture | None = None
