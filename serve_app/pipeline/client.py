@@ -143,7 +143,8 @@ class Pipeline:
         key, tenant, quotas = request_log.key(), self._tenant(), self._access.quotas
         entry, spec = request_log.current.get(), self.catalogue.bases.get(prompt.model)
         is_spare = bool(entry and entry.line.batch)
-        has_choices = not is_spare and not (spec and spec.pooling)
+        generates = not (spec and spec.pooling)
+        has_choices = generates and not is_spare
         if key or is_spare:
             weight, limit = self._access.policies.of(key).weight if tenant else None, quotas.limit(key)
             affinity = replace(prompt.affinity, owner=key or None, weight=weight, is_spare=is_spare)
@@ -169,7 +170,7 @@ class Pipeline:
             return self._postprocess.open(attempt, sink)
 
         meter = Meter(prompt, partial(self._charge_request, entry, model), has_output)
-        is_reviewed = self._hooks.after and has_output and not (spec and spec.pooling)
+        is_reviewed = self._hooks.after and has_output and generates
         stream: Callable[..., ReplyStream] = partial(ReviewedStream, self._hooks) if is_reviewed else ReplyStream
         reply = stream(prompt, lambda: call.cancel(), meter, captured)
         timeout_s = self.catalogue.bases[model].resume_timeout_s

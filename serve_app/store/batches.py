@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class Claim:
     id: str
     owner: str
     limits: bytes | None
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    token: str
 
 
 class Line(NamedTuple):

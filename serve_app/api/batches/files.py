@@ -1,7 +1,6 @@
 """The routes under `/v1/files`."""
 
 import asyncio
-from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
@@ -14,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from deployments.contracts.errors import InvalidRequest, RequestTooLarge
 from deployments.runtime.lanes import Lanes
 from serve_app.api.common.paging import item_list, read_page
-from serve_app.api.common.store import needed, storable
+from serve_app.api.common.store import needed, storable, storable_page
 from serve_app.batches.files import FileWriter, chunks_of
 from serve_app.batches.manager import BatchManager
 from serve_app.errors import ClientLeft, NotFound, TooSlow
@@ -88,7 +87,7 @@ class FileRoutes:
 
     async def list_all(self, http: Request) -> Response:
         page, purpose = read_page(http, most=10_000), http.query_params.get("purpose")
-        query = replace(page, after=page.after and storable(page.after))
+        query = storable_page(page)
         found = await needed(self._database).read(uploads.page, owner(http), purpose and storable(purpose), query)
         if found is None:
             raise no_file(page.after or "", "after")

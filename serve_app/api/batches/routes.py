@@ -1,7 +1,6 @@
 """The routes under `/v1/batches`."""
 
 import time
-from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -15,7 +14,7 @@ from serve_app.access.policies import granted
 from serve_app.api.batches.files import no_file
 from serve_app.api.common.field_types import Metadata
 from serve_app.api.common.paging import item_list, read_page
-from serve_app.api.common.store import needed, storable
+from serve_app.api.common.store import needed, storable, storable_page
 from serve_app.batches.manager import BatchManager
 from serve_app.errors import NotFound, RateLimited
 from serve_app.events import Fields
@@ -100,7 +99,7 @@ class BatchRoutes:
 
     async def list_all(self, http: Request) -> Response:
         page = read_page(http)
-        query = replace(page, after=page.after and storable(page.after))
+        query = storable_page(page)
         if (found := await needed(self._database).read(batches.page, owner(http), query)) is None:
             return _shown(None, page.after or "")
         return item_list(found, page.limit)

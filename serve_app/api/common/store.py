@@ -1,9 +1,11 @@
 """For the routes that cannot do without the store."""
 
 import re
+from dataclasses import replace
 from typing import TypeVar
 
 from deployments.contracts.errors import InvalidRequest
+from serve_app.store.records import PageQuery
 
 Store = TypeVar("Store")
 
@@ -22,3 +24,7 @@ def storable(given: str) -> str:
     An id that a database might reject, such as one with a NUL, becomes one that matches nothing.
     """
     return given if STORABLE_ID.fullmatch(given) else "?"
+
+
+def storable_page(page: PageQuery) -> PageQuery:
+    return replace(page, after=page.after and storable(page.after))

@@ -6,7 +6,8 @@ from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 
 from deployments.contracts.errors import InvalidRequest
 from deployments.contracts.model import Pooling
-from deployments.contracts.request import Decoding, Request, Truncation
+from deployments.contracts.request import Decoding, Request
+from serve_app.api.common.field_types import truncation_of
 from serve_app.api.common.unsupported import Unsupported, refuse_unsupported
 from serve_app.http.body import Body, validated
 from serve_app.settings.validation import Lenient
@@ -55,9 +56,7 @@ class _Fields(Lenient):
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
 
     def neutral(self, model: str, inputs: list[Any], side: Literal["left", "right"], **more: Any) -> Request:
-        if (tokens := self.truncate_prompt_tokens) == 0:
-            raise InvalidRequest("`truncate_prompt_tokens` must be positive, or -1.", "truncate_prompt_tokens")
-        truncation = None if tokens is None else Truncation(None if tokens == -1 else tokens, side)
+        truncation = truncation_of(self.truncate_prompt_tokens, side)
         decoding = Decoding(priority=self.priority, cache_salt=self.cache_salt)
         return Request(model=model, inputs=inputs, decoding=decoding, truncation=truncation, **more)
 

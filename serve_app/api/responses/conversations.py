@@ -1,7 +1,6 @@
 """The routes under `/v1/conversations`."""
 
 import time
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from starlette.routing import BaseRoute, Route
 from deployments.contracts.errors import InvalidRequest
 from serve_app.api.common.field_types import Metadata
 from serve_app.api.common.paging import item_list, read_page
-from serve_app.api.common.store import storable
+from serve_app.api.common.store import storable, storable_page
 from serve_app.api.responses.backend import ResponsesBackend
 from serve_app.api.responses.ids import checked_id, not_found, with_ids
 from serve_app.api.responses.items import ItemReader
@@ -76,7 +75,7 @@ class ConversationRoutes:
 
     async def list_items(self, http: Request) -> Response:
         page, conversation = read_page(http), await self._found(http)
-        page = replace(page, after=page.after and storable(page.after))
+        page = storable_page(page)
         if (items := await self._backend.database.read(conversations.list_items, conversation.id, page)) is None:
             raise not_found("item", http.query_params["after"], "after")
         return item_list(items, page.limit)

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from pydantic import BeforeValidator, Field, model_validator
 
 from deployments.contracts.errors import InvalidRequest
-from deployments.contracts.request import Constraints, Decoding, Format, Input, Output, Request, Sampling, Truncation
-from serve_app.api.common.field_types import StopString
+from deployments.contracts.request import Constraints, Decoding, Format, Input, Output, Request, Sampling
+from serve_app.api.common.field_types import StopString, truncation_of
 from serve_app.api.common.openai.formats import ResponseFormat, StructuredOutputs
 from serve_app.api.common.unsupported import ENGINE_INTERNALS, Unsupported
 from serve_app.settings.validation import Lenient
@@ -144,13 +144,8 @@ class GenerationFields(SamplingFields):
         if self.bad_words or self.prompt_logprobs is not None:
             scores = None if self.stream else self.prompt_logprobs
             request.decoding = replace(request.decoding, bad_words=self.bad_words or None, prompt_logprobs=scores)
-        return replace(request, n=self.n, add_special_tokens=add_special_tokens, truncation=self._truncation())
+        truncation = truncation_of(self.truncate_prompt_tokens, self.truncation_side)
+        return replace(request, n=self.n, add_special_tokens=add_special_tokens, truncation=truncation)
 
     def format(self) -> Format | None:
         return self.answer_format(self.response_format.neutral() if self.response_format else None)
-
-    def _truncation(self) -> Truncation | None:
-        tokens = self.truncate_prompt_tokens
-        if tokens == 0:
-            raise InvalidRequest("`truncate_prompt_tokens` must be positive, or -1.", "truncate_prompt_tokens")
-        return None if tokens is None else Truncation(None if tokens == -1 else tokens, self.truncation_side)
